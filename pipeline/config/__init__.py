@@ -1,0 +1,1 @@
+"""The job: its keys, its file and its prompt fields."""

@@ -1,0 +1,84 @@
+"""Prompts with `{fields}`: which braces are fields, and filling them in."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from ..errors import JobError, listing, suggest
+
+_BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
+_PLAIN_WORD = re.compile(r"[^\W\d][\w-]*(\.[\w-]+)*")
+
+
+class Piece(NamedTuple):
+    text: str
+    is_field: bool
+
+
+@dataclass(frozen=True)
+class Template:
+    pieces: tuple[Piece, ...]
+
+    @classmethod
+    def parse(cls, text: str, columns: Collection[str], key: str) -> Self:
+        """Split the value of the job's `key`. `columns` has every name that can be a field, dotted paths too."""
+        return cls(tuple(piece for piece in _split(text, columns, key) if piece.text))
+
+    @property
+    def fields(self) -> list[str]:
+        return [piece.text for piece in self.pieces if piece.is_field]
+
+    def fill(self, values: Mapping[str, str]) -> list[Piece]:
+        """The pieces with each field's value in its place. Values are never read for braces."""
+        return [Piece(values[piece.text], True) if piece.is_field else piece for piece in self.pieces]
+
+
+def _split(text: str, columns: Collection[str], key: str) -> Iterator[Piece]:
+    done = 0
+    unclosed = 0  # single opening braces: in a JSON example, `}}` closes two of them and is no escape
+    for match in _BRACES.finditer(text):
+        yield Piece(text[done : match.start()], False)
+        done = match.end()
+        braces, name = match.group(0, 1)
+        if name is not None and name in columns:
+            yield Piece(name, True)
+        elif name is not None and _PLAIN_WORD.fullmatch(name):
+            raise JobError(
+                f"{key} has the field {{{name}}}, but the input has no such column.{suggest(name, columns)}\n"
+                f"Its columns are: {listing(columns)}. For literal braces, write {{{{{name}}}}}."
+            )
+        elif braces == "{{" or (braces == "}}" and not unclosed):
+            yield Piece(braces[0], False)
+        else:
+            unclosed = max(0, unclosed + braces.count("{") - braces.count("}"))
+            yield Piece(braces, False)
+    yield Piece(text[done:], False)
+
+
+@dataclass(frozen=True)
+class PromptTemplates:
+    """A job's system and user prompts, parsed against its input."""
+
+    system: Template | None
+    user: Template
+    text_field: str
+
+    @classmethod
+    def parse(cls, system: str | None, user: str, columns: Collection[str], text_field: str) -> Self:
+        parsed = cls(
+            system=None if system is None else Template.parse(system, columns, "prompt.system"),
+            user=Template.parse(user, columns, "prompt.user"),
+            text_field=text_field,
+        )
+        if not parsed.user.fields and not (parsed.system and parsed.system.fields):
+            raise JobError(
+                f"prompt.user has no field, so every row would get the same prompt. "
+                f"Put {{{text_field}}} where the document belongs."
+            )
+        return parsed
+
+    @property
+    def fields(self) -> list[str]:
+        """Every field that a row must supply, the text first."""
+        return list(dict.fromkeys([self.text_field, *(self.system.fields if self.system else []), *self.user.fields]))

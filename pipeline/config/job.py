@@ -1,0 +1,35 @@
+"""The job type, and the part of it that an engine needs."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from .reading import read_job_file, with_absolute_paths, with_overrides
+from .sections import Input, Model, Output, Prompt, Sampling, Section, Speculation, Workers
+from .validation import refusing_invalid, without_planned
+
+
+class EngineSettings(Section):
+    model: Model
+    prompt: Prompt
+    sampling: Sampling = Sampling()
+    speculation: Speculation = Speculation()
+    workers: Workers = Workers()
+
+    def __init__(self, /, **sections: Any) -> None:
+        with refusing_invalid():
+            super().__init__(**with_absolute_paths(without_planned(sections), Path.cwd()))
+
+
+class Job(EngineSettings):
+    """A validated job. Each argument is a section of the job file, as a mapping. Raises JobError."""
+
+    input: Input
+    output: Output
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None) -> Self:
+        """Read a job file, then apply `overrides`, such as `{"sampling.seed": 1}`."""
+        values = {} if path is None else read_job_file(Path(path).expanduser())
+        return cls(**with_overrides(values, overrides or {}))

@@ -1,0 +1,1 @@
+"""Speculation strategies: one file each, and a registry."""

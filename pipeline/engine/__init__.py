@@ -1,0 +1,1 @@
+"""The decode loop: scheduling, the draft budget, sampling and verification."""

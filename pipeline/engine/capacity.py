@@ -1,0 +1,43 @@
+"""How much a worker takes on at once: rows, tokens in a pass, and pages of KV cache."""
+
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from ..config.sections import Workers
+from ..model.kv import KVShape
+from ..model.step import pages_for
+
+_MB = 2**20
+
+
+@dataclass(frozen=True)
+class Capacity:
+    rows: int
+    pass_tokens: int  # known tokens in a pass; drafts may add as many again
+    pages: int
+
+
+def choose_capacity(settings: Workers, shape: KVShape, vocabulary: int, max_context: int, memory_share: float) -> Capacity:
+    """Call this with the weights in place. `memory_share` is this worker's part of the device's memory."""
+    on_cpu = shape.device.type == "cpu"
+    rows = (64 if on_cpu else 512) if settings.batch_size == "auto" else settings.batch_size
+    pass_tokens = max(512 if on_cpu else 2048, rows)
+    if settings.kv_cache_mb != "auto":
+        memory = settings.kv_cache_mb * _MB
+    elif shape.device.type == "cuda":
+        logit_bytes = (rows + pass_tokens) * vocabulary * (shape.dtype.itemsize + 4)
+        memory = gpu_memory_left(shape.device, memory_share, logit_bytes)
+    else:
+        memory = 0.5 * memory_share * psutil.virtual_memory().available
+    pages = min(int(memory // shape.page_bytes), (rows + 1) * (pages_for(max_context) + 1))
+    return Capacity(rows, pass_tokens, max(pages, 2))
+
+
+def gpu_memory_left(device: torch.device, share: float, working_bytes: int) -> float:
+    """Workers that share a card load at the same time, so each keeps to its part even while more is free."""
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    left = min(free, share * total - torch.cuda.memory_reserved(device)) - 0.08 * share * total
+    return max(left - working_bytes, left / 2)

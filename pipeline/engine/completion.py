@@ -1,0 +1,37 @@
+"""What becomes of one row."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """The fields mean what the output columns of the same names do. `tokens` are the generated ids."""
+
+    text: str | None
+    status: str
+    error: str | None = None
+    reasoning: str | None = None
+    flags: tuple[str, ...] = ()
+    tokens: tuple[int, ...] = ()
+    prompt_tokens: int = 0
+    steps: int = 0
+    first_token_seconds: float = 0.0
+    generation_seconds: float = 0.0
+    drafted_by_strategy: Mapping[str, int] = field(default_factory=dict)
+    accepted_by_strategy: Mapping[str, int] = field(default_factory=dict)
+    drafted_by_level: Mapping[str, int] = field(default_factory=dict)
+    accepted_by_level: Mapping[str, int] = field(default_factory=dict)
+    seconds_by_phase: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def output_tokens(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def drafted_tokens(self) -> int:
+        return sum(self.drafted_by_strategy.values())
+
+    @property
+    def accepted_tokens(self) -> int:
+        return sum(self.accepted_by_strategy.values())

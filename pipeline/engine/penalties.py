@@ -1,0 +1,62 @@
+"""Repetition and presence penalties, which see a draft's own earlier tokens."""
+
+import numba
+import numpy as np
+import torch
+
+from ..drafting.protocol import History
+from .planning import Plan
+
+_IN_PROMPT, _IN_OUTPUT = 1, 2
+
+
+class Penalties:
+    """Repetition counts the prompt and the output, as in transformers; presence counts the output alone."""
+
+    def __init__(self, repetition: float, presence: float, slots: int, vocabulary: int, device: torch.device) -> None:
+        self._repetition, self._presence = repetition, presence
+        self._seen = torch.zeros((slots, vocabulary), dtype=torch.uint8, device=device)
+        self._noted = np.zeros(slots, np.int32)  # tokens of each row that `_seen` knows
+
+    def begin(self, slots: np.ndarray) -> None:
+        self._seen[self._index(slots)] = 0
+        self._noted[slots] = 0
+
+    def apply(self, logits: torch.Tensor, plan: Plan, history: History) -> torch.Tensor:
+        for mark, ends in (_IN_PROMPT, history.prompt_lengths), (_IN_OUTPUT, history.lengths):
+            slots, tokens = self._index(_tokens_between(history.tokens, plan.slots, self._noted, ends))
+            self._seen[slots, tokens] = mark
+            self._noted[plan.slots] = np.maximum(self._noted, ends)[plan.slots]
+        seen = self._seen[self._index(plan.sample_slots), : logits.shape[1]]
+        samples, tokens = self._index(_draft_ancestors(plan.step.tokens, plan.step.subtree_ends, plan.step.sampled, plan.sample_starts))
+        seen[samples, tokens] = _IN_OUTPUT
+        if self._repetition != 1:
+            logits = logits.where(seen == 0, torch.where(logits < 0, logits * self._repetition, logits / self._repetition))
+        return logits - self._presence * (seen == _IN_OUTPUT) if self._presence else logits
+
+    def _index(self, array: np.ndarray) -> torch.Tensor:
+        return torch.as_tensor(array, dtype=torch.long, device=self._seen.device)
+
+
+@numba.njit(cache=True)
+def _tokens_between(tokens: np.ndarray, slots: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """[2, n]: slots and their tokens."""
+    pairs, count = np.empty((2, np.maximum(ends[slots] - starts[slots], 0).sum()), np.int64), 0
+    for slot in slots:
+        for at in range(starts[slot], ends[slot]):
+            pairs[0, count], pairs[1, count] = slot, tokens[slot, at]
+            count += 1
+    return pairs
+
+
+@numba.njit(cache=True)
+def _draft_ancestors(tokens: np.ndarray, subtree_ends: np.ndarray, sampled: np.ndarray, sample_starts: np.ndarray) -> np.ndarray:
+    """[2, n]: samples, and the draft tokens that lead to them."""
+    pairs, count = np.empty((2, (subtree_ends[sampled] - sampled).sum()), np.int64), 0
+    for row in range(len(sample_starts) - 1):
+        for sample in range(sample_starts[row] + 1, sample_starts[row + 1]):
+            node = sampled[sample]
+            for below in range(subtree_ends[node] - node):
+                pairs[0, count], pairs[1, count] = sample + below, tokens[node]
+                count += 1
+    return pairs[:, :count]

@@ -1,0 +1,57 @@
+"""Packs the scheduled rows and their drafts into one flat step."""
+
+from typing import NamedTuple
+
+import numba
+import numpy as np
+
+from ..drafting.protocol import Drafts, History
+from ..model.step import PAGE, Step
+from .scheduler import Ledger, Schedule
+
+
+class Plan(NamedTuple):
+    """A row that samples has one sample at its last known token, the root, and then one at each draft node."""
+
+    step: Step
+    slots: np.ndarray  # [rows]
+    sample_starts: np.ndarray  # [rows + 1] into step.sampled
+    sample_slots: np.ndarray  # [samples]
+
+
+def plan_step(history: History, ledger: Ledger, schedule: Schedule, drafts: Drafts) -> Plan:
+    *step, sample_starts, sample_slots = _pack(history.tokens, ledger, schedule.slots, schedule.chunks, schedule.samples, drafts)
+    return Plan(Step(*step), schedule.slots, sample_starts, sample_slots)
+
+
+@numba.njit(cache=True)
+def _pack(
+    known: np.ndarray, ledger: Ledger, slots: np.ndarray, chunks: np.ndarray, samples: np.ndarray, drafts: Drafts
+) -> tuple[np.ndarray, ...]:
+    total, sample_total = chunks.sum() + drafts.counts.sum(), samples.sum() + drafts.counts.sum()
+    tokens, positions = np.empty(total, np.int32), np.empty(total, np.int32)
+    places, subtree_ends = np.empty(total, np.int32), np.empty(total, np.int32)
+    sampled, sample_slots = np.empty(sample_total, np.int32), np.empty(sample_total, np.int32)
+    row_starts, sample_starts = np.zeros(len(slots) + 1, np.int32), np.zeros(len(slots) + 1, np.int32)
+    row_pages = np.zeros((len(slots), ledger.held[slots].max()), np.int32)
+    for row, slot in enumerate(slots):
+        start, cached, chunk, nodes = row_starts[row], ledger.computed[slot], chunks[row], drafts.counts[row]
+        root, end = start + chunk - 1, start + chunk + nodes
+        for page in range(ledger.held[slot]):
+            row_pages[row, page] = ledger.pages[slot, page]
+        for at in range(chunk + nodes):
+            places[start + at] = ledger.pages[slot, (cached + at) // PAGE] * PAGE + (cached + at) % PAGE
+        for at in range(chunk):
+            tokens[start + at], positions[start + at], subtree_ends[start + at] = known[slot, cached + at], cached + at, end
+        for node in range(nodes - 1, -1, -1):
+            at = root + 1 + node
+            tokens[at], positions[at] = drafts.tokens[row, node], positions[root] + drafts.depths[row, node]
+            beyond = at + 1
+            while beyond < end and positions[beyond] > positions[at]:
+                beyond = subtree_ends[beyond]
+            subtree_ends[at] = beyond
+        row_starts[row + 1], sample_starts[row + 1] = end, sample_starts[row] + samples[row] + nodes
+        for at in range(samples[row] + nodes):
+            sampled[sample_starts[row] + at], sample_slots[sample_starts[row] + at] = root + at, slot
+    row_cached = ledger.computed[slots]
+    return tokens, positions, places, subtree_ends, row_starts, row_cached, row_pages, sampled, sample_starts, sample_slots

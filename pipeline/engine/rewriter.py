@@ -1,0 +1,114 @@
+"""A loaded model and everything around it, wired together."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from datetime import date
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..config.fields import PromptTemplates
+from ..config.job import EngineSettings
+from ..config.sections import Speculation
+from ..drafting.chain import Chain
+from ..drafting.registry import make_drafters
+from ..errors import JobError
+from ..model.assembly import assemble
+from ..model.loading import Checkpoint
+from ..model.outputs import OutputDecoder
+from ..model.prompts import PromptEncoder
+from ..model.runner import Runner
+from ..model.step import PAGE, pages_for
+from .capacity import choose_capacity
+from .codec import Limits, RowCodec, Ticket
+from .completion import Completion
+from .endings import EndRules
+from .loop import DecodeLoop
+from .probing import probe_cost
+from .rows import Request
+from .sampling import Sampler
+
+
+class Rewriter:
+    """Owns the model and its KV cache. Loops made from it share both, so only one may run at a time."""
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        templates: PromptTemplates,
+        device: torch.device,
+        *,
+        today: date,
+        truncate: bool = False,
+        memory_share: float = 1.0,
+    ) -> None:
+        checkpoint = Checkpoint(settings.model)
+        checkpoint.mention_unused_defaults(settings.sampling)
+        self.max_context = checkpoint.max_context
+        encoder = PromptEncoder(checkpoint.tokenizer, settings.prompt, templates, today)
+        if encoder.overhead >= self.max_context:
+            raise JobError(
+                f"The prompt alone has {encoder.overhead} tokens, but the context holds {self.max_context}. "
+                "Shorten the prompt, or raise model.max_context."
+            )
+
+        self.model = assemble(checkpoint, device)
+        vocabulary = self.model.vocabulary
+        self.capacity = choose_capacity(settings.workers, self.model.shape, vocabulary, self.max_context, memory_share)
+        self.runner = Runner(self.model, self.capacity.pages)
+        self._cost = probe_cost(self.runner, self.capacity.pass_tokens, self.max_context)
+        self.prefix = encoder.prefix if 4 * pages_for(len(encoder.prefix)) <= self.capacity.pages else []
+        self.runner.store_prefix(self.prefix, self.capacity.pass_tokens)
+
+        self._sampling = settings.sampling
+        decoder = OutputDecoder(
+            checkpoint.tokenizer, settings.sampling.stop, reasons=encoder.reasons, starts_in_reasoning=encoder.starts_in_reasoning
+        )
+        is_end = np.isin(np.arange(vocabulary), checkpoint.end_tokens)
+        self.rules = EndRules(is_end, decoder.stop_suspects(vocabulary), decoder.has_stopped, settings.sampling.stop_loops)
+        limits = Limits(
+            context=self.max_context,
+            cache_tokens=(self.capacity.pages - pages_for(len(self.prefix))) * PAGE,
+            max_new_tokens=None if settings.sampling.max_new_tokens == "auto" else settings.sampling.max_new_tokens,
+            truncate=truncate,
+            keep_reasoning=settings.prompt.thinking,
+        )
+        self.codec = RowCodec(templates, encoder, decoder, limits, vocabulary)
+        self._warm_up(settings.speculation)
+
+    def new_loop(self, speculation: Speculation, rows: int | None = None) -> DecodeLoop:
+        """A loop that has learnt nothing from earlier output."""
+        capacity = self.capacity if rows is None else replace(self.capacity, rows=rows)
+        sampler = Sampler(self._sampling, capacity.rows, self.model.vocabulary, self.model.shape.device)
+        chain = Chain(make_drafters(speculation, capacity.rows), capacity.rows)
+        cost = copy.deepcopy(self._cost) if chain.names and speculation.budget == "auto" else None
+        return DecodeLoop(self.runner, capacity, sampler, self.rules, chain, cost, self.prefix, self.max_context)
+
+    def rewrite(self, loop: DecodeLoop, rows: Sequence[Mapping[str, Any]], keys: Sequence[int]) -> list[Completion]:
+        """Run `rows` to their ends on an idle loop."""
+        prepared = self.codec.prepare(rows, range(len(rows)), keys)
+        tickets = {at: ticket for at, ticket in enumerate(prepared) if isinstance(ticket, Ticket)}
+        done = {at: refused for at, refused in enumerate(prepared) if isinstance(refused, Completion)}
+        try:
+            loop.add(longest_first(tickets.values()))
+            while loop.busy:
+                for finished in loop.step():
+                    done[finished.id] = self.codec.complete(tickets[finished.id], finished, loop.strategies)
+        finally:
+            loop.clear()
+        return [done[at] for at in range(len(rows))]
+
+    def _warm_up(self, speculation: Speculation) -> None:
+        """Run a short row, so that compiling the loop's kernels counts as loading."""
+        loop = self.new_loop(speculation)
+        prompt = np.zeros(min(4, loop.longest_row - 1), np.int32)
+        loop.add([Request(0, prompt, min(3, loop.longest_row - len(prompt)))])
+        while loop.busy:
+            loop.step()
+
+
+def longest_first(tickets: Iterable[Ticket]) -> list[Request]:
+    """Short rows then fill the batch while the long ones end."""
+    return sorted((ticket.request for ticket in tickets), key=lambda request: -len(request.prompt))

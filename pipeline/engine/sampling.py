@@ -1,0 +1,116 @@
+"""Choosing tokens on the device. A draw depends on its row's key and its position, and on nothing else."""
+
+import hashlib
+import json
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from ..config.sections import Sampling
+from ..drafting.protocol import History
+from .penalties import Penalties
+from .planning import Plan
+
+_BLOCK = 256
+_LIKELY_NUCLEUS = 128
+_CHUNK_LOGITS = 1 << 26  # logits handled at once: bounds the memory of their float32 copies
+
+
+def row_key(seed: int, file: str, row: int, piece: int = 0) -> int:
+    """Stored runs depend on this value: changing it would change their text on resume."""
+    return int.from_bytes(hashlib.blake2b(json.dumps([seed, file, row, piece]).encode(), digest_size=8).digest(), "little")
+
+
+class Sampler:
+    def __init__(self, settings: Sampling, slots: int, vocabulary: int, device: torch.device) -> None:
+        self._settings = settings
+        self._penalties = None
+        if settings.repetition_penalty != 1 or settings.presence_penalty:
+            self._penalties = Penalties(settings.repetition_penalty, settings.presence_penalty, slots, vocabulary, device)
+
+    def begin(self, slots: np.ndarray) -> None:
+        if self._penalties:
+            self._penalties.begin(slots)
+
+    def sample(self, logits: torch.Tensor, plan: Plan, history: History, keys: np.ndarray) -> np.ndarray:
+        """A token for each of the plan's samples, or -1 where the logits aren't numbers. One transfer to the host."""
+        if not len(logits):
+            return np.zeros(0, np.int64)
+        if self._penalties:
+            logits = self._penalties.apply(logits.float(), plan, history)
+        if not self._settings.temperature:
+            return greedy(logits)
+        positions = plan.step.positions[plan.step.sampled] + 1 - history.prompt_lengths[plan.sample_slots]
+        states = torch.as_tensor(keys[plan.sample_slots].view(np.int64) ^ _mix(torch.from_numpy(positions).long()).numpy(), device=logits.device)
+        size = max(1, _CHUNK_LOGITS // logits.shape[1])
+        drawn = [draw(distribution(part, self._settings), own) for part, own in zip(logits.split(size), states.split(size), strict=True)]
+        return torch.cat(drawn).cpu().numpy()
+
+
+def greedy(logits: torch.Tensor) -> np.ndarray:
+    if logits.is_cpu and logits.dtype == torch.float32:
+        scores = logits.numpy()  # numpy's argmax is vectorised and ten times faster than torch's
+        tokens = scores.argmax(-1)
+        return np.where(np.isfinite(scores[np.arange(len(scores)), tokens]), tokens, -1)
+    best, indices = logits.max(-1)
+    return indices.where(best.isfinite(), -1).cpu().numpy()
+
+
+def distribution(logits: torch.Tensor, settings: Sampling) -> torch.Tensor:
+    """Temperature, then top-k, then nucleus, as in transformers. Ties at a border stay in. Not normalised."""
+    logits = logits.float()
+    probs = ((logits - logits.amax(-1, keepdim=True)) / max(settings.temperature, 1e-30)).softmax(-1)
+    if 0 < settings.top_k < probs.shape[1]:
+        top = probs.topk(settings.top_k).values
+        mass = probs.masked_fill(probs < top[:, -1:], 0).sum(-1, keepdim=True)
+        least = _nucleus_border(top / mass, top, settings.top_p) if settings.top_p < 1 else top[:, -1:]
+    elif settings.top_p < 1:
+        top = _head_with_mass(probs, settings.top_p)
+        least = _nucleus_border(top, top, settings.top_p)
+    else:
+        return probs
+    return probs.masked_fill(probs < least, 0)
+
+
+def _head_with_mass(probs: torch.Tensor, mass: float) -> torch.Tensor:
+    """The largest probabilities in order, enough to hold `mass`. Sorting them all costs a CPU more than the model."""
+    count = _LIKELY_NUCLEUS
+    while probs.is_cpu and count < probs.shape[1]:
+        top = probs.topk(count).values
+        if (top.sum(-1) > mass).all():
+            return top
+        count *= 16
+    return probs.sort(descending=True).values
+
+
+def _nucleus_border(shares: torch.Tensor, values: torch.Tensor, top_p: float) -> torch.Tensor:
+    """The value of the token whose share crosses `top_p`."""
+    before = (shares.cumsum(-1) < top_p).sum(-1, keepdim=True)
+    return values.gather(1, before.clamp_max(values.shape[1] - 1))
+
+
+def draw(weights: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
+    """One token for each row of `weights`, decided by the row's int64 state.
+
+    An exponential race picks a block of the vocabulary, and another a token in it. Unlike inverting the cumulative
+    sum, a race changes its winner under rounding only at a near tie; and two small ones need little noise.
+    """
+    blocks = F.pad(weights, (0, -weights.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
+    lanes = torch.arange(1, blocks.shape[1] + _BLOCK + 1, device=weights.device)
+    bits = _mix(_mix(states)[:, None] + lanes * _signed(0x9E3779B97F4A7C15)) & (2**23 - 1)
+    waits = -((bits + 0.5) / 2**23).log()
+    best, block = (blocks.sum(-1) / waits[:, _BLOCK:]).max(-1)
+    within = (blocks[torch.arange(len(blocks), device=weights.device), block] / waits[:, :_BLOCK]).argmax(-1)
+    return (block * _BLOCK + within).where(best.isfinite(), -1)
+
+
+def _mix(value: torch.Tensor) -> torch.Tensor:
+    """SplitMix64's finaliser on int64, whose products wrap alike on every device."""
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):
+        value = (value ^ ((value >> shift) & (2 ** (64 - shift) - 1))) * _signed(factor)
+    return value
+
+
+def _signed(value: int) -> int:
+    return value - 2**64 if value >= 2**63 else value

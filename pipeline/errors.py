@@ -1,0 +1,35 @@
+"""Errors that a user can act on, and helpers to word them."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RedraftError(Exception):
+    """Work failed or is unfinished. The message names the cause and the fix."""
+
+    exit_status = 1
+
+
+class JobError(RedraftError):
+    """The job, its arguments or its input was refused before any work."""
+
+    exit_status = 2
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known word nearest to `word`, or nothing if none is near."""
+    by_folded = {name.strip().casefold(): name for name in known}
+    nearest = difflib.get_close_matches(word.strip().casefold(), by_folded, n=1)
+    return f" Did you mean '{by_folded[nearest[0]]}'?" if nearest else ""
+
+
+def listing(names: Iterable[str], most: int = 20) -> str:
+    names = list(names)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def brief(error: BaseException) -> str:
+    """Another library's error in one line."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:400] if lines else type(error).__name__

@@ -1,0 +1,161 @@
+"""One float32 kernel that attends for all rows of a step, straight from the pages."""
+
+import numba
+import numpy as np
+import torch
+
+from ..kv import KVCache, KVShape
+from ..simd import FAST_MATH, LANES, TILE_ROWS, add_product, exp, larger, share_threads_with_torch
+from ..step import PAGE, Step
+from .protocol import Scoring
+
+_BLOCK = 4 * TILE_ROWS  # queries that read a page while it is in the first-level cache
+_MASKED = np.float32(-1e30)
+
+
+def suits(shape: KVShape) -> bool:
+    return shape.device.type == "cpu" and shape.dtype == torch.float32 and shape.head_dim % LANES == 0
+
+
+class CpuAttention:
+    def __init__(self, cache: KVCache, step: Step) -> None:
+        self._keys = cache.keys.transpose(-1, -2).numpy()  # [layers, pages, kv_heads, head_dim, PAGE]
+        self._values = cache.values.numpy()
+        self._step = step
+        self._blocks = _query_blocks(step.row_starts, cache.shape.heads // cache.shape.kv_heads)
+        longest = int((step.row_cached + np.diff(step.row_starts)).max())
+        self._scores = np.empty((share_threads_with_torch(), _BLOCK, (longest // PAGE | 1) * PAGE + 2 * PAGE), np.float32)
+
+    def attend(self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+        step, keys, values = self._step, self._keys[layer], self._values[layer]
+        _store(key.contiguous().numpy(), value.contiguous().numpy(), step.places, keys, values)
+        output = torch.empty(query.shape)
+        _attend(
+            query.contiguous().numpy(), keys, values, output.numpy(), self._scores, self._blocks,
+            step.row_starts, step.row_cached, step.row_pages, step.positions, step.subtree_ends,
+            float(scoring.scale), int(scoring.window), float(scoring.softcap),
+        )  # fmt: skip
+        return output
+
+
+@numba.njit(cache=True)
+def _query_blocks(row_starts: np.ndarray, group: int) -> np.ndarray:
+    """[blocks, 3]: a row, and a range of queries. Query q is token q // group, head q % group of a KV head."""
+    blocks = np.empty((len(row_starts) + row_starts[-1] * group // _BLOCK, 3), np.int64)
+    count = 0
+    for row in range(len(row_starts) - 1):
+        end = row_starts[row + 1] * group
+        for first in range(row_starts[row] * group, end, _BLOCK):
+            blocks[count] = row, first, min(first + _BLOCK, end)
+            count += 1
+    return blocks[:count]
+
+
+@numba.njit(cache=True, parallel=True, nogil=True)
+def _store(key: np.ndarray, value: np.ndarray, places: np.ndarray, keys: np.ndarray, values: np.ndarray) -> None:
+    for token in numba.prange(len(places)):
+        page, offset = divmod(places[token], PAGE)
+        for head in range(key.shape[1]):
+            for dim in range(key.shape[2]):
+                keys[page, head, dim, offset] = key[token, head, dim]
+            for dim in range(key.shape[2]):
+                values[page, head, offset, dim] = value[token, head, dim]
+
+
+@numba.njit(cache=True, parallel=True, nogil=True, error_model="numpy")
+def _attend(
+    query: np.ndarray, keys: np.ndarray, values: np.ndarray, output: np.ndarray, scores: np.ndarray, blocks: np.ndarray,
+    row_starts: np.ndarray, row_cached: np.ndarray, row_pages: np.ndarray, positions: np.ndarray,
+    subtree_ends: np.ndarray, scale: float, window: int, softcap: float,
+) -> None:  # fmt: skip
+    threads, kv_heads = len(scores), keys.shape[1]
+    for thread in numba.prange(threads):
+        for task in range(thread, len(blocks) * kv_heads, threads):
+            row, first, end = blocks[task // kv_heads]
+            _attend_block(
+                query, keys, values, output, scores[thread], task % kv_heads, first, end, row_starts[row],
+                row_cached[row], row_pages[row], positions, subtree_ends, scale, window, softcap,
+            )  # fmt: skip
+
+
+@numba.njit(fastmath=FAST_MATH, error_model="numpy")
+def _attend_block(
+    query: np.ndarray, keys: np.ndarray, values: np.ndarray, output: np.ndarray, scores: np.ndarray,
+    kv_head: int, first: int, end: int, start: int, cached: int, pages: np.ndarray, positions: np.ndarray,
+    subtree_ends: np.ndarray, scale: float, window: int, softcap: float,
+) -> None:  # fmt: skip
+    """Queries `first` to `end` of one KV head, in the row whose tokens begin at `start`."""
+    kv_heads, head_dim = keys.shape[1], keys.shape[2]
+    group, count, width = query.shape[1] // kv_heads, end - first, scores.shape[1]
+    key_count = cached + (end - 1) // group - start + 1
+    first_page = max(0, cached - window + 1) // PAGE if window else 0
+    end_page = (key_count + PAGE - 1) // PAGE
+
+    block = np.empty((count, head_dim), np.float32)
+    for at in range(count):
+        token, member = divmod(first + at, group)
+        source = query[token, kv_head * group + member]
+        for dim in range(head_dim):
+            block[at, dim] = source[dim] * np.float32(scale)
+        scores[at, first_page * PAGE : end_page * PAGE] = 0
+
+    for page in range(first_page, end_page):
+        page_at = (pages[page] * kv_heads + kv_head) * head_dim * PAGE
+        for at in range(0, count, TILE_ROWS):
+            rows = min(TILE_ROWS, count - at)
+            add_product(rows, head_dim, scores, at * width + page * PAGE, width, block, at * head_dim, head_dim, keys, page_at, PAGE)
+
+    totals = np.empty(count, np.float32)
+    for at in range(count):
+        live = scores[at, first_page * PAGE : end_page * PAGE]
+        if softcap:
+            _cap(live, np.float32(softcap))
+        _mask(scores[at, : end_page * PAGE], first_page * PAGE, (first + at) // group, start, cached, positions, subtree_ends, window)
+        totals[at] = _exponentiate(live)
+
+    block[:] = 0
+    for page in range(first_page, end_page):
+        page_at = (pages[page] * kv_heads + kv_head) * head_dim * PAGE
+        filled = min(PAGE, key_count - page * PAGE)  # the rest of the page may hold anything
+        for at in range(0, count, TILE_ROWS):
+            rows = min(TILE_ROWS, count - at)
+            for dim in range(0, head_dim, LANES):
+                add_product(rows, filled, block, at * head_dim + dim, head_dim, scores, at * width + page * PAGE, width, values, page_at + dim, head_dim)
+
+    for at in range(count):
+        token, member = divmod(first + at, group)
+        target = output[token, kv_head * group + member]
+        for dim in range(head_dim):
+            target[dim] = block[at, dim] / totals[at]
+
+
+@numba.njit(fastmath=FAST_MATH, error_model="numpy")
+def _cap(scores: np.ndarray, cap: np.float32) -> None:
+    for key in range(len(scores)):
+        scores[key] = cap * np.tanh(scores[key] / cap)
+
+
+@numba.njit
+def _mask(
+    scores: np.ndarray, first_key: int, token: int, start: int, cached: int, positions: np.ndarray,
+    subtree_ends: np.ndarray, window: int,
+) -> None:  # fmt: skip
+    oldest = positions[token] - window + 1 if window else 0
+    scores[first_key : max(0, min(oldest, cached))] = _MASKED
+    new, ends, new_positions = scores[cached:], subtree_ends[start:], positions[start:]
+    for key in range(token - start):
+        new[key] = _MASKED if (ends[key] <= token) | (new_positions[key] < oldest) else new[key]
+    new[token - start + 1 :] = _MASKED
+
+
+@numba.njit(fastmath=FAST_MATH, error_model="numpy")
+def _exponentiate(scores: np.ndarray) -> np.float32:
+    """Turn scores into softmax's numerators, and return its denominator."""
+    top = _MASKED
+    for key in range(len(scores)):
+        top = larger(top, scores[key])
+    total = np.float32(0)
+    for key in range(len(scores)):
+        scores[key] = exp(scores[key] - top)
+        total += scores[key]
+    return total

@@ -1,0 +1,71 @@
+"""Checks at load: a fast path is used only after it has matched the plain one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .attention.protocol import Backend, Scoring
+from .attention.reference import ReferenceAttention
+from .kv import KVCache, KVShape
+from .packed import PackedModel
+from .step import chain_step
+
+_PROBE_TEXT = "The first party shall pay 1,250 dollars within thirty days, unless both agree in writing to a later date."
+_PROBE_TOKENS = 20
+
+
+class Mismatch(Exception):
+    pass
+
+
+def probe_tokens(tokenizer: Any, max_context: int) -> list[int]:
+    return (tokenizer.encode(_PROBE_TEXT) * _PROBE_TOKENS)[: min(_PROBE_TOKENS, max_context)]
+
+
+@torch.inference_mode()
+def stock_logits(model: Any, tokens: list[int]) -> torch.Tensor:
+    return model(input_ids=torch.tensor([tokens], device=model.device), use_cache=False).logits[0]
+
+
+def check_logits(model: PackedModel, tokens: list[int], expected: torch.Tensor, tolerance: float | None = None) -> None:
+    """Feed the probe in two passes, each behind another row: that exposes any state kept outside the KV cache."""
+    cache, pages = KVCache(model.shape, 4), np.array([[3, 1], [2, 0]])
+    cut, other = len(tokens) // 4 + 1, tokens[::-1]
+    first = model.forward(cache, chain_step([other[:1], tokens[:cut]], [0, 0], pages))[1:].clone()
+    second = model.forward(cache, chain_step([other[1:2], tokens[cut:]], [1, cut], pages))[1:]
+    centred = (logits.float() - logits.float().mean(-1, keepdim=True) for logits in (torch.cat([first, second]), expected))
+    # Not the worst token: in half precision, rounding alone sends the odd token to another expert.
+    compare(*centred, tolerance or (2e-3 if model.shape.dtype == torch.float32 else 0.15), quantile=0.75)
+
+
+@torch.inference_mode()
+def check_attention(backend: Backend, shape: KVShape, scorings: Sequence[Scoring]) -> None:
+    """Compare a kernel with the reference on prompts, a single token and a tree, under a short window too."""
+    pages = np.array([[5, 0, 3], [1, 4, 2]])
+    prompts = chain_step([[0] * 37, [0] * 14], [0, 0], pages)
+    tree = chain_step([[0], [0] * 6], [37, 14], pages)._replace(
+        positions=np.array([37, 14, 15, 16, 16, 15, 16], np.int32), subtree_ends=np.array([1, 7, 5, 4, 5, 7, 7], np.int32)
+    )
+    one_layer = KVShape(1, shape.heads, shape.kv_heads, shape.head_dim, shape.dtype, shape.device)
+    random = torch.Generator().manual_seed(0)
+    for scoring in {scoring._replace(window=min(scoring.window, 9)) for scoring in scorings}:
+        caches = KVCache(one_layer, 6), KVCache(one_layer, 6)
+        for step in prompts, tree:
+            query, key, value = (
+                torch.randn(len(step.tokens), heads, shape.head_dim, generator=random).to(shape.device, shape.dtype)
+                for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
+            )
+            actual, expected = (
+                candidate(cache, step).attend(0, query, key, value, scoring).flatten(1).float()
+                for candidate, cache in zip((backend, ReferenceAttention), caches, strict=True)
+            )
+            compare(actual, expected, 1e-4 if shape.dtype == torch.float32 else 3e-2)
+
+
+def compare(actual: torch.Tensor, expected: torch.Tensor, tolerance: float, quantile: float = 1.0) -> None:
+    """Raise Mismatch unless the rows' relative errors are within `tolerance` at the given quantile."""
+    error = float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-20)).quantile(quantile))
+    if not error <= tolerance:
+        raise Mismatch(f"its results differ from the reference by {error:.2%}")

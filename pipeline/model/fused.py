@@ -1,0 +1,83 @@
+"""A leaner stand-in for the decoder layer of Llama and its close relatives."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from .attention.protocol import Attention, Scoring
+from .elementwise import gated_silu, rms_norm, rotate
+from .linear import LinearMaker
+
+_LAYER_CLASSES = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
+
+
+def can_fuse(model: Any) -> bool:
+    layers = getattr(model.base_model, "layers", [None])
+    return (
+        type(layers[0]).__name__ in _LAYER_CLASSES
+        and type(layers[0]).__module__.startswith("transformers.models.")
+        and model.config.hidden_act == "silu"
+    )
+
+
+def fuse_layers(model: Any, scorings: Sequence[Scoring], make_linear: LinearMaker) -> None:
+    """From now on the model must be called with `kept_tokens=`, and returns logits for those alone."""
+    layers = model.base_model.layers
+    for index, scoring in enumerate(scorings):
+        layers[index] = FusedLayer(layers[index], scoring, make_linear, is_last=index == len(scorings) - 1)
+
+
+class FusedLayer(nn.Module):
+    """Joins the q, k, v and the gate, up projections. The last layer finishes only the tokens that are sampled."""
+
+    def __init__(self, stock: Any, scoring: Scoring, make_linear: LinearMaker, *, is_last: bool) -> None:
+        super().__init__()
+
+        def joined(*linears: nn.Linear) -> nn.Module:
+            bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
+            return make_linear(torch.cat([linear.weight for linear in linears]), bias)
+
+        attention, mlp = stock.self_attn, stock.mlp
+        self._projections = (
+            joined(attention.q_proj, attention.k_proj, attention.v_proj),
+            joined(attention.o_proj),
+            joined(mlp.gate_proj, mlp.up_proj),
+            joined(mlp.down_proj),
+        )
+        self._norms = stock.input_layernorm.weight.data, stock.post_attention_layernorm.weight.data
+        self._head_norms = (attention.q_norm.weight.data, attention.k_norm.weight.data) if hasattr(attention, "q_norm") else None
+        self._epsilon = float(stock.input_layernorm.variance_epsilon)
+        self._head_dim = attention.head_dim
+        self._heads = attention.q_proj.out_features // attention.head_dim
+        self._kv_heads = attention.k_proj.out_features // attention.head_dim
+        self._index, self._scoring, self._is_last = attention.layer_idx, scoring, is_last
+        self.attention_type = getattr(stock, "attention_type", None)  # some models pick a layer's mask by this
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        *,
+        position_embeddings: tuple[torch.Tensor, torch.Tensor],
+        paged: Attention,
+        kept_tokens: torch.Tensor,
+        **_: Any,
+    ) -> torch.Tensor:
+        qkv, out, gate_up, down = (projection.forward for projection in self._projections)
+        hidden = hidden_states[0]  # [tokens, width]
+        query, key, value = self._split(qkv(rms_norm(hidden, self._norms[0], self._epsilon)), *position_embeddings)
+        attended = paged.attend(self._index, query, key, value, self._scoring).flatten(1)
+        if self._is_last:
+            hidden, attended = hidden[kept_tokens], attended[kept_tokens]
+        hidden = out(attended).add_(hidden)
+        return down(gated_silu(gate_up(rms_norm(hidden, self._norms[1], self._epsilon)))).add_(hidden)[None]
+
+    def _split(self, qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        heads = qkv.view(len(qkv), -1, self._head_dim)
+        query, key, value = heads.split_with_sizes([self._heads, self._kv_heads, self._kv_heads], 1)
+        if self._head_norms:
+            query = rms_norm(query, self._head_norms[0], self._epsilon)
+            key = rms_norm(key, self._head_norms[1], self._epsilon)
+        cos, sin = cos[0], sin[0]
+        return rotate(query, cos, sin), rotate(key, cos, sin), value

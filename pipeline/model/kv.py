@@ -1,0 +1,51 @@
+"""The paged KV cache's memory. Who holds which page is the scheduler's business."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from .step import PAGE
+
+
+@dataclass(frozen=True)
+class KVShape:
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def page_bytes(self) -> int:
+        return 2 * self.layers * self.kv_heads * PAGE * self.head_dim * self.dtype.itemsize
+
+
+class KVCache:
+    """`keys` and `values` are [layers, pages, kv_heads, PAGE, head_dim]."""
+
+    def __init__(self, shape: KVShape, pages: int) -> None:
+        self.shape = shape
+        self.pages = pages
+        outer = (shape.layers, pages, shape.kv_heads)
+        self.values = _zeros((*outer, PAGE, shape.head_dim), shape)
+        if shape.device.type == "cpu":
+            # A page's keys lie side by side, so that one vector instruction scores them all.
+            self.keys = _zeros((*outer, shape.head_dim, PAGE), shape).transpose(-1, -2)
+        else:
+            self.keys = _zeros((*outer, PAGE, shape.head_dim), shape)
+
+    def copy_pages(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        source, target = (torch.as_tensor(pages, dtype=torch.long, device=self.shape.device) for pages in (sources, targets))
+        for pool in self.keys, self.values:
+            pool[:, target] = pool[:, source]
+
+
+def _zeros(size: tuple[int, ...], shape: KVShape) -> torch.Tensor:
+    if shape.device.type != "cpu":
+        return torch.zeros(size, dtype=shape.dtype, device=shape.device)
+    # Unlike torch's, numpy's zeros take no memory until a page is written.
+    memory = np.zeros(int(np.prod(size)) * shape.dtype.itemsize + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return torch.from_numpy(memory[start : start - 64]).view(shape.dtype).view(size)

@@ -1,0 +1,111 @@
+"""Reading a checkpoint with transformers, and refusing what can't run correctly on packed rows."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from ..config.sections import Model, Sampling
+from ..errors import JobError, brief
+
+log = logging.getLogger(__name__)
+
+_UNSTATED_CONTEXT = 4096
+_PACKABLE_LAYERS = {"full_attention", "sliding_attention", "attention"}
+
+
+class Checkpoint:
+    """A model's configuration and tokenizer. Its weights are read only on request."""
+
+    def __init__(self, settings: Model) -> None:
+        self.name = settings.name
+        self._settings = settings
+        self._options = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
+        with self._explaining("configuration"):
+            self.config = transformers.AutoConfig.from_pretrained(self.name, **self._options)
+        self.text_config = self.config.get_text_config()
+        self._refuse_unpackable()
+        with self._explaining("tokenizer"):
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **self._options)
+        if not hasattr(self.tokenizer, "backend_tokenizer") or len(self.tokenizer) <= len(self.tokenizer.added_tokens_decoder):
+            raise JobError(f"The model {self.name} has no usable tokenizer. Save a tokenizer.json beside its weights.")
+        try:
+            self.generation = transformers.GenerationConfig.from_pretrained(self.name, revision=settings.revision)
+        except OSError:
+            self.generation = transformers.GenerationConfig()
+        self.max_context = self._usable_context()
+
+    @property
+    def end_tokens(self) -> list[int]:
+        found: set[int] = set()
+        for source in self.generation, self.config, self.text_config, self.tokenizer:
+            ids = getattr(source, "eos_token_id", None)
+            found.update([] if ids is None else [ids] if isinstance(ids, int) else ids)
+        return sorted(found)
+
+    def load_weights(self, device: torch.device) -> Any:
+        """The stock model with its plainest attention, which honours soft caps."""
+        dtype = "float32" if self._settings.dtype == "auto" and device.type == "cpu" else self._settings.dtype
+        with self._explaining("weights"):
+            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+                self.name, dtype=dtype, attn_implementation="eager", output_loading_info=True, **self._options
+            )
+        if report["missing_keys"]:
+            raise JobError(
+                f"The model {self.name} lacks weights for {min(report['missing_keys'])}, which would be left random. "
+                "Use a complete causal language model."
+            )
+        return model.to(device).eval().requires_grad_(False)
+
+    def mention_unused_defaults(self, sampling: Sampling) -> None:
+        keys = ["temperature", "top_k", "top_p"] if self.generation.do_sample else []
+        defaults = {key: getattr(self.generation, key) for key in [*keys, "repetition_penalty"]}
+        if self.generation.do_sample and defaults["temperature"] is None:
+            defaults["temperature"] = 1.0
+        differing = [f"{key}={value}" for key, value in defaults.items() if value not in (None, getattr(sampling, key))]
+        if differing:
+            log.warning(f"The checkpoint suggests {', '.join(differing)}. The job's own sampling section applies instead.")
+
+    def refusal(self, reason: str) -> JobError:
+        return JobError(f"Redraft can't run {self.name} (a '{self.config.model_type}' model): {reason}.")
+
+    def _refuse_unpackable(self) -> None:
+        if getattr(self.config, "is_encoder_decoder", False):
+            raise self.refusal("it is an encoder-decoder, and only decoder-only models work")
+        others = set(getattr(self.text_config, "layer_types", None) or ()) - _PACKABLE_LAYERS
+        if others:
+            raise self.refusal(f"its {', '.join(sorted(others))} layers can't share a pass with other rows")
+
+    def _usable_context(self) -> int:
+        config, asked = self.text_config, self._settings.max_context
+        most, why = getattr(config, "max_position_embeddings", None), "the model's context"
+        rope = getattr(config, "rope_parameters", None) or {}
+        for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+            if parameters.get("rope_type") == "longrope":
+                # Past this length the scaling changes for a whole pass, so one long row would alter its neighbours.
+                most = parameters.get("original_max_position_embeddings") or config.original_max_position_embeddings
+                why = "the length up to which this model's rotary scaling is the same for every row"
+                if asked == "auto":
+                    log.warning(f"The context is limited to {most} tokens, {why}.")
+        if asked == "auto":
+            return most or _UNSTATED_CONTEXT
+        if most and asked > most:
+            raise JobError(f"model.max_context is {asked}, but it can be at most {most}, {why}.")
+        return asked
+
+    @contextmanager
+    def _explaining(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # each file format and hub failure has its own type
+            if "trust_remote_code" in str(error) and not self._settings.trust_remote_code:
+                raise JobError(
+                    f"The model {self.name} needs to run its own Python code. "
+                    "If you trust it, set model.trust_remote_code: true."
+                ) from error
+            raise JobError(f"Can't load the {part} of the model {self.name}: {brief(error)}") from error

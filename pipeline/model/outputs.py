@@ -1,0 +1,58 @@
+"""From generated tokens back to text: the reasoning block and stop strings."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .prompts import THINK_CLOSE, THINK_OPEN
+
+
+class Reply(NamedTuple):
+    text: str | None  # None while the reasoning block is open
+    reasoning: str | None
+    stopped: bool
+
+
+class OutputDecoder:
+    def __init__(self, tokenizer: Any, stop: Sequence[str], *, reasons: bool, starts_in_reasoning: bool) -> None:
+        self._backend = tokenizer.backend_tokenizer
+        self._stop = stop
+        self._reasons, self._starts_in_reasoning = reasons, starts_in_reasoning
+        # Left out of the text, as by `skip_special_tokens`, but for the borders of a reasoning block.
+        self._hidden = {
+            token_id
+            for token_id, token in tokenizer.added_tokens_decoder.items()
+            if token.special and token.content not in (THINK_OPEN, THINK_CLOSE)
+        }
+        # A token is at least a byte; the rest allows for a character cut at the window's start.
+        self._stop_window = max((len(text.encode()) for text in stop), default=0) + 8
+
+    def decode(self, tokens: Sequence[int]) -> Reply:
+        text, reasoning = self._text(tokens), None
+        if self._starts_in_reasoning or (self._reasons and text.lstrip().startswith(THINK_OPEN)):
+            reasoning, closed, text = text.partition(THINK_CLOSE)
+            reasoning, text = reasoning.lstrip().removeprefix(THINK_OPEN).strip("\n"), text.lstrip("\n")
+            if not closed:
+                return Reply(None, reasoning, False)
+        cuts = [at for stop in self._stop if (at := text.find(stop)) >= 0]
+        return Reply(text[: min(cuts, default=len(text))], reasoning, bool(cuts))
+
+    def stop_suspects(self, vocabulary: int) -> np.ndarray:
+        """Marks each token that could complete a stop string, so that few rows need `has_stopped`."""
+        if not self._stop:
+            return np.zeros(vocabulary, bool)
+        endings = {stop[-1] for stop in self._stop}
+        if not all(ending.isascii() for ending in endings):
+            endings.add("\ufffd")  # part of a character
+        # Doubled, because a decoder may drop the first token's leading space.
+        texts = self._backend.decode_batch([[token, token] for token in range(vocabulary)], skip_special_tokens=False)
+        return np.array([not endings.isdisjoint(text) for text in texts])
+
+    def has_stopped(self, tokens: np.ndarray) -> bool:
+        """Whether the last of these output tokens completes a stop string."""
+        tail = self._text(tokens[-self._stop_window :].tolist())
+        return any(stop in tail for stop in self._stop) and self.decode(tokens.tolist()).stopped
+
+    def _text(self, tokens: Sequence[int]) -> str:
+        return self._backend.decode([token for token in tokens if token not in self._hidden], skip_special_tokens=False)
