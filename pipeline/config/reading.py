@@ -18,7 +18,9 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' appears twice", problem_mark=key.start_mark)
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key '{key.value}' appears twice", problem_mark=key.start_mark
+                    )
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -85,7 +87,11 @@ def with_absolute_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any]
         return anchor(name) if is_folder else name
 
     changes = {}
-    for section, key, resolve in ("input", "paths", anchor), ("output", "path", anchor), ("model", "name", anchor_model):
+    for section, key, resolve in (
+        ("input", "paths", anchor),
+        ("output", "path", anchor),
+        ("model", "name", anchor_model),
+    ):
         if isinstance(values.get(section), Mapping) and key in values[section]:
             changes[f"{section}.{key}"] = resolve(values[section][key])
     return with_overrides(values, changes)

@@ -5,7 +5,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
 STRATEGIES = ("auto", "none", "suffix")
-PLANNED_STRATEGIES = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache", "nasd", "draft", "eagle3")  # fmt: skip
+PLANNED_STRATEGIES = (
+    "ngram-simple",
+    "ngram-map-k",
+    "ngram-map-k4v",
+    "ngram-mod",
+    "ngram-cache",
+    "nasd",
+    "draft",
+    "eagle3",
+)
 
 
 def _not_a_switch(value: Any) -> Any:

@@ -31,7 +31,11 @@ class Drafts(NamedTuple):
 def empty_drafts(rows: int, nodes: int) -> Drafts:
     size = (rows, nodes)
     return Drafts(
-        np.zeros(rows, np.int32), np.zeros(size, np.int32), np.zeros(size, np.int32), np.zeros(size, np.float32), np.zeros(size, np.int8)
+        np.zeros(rows, np.int32),
+        np.zeros(size, np.int32),
+        np.zeros(size, np.int32),
+        np.zeros(size, np.float32),
+        np.zeros(size, np.int8),
     )
 
 

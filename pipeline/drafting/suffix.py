@@ -127,7 +127,9 @@ def _found_cursor(followers: np.ndarray, lengths: np.ndarray, matches: int, curs
 
 
 @numba.njit(cache=True, inline="always")
-def _best_match(tokens: np.ndarray, followers: np.ndarray, lengths: np.ndarray, matches: int, cursor: int) -> tuple[int, int]:
+def _best_match(
+    tokens: np.ndarray, followers: np.ndarray, lengths: np.ndarray, matches: int, cursor: int
+) -> tuple[int, int]:
     """The top-ranked match with the commonest follower, and its support: 0 disputed, 1 alone, 2 confirmed."""
     if matches == 1:
         return 0, 1
@@ -149,7 +151,9 @@ def _best_match(tokens: np.ndarray, followers: np.ndarray, lengths: np.ndarray, 
 
 
 @numba.njit(cache=True)
-def _observe(history: History, slots: np.ndarray, added: np.ndarray, guesses: _Guesses, calibration: Calibration) -> None:
+def _observe(
+    history: History, slots: np.ndarray, added: np.ndarray, guesses: _Guesses, calibration: Calibration
+) -> None:
     for row, slot in enumerate(slots):
         tokens = history.tokens[slot]
         first = history.lengths[slot] - added[row]

@@ -19,7 +19,9 @@ class Capacity:
     pages: int
 
 
-def choose_capacity(settings: Workers, shape: KVShape, vocabulary: int, max_context: int, memory_share: float) -> Capacity:
+def choose_capacity(
+    settings: Workers, shape: KVShape, vocabulary: int, max_context: int, memory_share: float
+) -> Capacity:
     """Call this with the weights in place. `memory_share` is this worker's part of the device's memory."""
     on_cpu = shape.device.type == "cpu"
     rows = (64 if on_cpu else 512) if settings.batch_size == "auto" else settings.batch_size

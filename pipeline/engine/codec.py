@@ -43,11 +43,20 @@ class _Unusable(Exception):
 
 
 class RowCodec:
-    def __init__(self, templates: PromptTemplates, encoder: PromptEncoder, decoder: OutputDecoder, limits: Limits, vocabulary: int) -> None:
+    def __init__(
+        self,
+        templates: PromptTemplates,
+        encoder: PromptEncoder,
+        decoder: OutputDecoder,
+        limits: Limits,
+        vocabulary: int,
+    ) -> None:
         self._fields, self._text_field = templates.fields, templates.text_field
         self._encoder, self._decoder, self._limits, self._vocabulary = encoder, decoder, limits, vocabulary
 
-    def prepare(self, rows: Sequence[Mapping[str, Any]], ids: Sequence[int], keys: Sequence[int]) -> list[Ticket | Completion]:
+    def prepare(
+        self, rows: Sequence[Mapping[str, Any]], ids: Sequence[int], keys: Sequence[int]
+    ) -> list[Ticket | Completion]:
         """A ticket for each row, or its completion if it can't run."""
         results: dict[int, Ticket | Completion] = {}
         usable: dict[int, dict[str, str]] = {}
@@ -162,7 +171,9 @@ def _as_text(name: str, value: Any) -> str:
 
 
 def _short_of_memory(cache_tokens: int) -> str:
-    return f"the row alone outgrew the KV cache of {cache_tokens:,} tokens; raise workers.kv_cache_mb or use more memory"
+    return (
+        f"the row alone outgrew the KV cache of {cache_tokens:,} tokens; raise workers.kv_cache_mb or use more memory"
+    )
 
 
 def _status(ticket: Ticket, ending: Ending, *, reasoning_is_open: bool) -> tuple[str, str | None]:
@@ -171,7 +182,9 @@ def _status(ticket: Ticket, ending: Ending, *, reasoning_is_open: bool) -> tuple
     if ending == Ending.LIMIT and ticket.short_of_memory:
         return "error", ticket.limit_cause
     if reasoning_is_open:
-        return "truncated", "the reasoning block never closed" + (f": {ticket.limit_cause}" if ending == Ending.LIMIT else "")
+        return "truncated", "the reasoning block never closed" + (
+            f": {ticket.limit_cause}" if ending == Ending.LIMIT else ""
+        )
     if ending == Ending.LIMIT:
         return "truncated", ticket.limit_cause
     if ending == Ending.LOOP:

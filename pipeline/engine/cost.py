@@ -32,7 +32,7 @@ class StepCost:
 
     def __init__(self) -> None:
         self._weights = np.zeros(_FEATURES)
-        # Normal equations [features, features + 1]. The probes' never fade: they cover sizes that the job may not visit.
+        # Normal equations [features, features + 1]. The probes' never fade: a job may not visit their sizes.
         self._probes = np.zeros((_FEATURES, _FEATURES + 1))
         self._recent = np.zeros((_FEATURES, _FEATURES + 1))
 
@@ -51,7 +51,9 @@ class StepCost:
 
     def overhead(self, load: Load) -> float:
         """The part of a step's time that more tokens would share: reading the weights and the cache."""
-        slope = sum(weight for weight, knot in zip(self._weights[4:].tolist(), _KNOTS, strict=True) if load.tokens > knot)
+        slope = sum(
+            weight for weight, knot in zip(self._weights[4:].tolist(), _KNOTS, strict=True) if load.tokens > knot
+        )
         return max(0.0, float(_features(load.tokens, 0, load.context, 0) @ self._weights) - slope * load.tokens)
 
 
@@ -65,7 +67,9 @@ def _features(tokens: int, samples: int, context: int, pairs: float) -> np.ndarr
 
 
 @numba.njit(cache=True)
-def _with_extra(weights: np.ndarray, tokens: int, samples: int, context: int, pairs: int, extra: np.ndarray, length: float) -> np.ndarray:
+def _with_extra(
+    weights: np.ndarray, tokens: int, samples: int, context: int, pairs: int, extra: np.ndarray, length: float
+) -> np.ndarray:
     seconds = np.empty(len(extra))
     for at, count in enumerate(extra):
         seconds[at] = (_features(tokens + count, samples + count, context, pairs + count * length) * weights).sum()

@@ -126,12 +126,16 @@ class DecodeLoop:
         log.warning(f"Out of memory. Going on with {self._most_rows} rows and {self._pass_tokens} tokens in a pass.")
         return None
 
-    def _commit(self, schedule: Schedule, plan: Plan, drawn: np.ndarray, drafts: Drafts, authors: np.ndarray, now: float) -> np.ndarray:
+    def _commit(
+        self, schedule: Schedule, plan: Plan, drawn: np.ndarray, drafts: Drafts, authors: np.ndarray, now: float
+    ) -> np.ndarray:
         rows, slots = self._rows, schedule.slots
         paths = verify(plan, drawn, rows.history)
         endings = self._rules.cut(rows.history, rows.limits, slots, paths.counts)
         computed = self._scheduler.ledger.computed
-        commit(slots, schedule.chunks, plan.sample_starts, paths, drafts, authors, rows.history, computed, rows.tally, now)
+        commit(
+            slots, schedule.chunks, plan.sample_starts, paths, drafts, authors, rows.history, computed, rows.tally, now
+        )
         self._chain.observe(rows.history, slots, paths.counts)
         if self._budget:
             sampling = int(schedule.samples.sum())

@@ -28,10 +28,14 @@ class Penalties:
             self._seen[slots, tokens] = mark
             self._noted[plan.slots] = np.maximum(self._noted, ends)[plan.slots]
         seen = self._seen[self._index(plan.sample_slots), : logits.shape[1]]
-        samples, tokens = self._index(_draft_ancestors(plan.step.tokens, plan.step.subtree_ends, plan.step.sampled, plan.sample_starts))
+        samples, tokens = self._index(
+            _draft_ancestors(plan.step.tokens, plan.step.subtree_ends, plan.step.sampled, plan.sample_starts)
+        )
         seen[samples, tokens] = _IN_OUTPUT
         if self._repetition != 1:
-            logits = logits.where(seen == 0, torch.where(logits < 0, logits * self._repetition, logits / self._repetition))
+            logits = logits.where(
+                seen == 0, torch.where(logits < 0, logits * self._repetition, logits / self._repetition)
+            )
         return logits - self._presence * (seen == _IN_OUTPUT) if self._presence else logits
 
     def _index(self, array: np.ndarray) -> torch.Tensor:
@@ -50,7 +54,9 @@ def _tokens_between(tokens: np.ndarray, slots: np.ndarray, starts: np.ndarray, e
 
 
 @numba.njit(cache=True)
-def _draft_ancestors(tokens: np.ndarray, subtree_ends: np.ndarray, sampled: np.ndarray, sample_starts: np.ndarray) -> np.ndarray:
+def _draft_ancestors(
+    tokens: np.ndarray, subtree_ends: np.ndarray, sampled: np.ndarray, sample_starts: np.ndarray
+) -> np.ndarray:
     """[2, n]: samples, and the draft tokens that lead to them."""
     pairs, count = np.empty((2, (subtree_ends[sampled] - sampled).sum()), np.int64), 0
     for row in range(len(sample_starts) - 1):

@@ -20,7 +20,9 @@ class Plan(NamedTuple):
 
 
 def plan_step(history: History, ledger: Ledger, schedule: Schedule, drafts: Drafts) -> Plan:
-    *step, sample_starts, sample_slots = _pack(history.tokens, ledger, schedule.slots, schedule.chunks, schedule.samples, drafts)
+    *step, sample_starts, sample_slots = _pack(
+        history.tokens, ledger, schedule.slots, schedule.chunks, schedule.samples, drafts
+    )
     return Plan(Step(*step), schedule.slots, sample_starts, sample_slots)
 
 
@@ -42,7 +44,11 @@ def _pack(
         for at in range(chunk + nodes):
             places[start + at] = ledger.pages[slot, (cached + at) // PAGE] * PAGE + (cached + at) % PAGE
         for at in range(chunk):
-            tokens[start + at], positions[start + at], subtree_ends[start + at] = known[slot, cached + at], cached + at, end
+            tokens[start + at], positions[start + at], subtree_ends[start + at] = (
+                known[slot, cached + at],
+                cached + at,
+                end,
+            )
         for node in range(nodes - 1, -1, -1):
             at = root + 1 + node
             tokens[at], positions[at] = drafts.tokens[row, node], positions[root] + drafts.depths[row, node]
@@ -54,4 +60,15 @@ def _pack(
         for at in range(samples[row] + nodes):
             sampled[sample_starts[row] + at], sample_slots[sample_starts[row] + at] = root + at, slot
     row_cached = ledger.computed[slots]
-    return tokens, positions, places, subtree_ends, row_starts, row_cached, row_pages, sampled, sample_starts, sample_slots
+    return (
+        tokens,
+        positions,
+        places,
+        subtree_ends,
+        row_starts,
+        row_cached,
+        row_pages,
+        sampled,
+        sample_starts,
+        sample_slots,
+    )

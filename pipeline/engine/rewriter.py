@@ -64,10 +64,15 @@ class Rewriter:
 
         self._sampling = settings.sampling
         decoder = OutputDecoder(
-            checkpoint.tokenizer, settings.sampling.stop, reasons=encoder.reasons, starts_in_reasoning=encoder.starts_in_reasoning
+            checkpoint.tokenizer,
+            settings.sampling.stop,
+            reasons=encoder.reasons,
+            starts_in_reasoning=encoder.starts_in_reasoning,
         )
         is_end = np.isin(np.arange(vocabulary), checkpoint.end_tokens)
-        self.rules = EndRules(is_end, decoder.stop_suspects(vocabulary), decoder.has_stopped, settings.sampling.stop_loops)
+        self.rules = EndRules(
+            is_end, decoder.stop_suspects(vocabulary), decoder.has_stopped, settings.sampling.stop_loops
+        )
         limits = Limits(
             context=self.max_context,
             cache_tokens=(self.capacity.pages - pages_for(len(self.prefix))) * PAGE,
@@ -78,11 +83,11 @@ class Rewriter:
         self.codec = RowCodec(templates, encoder, decoder, limits, vocabulary)
         self._warm_up(settings.speculation)
 
-    def new_loop(self, speculation: Speculation, rows: int | None = None) -> DecodeLoop:
-        """A loop that has learnt nothing from earlier output."""
+    def new_loop(self, speculation: Speculation, rows: int | None = None, chain: Chain | None = None) -> DecodeLoop:
+        """A loop that has learnt nothing from earlier output. `rows` and `chain` replace the job's own."""
         capacity = self.capacity if rows is None else replace(self.capacity, rows=rows)
         sampler = Sampler(self._sampling, capacity.rows, self.model.vocabulary, self.model.shape.device)
-        chain = Chain(make_drafters(speculation, capacity.rows), capacity.rows)
+        chain = chain or Chain(make_drafters(speculation, capacity.rows), capacity.rows)
         cost = copy.deepcopy(self._cost) if chain.names and speculation.budget == "auto" else None
         return DecodeLoop(self.runner, capacity, sampler, self.rules, chain, cost, self.prefix, self.max_context)
 

@@ -89,7 +89,10 @@ class Rows:
         tally, history = self.tally, self.history
         columns = (
             self._ids[slots].tolist(),
-            [history.tokens[slot, history.prompt_lengths[slot] : history.lengths[slot]].copy() for slot in slots.tolist()],
+            [
+                history.tokens[slot, history.prompt_lengths[slot] : history.lengths[slot]].copy()
+                for slot in slots.tolist()
+            ],
             map(Ending, endings.tolist()),
             tally.steps[slots].tolist(),
             tally.by_strategy[slots].tolist(),

@@ -19,7 +19,9 @@ _CHUNK_LOGITS = 1 << 26  # logits handled at once: bounds the memory of their fl
 
 def row_key(seed: int, file: str, row: int, piece: int = 0) -> int:
     """Stored runs depend on this value: changing it would change their text on resume."""
-    return int.from_bytes(hashlib.blake2b(json.dumps([seed, file, row, piece]).encode(), digest_size=8).digest(), "little")
+    return int.from_bytes(
+        hashlib.blake2b(json.dumps([seed, file, row, piece]).encode(), digest_size=8).digest(), "little"
+    )
 
 
 class Sampler:
@@ -27,7 +29,9 @@ class Sampler:
         self._settings = settings
         self._penalties = None
         if settings.repetition_penalty != 1 or settings.presence_penalty:
-            self._penalties = Penalties(settings.repetition_penalty, settings.presence_penalty, slots, vocabulary, device)
+            self._penalties = Penalties(
+                settings.repetition_penalty, settings.presence_penalty, slots, vocabulary, device
+            )
 
     def begin(self, slots: np.ndarray) -> None:
         if self._penalties:
@@ -42,9 +46,15 @@ class Sampler:
         if not self._settings.temperature:
             return greedy(logits)
         positions = plan.step.positions[plan.step.sampled] + 1 - history.prompt_lengths[plan.sample_slots]
-        states = torch.as_tensor(keys[plan.sample_slots].view(np.int64) ^ _mix(torch.from_numpy(positions).long()).numpy(), device=logits.device)
+        states = torch.as_tensor(
+            keys[plan.sample_slots].view(np.int64) ^ _mix(torch.from_numpy(positions).long()).numpy(),
+            device=logits.device,
+        )
         size = max(1, _CHUNK_LOGITS // logits.shape[1])
-        drawn = [draw(distribution(part, self._settings), own) for part, own in zip(logits.split(size), states.split(size), strict=True)]
+        drawn = [
+            draw(distribution(part, self._settings), own)
+            for part, own in zip(logits.split(size), states.split(size), strict=True)
+        ]
         return torch.cat(drawn).cpu().numpy()
 
 

@@ -57,7 +57,9 @@ class _Surveyor:
         self.sizes: set[tuple[int, ...]] = set()
         self.scorings: list[Scoring] = []
 
-    def attend(self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    def attend(
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
+    ) -> torch.Tensor:
         self.layers.append(layer)
         self.sizes.add((query.shape[1], key.shape[1], key.shape[2], value.shape[2]))
         self.scorings.append(scoring)

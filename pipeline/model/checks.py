@@ -12,7 +12,9 @@ from .kv import KVCache, KVShape
 from .packed import PackedModel
 from .step import chain_step
 
-_PROBE_TEXT = "The first party shall pay 1,250 dollars within thirty days, unless both agree in writing to a later date."
+_PROBE_TEXT = (
+    "The first party shall pay 1,250 dollars within thirty days, unless both agree in writing to a later date."
+)
 _PROBE_TOKENS = 20
 
 
@@ -35,7 +37,9 @@ def check_logits(model: PackedModel, tokens: list[int], expected: torch.Tensor, 
     cut, other = len(tokens) // 4 + 1, tokens[::-1]
     first = model.forward(cache, chain_step([other[:1], tokens[:cut]], [0, 0], pages))[1:].clone()
     second = model.forward(cache, chain_step([other[1:2], tokens[cut:]], [1, cut], pages))[1:]
-    centred = (logits.float() - logits.float().mean(-1, keepdim=True) for logits in (torch.cat([first, second]), expected))
+    centred = (
+        logits.float() - logits.float().mean(-1, keepdim=True) for logits in (torch.cat([first, second]), expected)
+    )
     # Not the worst token: in half precision, rounding alone sends the odd token to another expert.
     compare(*centred, tolerance or (2e-3 if model.shape.dtype == torch.float32 else 0.15), quantile=0.75)
 
@@ -46,7 +50,8 @@ def check_attention(backend: Backend, shape: KVShape, scorings: Sequence[Scoring
     pages = np.array([[5, 0, 3], [1, 4, 2]])
     prompts = chain_step([[0] * 37, [0] * 14], [0, 0], pages)
     tree = chain_step([[0], [0] * 6], [37, 14], pages)._replace(
-        positions=np.array([37, 14, 15, 16, 16, 15, 16], np.int32), subtree_ends=np.array([1, 7, 5, 4, 5, 7, 7], np.int32)
+        positions=np.array([37, 14, 15, 16, 16, 15, 16], np.int32),
+        subtree_ends=np.array([1, 7, 5, 4, 5, 7, 7], np.int32),
     )
     one_layer = KVShape(1, shape.heads, shape.kv_heads, shape.head_dim, shape.dtype, shape.device)
     random = torch.Generator().manual_seed(0)

@@ -18,7 +18,9 @@ def rms_norm(hidden: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torc
         return weight * F.rms_norm(hidden, weight.shape, None, epsilon)
     output = torch.empty(hidden.shape)
     width = len(weight)
-    _rms_norm(hidden.contiguous().numpy().reshape(-1, width), weight.numpy(), epsilon, output.numpy().reshape(-1, width))
+    _rms_norm(
+        hidden.contiguous().numpy().reshape(-1, width), weight.numpy(), epsilon, output.numpy().reshape(-1, width)
+    )
     return output
 
 

@@ -47,7 +47,9 @@ class FusedLayer(nn.Module):
             joined(mlp.down_proj),
         )
         self._norms = stock.input_layernorm.weight.data, stock.post_attention_layernorm.weight.data
-        self._head_norms = (attention.q_norm.weight.data, attention.k_norm.weight.data) if hasattr(attention, "q_norm") else None
+        self._head_norms = (
+            (attention.q_norm.weight.data, attention.k_norm.weight.data) if hasattr(attention, "q_norm") else None
+        )
         self._epsilon = float(stock.input_layernorm.variance_epsilon)
         self._head_dim = attention.head_dim
         self._heads = attention.q_proj.out_features // attention.head_dim
@@ -73,7 +75,9 @@ class FusedLayer(nn.Module):
         hidden = out(attended).add_(hidden)
         return down(gated_silu(gate_up(rms_norm(hidden, self._norms[1], self._epsilon)))).add_(hidden)[None]
 
-    def _split(self, qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def _split(
+        self, qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         heads = qkv.view(len(qkv), -1, self._head_dim)
         query, key, value = heads.split_with_sizes([self._heads, self._kv_heads, self._kv_heads], 1)
         if self._head_norms:

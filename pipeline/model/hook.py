@@ -21,7 +21,14 @@ def install(model: Any) -> None:
 
 
 def _attend(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, *, paged: Attention | None = None, **options: Any
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    *,
+    paged: Attention | None = None,
+    **options: Any,
 ) -> tuple[torch.Tensor, None]:
     if paged is None:
         raise Unpackable("its layers don't pass our plan on to attention")

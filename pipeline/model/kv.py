@@ -37,7 +37,9 @@ class KVCache:
             self.keys = _zeros((*outer, PAGE, shape.head_dim), shape)
 
     def copy_pages(self, sources: np.ndarray, targets: np.ndarray) -> None:
-        source, target = (torch.as_tensor(pages, dtype=torch.long, device=self.shape.device) for pages in (sources, targets))
+        source, target = (
+            torch.as_tensor(pages, dtype=torch.long, device=self.shape.device) for pages in (sources, targets)
+        )
         for pool in self.keys, self.values:
             pool[:, target] = pool[:, source]
 

@@ -30,7 +30,9 @@ class Checkpoint:
         self._refuse_unpackable()
         with self._explaining("tokenizer"):
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **self._options)
-        if not hasattr(self.tokenizer, "backend_tokenizer") or len(self.tokenizer) <= len(self.tokenizer.added_tokens_decoder):
+        if not hasattr(self.tokenizer, "backend_tokenizer") or len(self.tokenizer) <= len(
+            self.tokenizer.added_tokens_decoder
+        ):
             raise JobError(f"The model {self.name} has no usable tokenizer. Save a tokenizer.json beside its weights.")
         try:
             self.generation = transformers.GenerationConfig.from_pretrained(self.name, revision=settings.revision)
@@ -67,7 +69,9 @@ class Checkpoint:
             defaults["temperature"] = 1.0
         differing = [f"{key}={value}" for key, value in defaults.items() if value not in (None, getattr(sampling, key))]
         if differing:
-            log.warning(f"The checkpoint suggests {', '.join(differing)}. The job's own sampling section applies instead.")
+            log.warning(
+                f"The checkpoint suggests {', '.join(differing)}. The job's own sampling section applies instead."
+            )
 
     def refusal(self, reason: str) -> JobError:
         return JobError(f"Redraft can't run {self.name} (a '{self.config.model_type}' model): {reason}.")

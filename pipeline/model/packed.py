@@ -26,7 +26,11 @@ class PackedModel:
         )
         return self.run(tokens, positions, sampled, self.backend(cache, step))[: len(step.sampled)]
 
-    def run(self, tokens: torch.Tensor, positions: torch.Tensor, sampled: torch.Tensor, attention: Attention) -> torch.Tensor:
+    def run(
+        self, tokens: torch.Tensor, positions: torch.Tensor, sampled: torch.Tensor, attention: Attention
+    ) -> torch.Tensor:
         wanted = {"kept_tokens": sampled} if self._trims_last_layer else {"logits_to_keep": sampled}
-        output = self.module(input_ids=tokens[None], position_ids=positions[None], use_cache=False, paged=attention, **wanted)
+        output = self.module(
+            input_ids=tokens[None], position_ids=positions[None], use_cache=False, paged=attention, **wanted
+        )
         return output.logits[0]

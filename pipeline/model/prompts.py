@@ -1,11 +1,10 @@
 """From a row's fields to the tokens of its prompt."""
 
 import json
-import os
 import re
 from collections.abc import Mapping, Sequence
 from datetime import date
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -44,7 +43,9 @@ class PromptEncoder:
             self._suffix, self.starts_in_reasoning = f"\n{THINK_CLOSE}\n\n", False
 
         first, second = self._tokenize([self._render_probe("a"), self._render_probe("7")])
-        self.prefix: list[int] = list(os.path.commonprefix([first, second]))  # type: ignore[type-var]
+        self.prefix = [
+            token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
+        ]
         self.overhead = len(self._tokenize([self._render_probe("")])[0])
 
     def encode(self, rows: Sequence[Mapping[str, str]]) -> list[list[int]]:
@@ -62,7 +63,9 @@ class PromptEncoder:
 
     def _render(self, row: Mapping[str, str]) -> str:
         templates = {"system": self._templates.system, "user": self._templates.user}
-        messages = [{"role": role, "content": self._fill(template, row)} for role, template in templates.items() if template]
+        messages = [
+            {"role": role, "content": self._fill(template, row)} for role, template in templates.items() if template
+        ]
         if self._chat_template is None:
             return "\n\n".join(message["content"] for message in messages) + self._suffix
         rendered = self._tokenizer.apply_chat_template(
@@ -84,7 +87,11 @@ class PromptEncoder:
         own = [(end - len(piece.text), end) for piece, end in zip(pieces, ends, strict=True) if not piece.is_field]
 
         def escape(match: re.Match[str]) -> str:
-            return match[0] if any(start <= match.start() and match.end() <= end for start, end in own) else _broken(match[0])
+            return (
+                match[0]
+                if any(start <= match.start() and match.end() <= end for start, end in own)
+                else _broken(match[0])
+            )
 
         return self._controls.sub(escape, "".join(piece.text for piece in pieces))
 

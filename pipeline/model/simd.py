@@ -30,7 +30,10 @@ def share_threads_with_torch() -> int:
 
 
 @intrinsic
-def add_product(typing: Any, rows: Any, depth: Any, c: Any, c_at: Any, c_stride: Any, a: Any, a_at: Any, a_stride: Any, b: Any, b_at: Any, b_stride: Any) -> Any:  # fmt: skip
+def add_product(
+    typing: Any, rows: Any, depth: Any, c: Any, c_at: Any, c_stride: Any, a: Any, a_at: Any, a_stride: Any,
+    b: Any, b_at: Any, b_stride: Any,
+) -> Any:  # fmt: skip
     """c[rows, LANES] += a[rows, depth] @ b[depth, LANES], for 1 to TILE_ROWS rows.
 
     Each matrix is a float32 array, the flat index of its first element, and the distance between its rows.
@@ -41,7 +44,11 @@ def add_product(typing: Any, rows: Any, depth: Any, c: Any, c_at: Any, c_stride:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         rows, depth = arguments[:2]
         c, a, b = (
-            _Matrix(builder, context.make_array(signature.args[at])(context, builder, arguments[at]).data, *arguments[at + 1 : at + 3])
+            _Matrix(
+                builder,
+                context.make_array(signature.args[at])(context, builder, arguments[at]).data,
+                *arguments[at + 1 : at + 3],
+            )
             for at in (2, 5, 8)
         )
         done = builder.append_basic_block()
@@ -81,7 +88,9 @@ class _Matrix:
 
     def broadcast(self, row: Any, column: Any) -> Any:
         builder, lane = self._builder, ir.IntType(32)
-        first = builder.insert_element(_VECTOR(ir.Undefined), builder.load(builder.gep(self._row(row), [column])), lane(0))
+        first = builder.insert_element(
+            _VECTOR(ir.Undefined), builder.load(builder.gep(self._row(row), [column])), lane(0)
+        )
         return builder.shuffle_vector(first, first, ir.VectorType(lane, LANES)([0] * LANES))
 
 

@@ -34,7 +34,9 @@ def chain_step(rows: Sequence[Sequence[int]], cached: Sequence[int], row_pages: 
     counts = [len(row) for row in rows]
     starts = np.cumsum([0, *counts], dtype=np.int32)
     owners = np.repeat(np.arange(len(rows)), counts)
-    positions = np.concatenate([np.arange(at, at + count, dtype=np.int32) for at, count in zip(cached, counts, strict=True)])
+    positions = np.concatenate(
+        [np.arange(at, at + count, dtype=np.int32) for at, count in zip(cached, counts, strict=True)]
+    )
     row_pages = np.ascontiguousarray(row_pages, dtype=np.int32)
     return Step(
         tokens=np.concatenate(rows).astype(np.int32),

@@ -24,9 +24,13 @@ class CpuAttention:
         self._step = step
         self._blocks = _query_blocks(step.row_starts, cache.shape.heads // cache.shape.kv_heads)
         longest = int((step.row_cached + np.diff(step.row_starts)).max())
-        self._scores = np.empty((share_threads_with_torch(), _BLOCK, (longest // PAGE | 1) * PAGE + 2 * PAGE), np.float32)
+        self._scores = np.empty(
+            (share_threads_with_torch(), _BLOCK, (longest // PAGE | 1) * PAGE + 2 * PAGE), np.float32
+        )
 
-    def attend(self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    def attend(
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
+    ) -> torch.Tensor:
         step, keys, values = self._step, self._keys[layer], self._values[layer]
         _store(key.contiguous().numpy(), value.contiguous().numpy(), step.places, keys, values)
         output = torch.empty(query.shape)
@@ -103,14 +107,35 @@ def _attend_block(
         page_at = (pages[page] * kv_heads + kv_head) * head_dim * PAGE
         for at in range(0, count, TILE_ROWS):
             rows = min(TILE_ROWS, count - at)
-            add_product(rows, head_dim, scores, at * width + page * PAGE, width, block, at * head_dim, head_dim, keys, page_at, PAGE)
+            add_product(
+                rows,
+                head_dim,
+                scores,
+                at * width + page * PAGE,
+                width,
+                block,
+                at * head_dim,
+                head_dim,
+                keys,
+                page_at,
+                PAGE,
+            )
 
     totals = np.empty(count, np.float32)
     for at in range(count):
         live = scores[at, first_page * PAGE : end_page * PAGE]
         if softcap:
             _cap(live, np.float32(softcap))
-        _mask(scores[at, : end_page * PAGE], first_page * PAGE, (first + at) // group, start, cached, positions, subtree_ends, window)
+        _mask(
+            scores[at, : end_page * PAGE],
+            first_page * PAGE,
+            (first + at) // group,
+            start,
+            cached,
+            positions,
+            subtree_ends,
+            window,
+        )
         totals[at] = _exponentiate(live)
 
     block[:] = 0
@@ -120,7 +145,19 @@ def _attend_block(
         for at in range(0, count, TILE_ROWS):
             rows = min(TILE_ROWS, count - at)
             for dim in range(0, head_dim, LANES):
-                add_product(rows, filled, block, at * head_dim + dim, head_dim, scores, at * width + page * PAGE, width, values, page_at + dim, head_dim)
+                add_product(
+                    rows,
+                    filled,
+                    block,
+                    at * head_dim + dim,
+                    head_dim,
+                    scores,
+                    at * width + page * PAGE,
+                    width,
+                    values,
+                    page_at + dim,
+                    head_dim,
+                )
 
     for at in range(count):
         token, member = divmod(first + at, group)

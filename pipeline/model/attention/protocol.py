@@ -20,7 +20,9 @@ class Scoring(NamedTuple):
 class Attention(Protocol):
     """Prepared once for a step, then called by each layer."""
 
-    def attend(self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    def attend(
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
+    ) -> torch.Tensor:
         """Store `key` and `value` [tokens, kv_heads, head_dim], and answer `query` [tokens, heads, head_dim]."""
 
 

@@ -25,14 +25,18 @@ class ReferenceAttention:
         self._pages, self._offsets = places // PAGE, places % PAGE
         self._rows = [_plan_row(step, row, cache.shape.device) for row in range(len(step.row_cached))]
 
-    def attend(self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    def attend(
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
+    ) -> torch.Tensor:
         keys, values = self._cache.keys[layer], self._cache.values[layer]
         keys[self._pages, :, self._offsets] = key.to(keys.dtype)
         values[self._pages, :, self._offsets] = value.to(values.dtype)
         output = torch.empty(query.shape, dtype=values.dtype, device=query.device)
         for row in self._rows:
             length = row.visible.shape[1]
-            row_keys, row_values = (pool[row.pages].transpose(0, 1).flatten(1, 2)[:, :length] for pool in (keys, values))
+            row_keys, row_values = (
+                pool[row.pages].transpose(0, 1).flatten(1, 2)[:, :length] for pool in (keys, values)
+            )
             visible = row.visible & (row.distances < scoring.window) if scoring.window else row.visible
             queries = query[row.tokens].transpose(0, 1).to(keys.dtype)
             output[row.tokens] = _attend(queries, row_keys, row_values, visible, scoring).transpose(0, 1)
@@ -54,7 +58,9 @@ def _plan_row(step: Step, row: int, device: torch.device) -> _Row:
     )
 
 
-def _attend(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, visible: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+def _attend(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, visible: torch.Tensor, scoring: Scoring
+) -> torch.Tensor:
     """Queries are [heads, queries, head_dim]; keys and values [kv_heads, keys, head_dim]."""
     if not scoring.softcap:
         return F.scaled_dot_product_attention(

@@ -1,0 +1,118 @@
+"""Pinning a job's model to one version without loading it, and bringing it to a worker."""
+
+import hashlib
+import json
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from ..config.sections import Model
+from ..errors import JobError, brief
+from ..storage.files import Location, locate
+
+_WEIGHTS = (".safetensors", ".bin")
+_MODEL_FILES = (*_WEIGHTS, ".json", ".jinja", ".model", ".txt", ".py")
+_SAMPLE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Pinned:
+    revision: str  # a hub commit, or a fingerprint of the folder's files
+    gpu_dtype: str  # what `auto` means on a GPU
+    weight_bytes_hint: int  # the weights as float32, roughly
+
+
+def is_folder(name: str) -> bool:
+    return "://" in name or os.path.isabs(name)
+
+
+def pin(model: Model, stored_commit: str | None) -> Pinned:
+    revision, text = _pin_folder(model) if is_folder(model.name) else _pin_hub(model, stored_commit)
+    try:
+        config = json.loads(text)
+        config = {**config, **(config.get("text_config") or {})}
+    except (ValueError, TypeError) as error:
+        raise JobError(f"The config.json of the model {model.name} is damaged: {brief(error)}.") from error
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    return Pinned(revision, dtype if dtype in ("bfloat16", "float16") else "float32", 4 * _parameters(config))
+
+
+def localise(model: Model, revision: str) -> Model:
+    """The settings with which transformers loads the pinned model on this machine."""
+    if not is_folder(model.name):
+        return model.model_copy(update={"revision": revision})
+    folder = locate(model.name)
+    return model.model_copy(update={"name": folder.path if folder.is_local else _download(folder, revision)})
+
+
+def _pin_hub(model: Model, stored_commit: str | None) -> tuple[str, bytes]:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        path = Path(hf_hub_download(model.name, "config.json", revision=model.revision or stored_commit))
+    except Exception as error:  # the hub's client has many
+        at = f" at revision {model.revision}" if model.revision else ""
+        raise JobError(
+            f"Can't find the model '{model.name}'{at}: it is no folder, and the Hugging Face hub didn't provide it.\n"
+            f"Check the name and the connection; a gated model needs `hf auth login`. ({brief(error)})"
+        ) from error
+    return path.parent.name, path.read_bytes()
+
+
+def _pin_folder(model: Model) -> tuple[str, bytes]:
+    if model.revision:
+        raise JobError(f"model.revision is for hub models, but {model.name} is a folder. Remove it.")
+    folder = locate(model.name)
+    try:
+        sizes = _model_files(folder)
+    except FileNotFoundError:
+        raise JobError(f"The model folder {model.name} doesn't exist.") from None
+    except OSError as error:
+        raise JobError(f"Can't read the model folder {model.name}: {brief(error)}") from error
+    if "config.json" not in sizes or not any(name.endswith(_WEIGHTS) for name in sizes):
+        raise JobError(
+            f"{model.name} is not a transformers model folder: it needs a config.json and safetensors weights."
+        )
+    digest = hashlib.sha256()
+    for name, size in sorted(sizes.items()):
+        digest.update(f"{name}:{size}".encode())
+        # Samples of a large file will do: training changes its weights throughout.
+        for start in sorted({0, max(0, size - _SAMPLE_BYTES) // 2, max(0, size - _SAMPLE_BYTES)}) if size else ():
+            digest.update(folder.fs.cat_file(folder.join(name).path, start, min(size, start + _SAMPLE_BYTES)))
+    return f"files-{digest.hexdigest()[:32]}", folder.join("config.json").read()
+
+
+def _model_files(folder: Location) -> dict[str, int]:
+    names = {entry["name"].rpartition("/")[2]: entry for entry in folder.fs.ls(folder.path, detail=True)}
+    return {
+        name: entry["size"]
+        for name, entry in names.items()
+        if name.endswith(_MODEL_FILES) and entry["type"] != "directory"
+    }
+
+
+def _download(folder: Location, revision: str) -> str:
+    """Once for each machine: its other workers wait on the lock."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "redraft" / "models"
+    cache.mkdir(parents=True, exist_ok=True)
+    target, partial = cache / revision, cache / f"{revision}.partial"
+    with FileLock(cache / f"{revision}.lock"):
+        if not target.exists():
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            for name in _model_files(folder):
+                folder.fs.get_file(folder.join(name).path, str(partial / name))
+            partial.rename(target)
+    return str(target)
+
+
+def _parameters(config: dict[str, Any]) -> int:
+    width = config.get("hidden_size") or config.get("n_embd") or 4096
+    layers = config.get("num_hidden_layers") or config.get("n_layer") or 32
+    experts = config.get("num_local_experts") or config.get("num_experts") or 1
+    inner = config.get("moe_intermediate_size") or config.get("intermediate_size") or 4 * width
+    return layers * width * (4 * width + 3 * inner * experts) + 2 * width * (config.get("vocab_size") or 0)

@@ -1,0 +1,95 @@
+"""The input's columns: which the prompt uses, and which the output keeps."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from ..config.fields import PromptTemplates
+from ..config.job import Job
+from ..errors import JobError, listing, suggest
+from ..storage.schemas import common_type, field_paths, holds_text, is_string
+from .parts import result_fields
+from .survey import InputFile
+
+
+def parse_prompts(job: Job, files: Sequence[InputFile]) -> PromptTemplates:
+    """The job's prompts, once every file is known to have their fields."""
+    distinct = _one_for_each_schema(files)
+    paths = [field_paths(file.schema) for file in distinct]
+    column = job.input.text_column
+    for file, own in zip(distinct, paths, strict=True):
+        if column not in own:
+            raise JobError(
+                f"{file.url} has no column '{column}'.{suggest(column, own)}\n"
+                f"Its columns are: {listing(own)}. Name the documents' column in input.text_column."
+            )
+        if not holds_text(own[column][1]):
+            raise JobError(
+                f"The column '{column}' of {file.url} holds {own[column][1]}, not text. Check input.text_column."
+            )
+    templates = PromptTemplates.parse(
+        job.prompt.system, job.prompt.user, {name: None for own in paths for name in own}, column
+    )
+    for file, own in zip(distinct, paths, strict=True):
+        for name in templates.fields:
+            if name not in own:
+                raise JobError(f"The prompt has the field {{{name}}}, but {file.url} has no such column.")
+    return templates
+
+
+def kept_schema(job: Job, files: Sequence[InputFile]) -> pa.Schema:
+    """The input columns that go into the output, each with a type that holds every file's values."""
+    wanted = job.output.keep_columns
+    types: dict[str, pa.DataType] = {}
+    for file in _one_for_each_schema(files):
+        if repeated := [name for name, count in Counter(file.schema.names).items() if count > 1]:
+            raise JobError(f"{file.url} has two columns named '{repeated[0]}'. Rename one.")
+        for field in file.schema:
+            if wanted != "all" and field.name not in wanted:
+                continue
+            merged = common_type(types.get(field.name, field.type), field.type)
+            if merged is None:
+                raise JobError(
+                    f"The column '{field.name}' is {field.type} in {file.url}, but {types[field.name]} in earlier files. "
+                    "Give it one type, or leave it out with output.keep_columns."
+                )
+            types[field.name] = merged
+    names = list(types) if wanted == "all" else list(dict.fromkeys(wanted))
+    for name in names:
+        if name not in types:
+            known = dict.fromkeys(name for file in _one_for_each_schema(files) for name in file.schema.names)
+            raise JobError(
+                f"output.keep_columns names '{name}', but the input's columns are: {listing(known)}.{suggest(name, known)}"
+            )
+    # Spark and DuckDB ignore case in column names.
+    ours = {field.name.casefold() for field in result_fields(job.output.column, job.prompt.thinking)}
+    if clashes := [name for name in names if name.casefold() in ours]:
+        raise JobError(
+            f"The input already has a column '{clashes[0]}', which the output needs for itself. "
+            "Choose another output.column, or leave it out with output.keep_columns."
+        )
+    return pa.schema([(name, types[name]) for name in names])
+
+
+def require_fit(file: InputFile, kept: pa.Schema, *, keeps_all: bool) -> None:
+    """Refuse a file that joins a run whose parts already have the columns `kept`."""
+    for field in file.schema:
+        if field.name in kept.names:
+            stored = kept.field(field.name).type
+            if common_type(stored, field.type) == stored or (is_string(stored) and is_string(field.type)):
+                continue
+            problem = f"its column '{field.name}' is {field.type}, not {stored}"
+        elif keeps_all:
+            problem = f"it has a new column '{field.name}'"
+        else:
+            continue
+        raise JobError(
+            f"The new file {file.url} doesn't fit the output so far: {problem}. "
+            "Run it into another folder, or set input.on_new: ignore."
+        )
+
+
+def _one_for_each_schema(files: Sequence[InputFile]) -> list[InputFile]:
+    """Files without rows have no say, unless all are empty."""
+    return list({id(file.schema): file for file in [file for file in files if file.rows] or files}.values())

@@ -1,0 +1,49 @@
+"""What makes two jobs the same job: the settings that decide the output. Speed settings may differ."""
+
+from typing import Any
+
+from ..config.job import Job
+from ..errors import JobError
+from .checkpoint import is_folder
+from .manifest import Settings
+
+
+def decisive_settings(job: Job, revision: str, dtype: str) -> dict[str, Any]:
+    values = job.model_dump(mode="json")
+    return {
+        "input.text_column": job.input.text_column,
+        "input.on_too_long": job.input.on_too_long,
+        "output.column": job.output.column,
+        "output.keep_columns": values["output"]["keep_columns"],
+        # A folder is known by its files, so that it may move.
+        "model.name": None if is_folder(job.model.name) else job.model.name,
+        "model.revision": revision,
+        "model.dtype": dtype,
+        "model.max_context": job.model.max_context,
+        **{f"{section}.{key}": value for section in ("prompt", "sampling") for key, value in values[section].items()},
+    }
+
+
+def stored_commit(job: Job, stored: Settings | None) -> str | None:
+    """A resumed run keeps its commit, even when the hub's branch has moved on."""
+    return stored.decisive["model.revision"] if stored and stored.decisive["model.name"] == job.model.name else None
+
+
+def require_same_job(job: Job, revision: str, stored: Settings) -> None:
+    dtype = stored.decisive["model.dtype"] if job.model.dtype == "auto" else job.model.dtype
+    now = decisive_settings(job, revision, dtype)
+    changes = [
+        f"  {key}: was {_short(value)}, now {_short(now[key])}"
+        for key, value in stored.decisive.items()
+        if now[key] != value
+    ]
+    if changes:
+        raise JobError(
+            f"{job.output.path} holds the results of another job. These settings differ:\n" + "\n".join(changes) + "\n"
+            "Choose another output folder, or discard the earlier results with --restart."
+        )
+
+
+def _short(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 200 else f"{text[:197]}..."

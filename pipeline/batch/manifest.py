@@ -1,0 +1,72 @@
+"""The stored description of a run: its job, what decides its text, and its frozen shard plan."""
+
+import base64
+import json
+from datetime import date
+from typing import Any, NamedTuple, Self
+
+import pyarrow as pa
+from pydantic import BaseModel, ConfigDict
+
+FORMAT = 1
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class PlannedFile(Stored):
+    name: str
+    url: str
+    rows: int
+    planned_rows: int  # its first rows, which lie in shards; fewer than `rows` only under input.limit
+    size: int
+    stamp: str
+    digest: str
+
+
+class Span(NamedTuple):
+    file: int
+    start: int
+    stop: int
+
+
+class Settings(Stored):
+    """What a row was made with."""
+
+    decisive: dict[str, Any]  # by dotted key: the resolved value of everything that decides the output
+    date: date  # what a chat template is told that today is
+
+
+class Manifest(Stored):
+    format: int = FORMAT
+    run_id: str
+    job: dict[str, Any]  # as last run
+    settings: tuple[Settings, ...]  # `output_source.settings` indexes these
+    kept_columns: str  # an Arrow IPC schema in base64
+    files: tuple[PlannedFile, ...] = ()
+    shards: tuple[tuple[Span, ...], ...] = ()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        """Raises ValueError."""
+        values = json.loads(data)
+        version = values.get("format") if isinstance(values, dict) else None
+        if version != FORMAT:
+            raise ValueError(f"it has format {version}, and this Redraft reads format {FORMAT}; upgrade Redraft")
+        return cls.model_validate(values)
+
+    @property
+    def kept(self) -> pa.Schema:
+        return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self.kept_columns)))
+
+    @property
+    def rows(self) -> int:
+        return sum(file.planned_rows for file in self.files)
+
+    def shard_rows(self, shard: int) -> int:
+        return sum(span.stop - span.start for span in self.shards[shard])
+
+
+def encode_schema(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.serialize().to_pybytes()).decode()

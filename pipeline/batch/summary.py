@@ -1,0 +1,41 @@
+"""A run in figures, from storage alone."""
+
+import os
+from collections.abc import Collection
+from typing import Any
+
+from ..errors import JobError
+from .folder import OutputFolder
+from .manifest import Manifest
+from .statistics import COUNTS, STATUSES, ShardStats, add_up, ratio
+
+
+def status(output: str | os.PathLike[str]) -> dict[str, Any]:
+    """The progress and speed of the run in `output`, as `redraft status --json` prints them."""
+    folder = OutputFolder(os.fspath(output))
+    manifest = folder.read_manifest()
+    if manifest is None:
+        raise JobError(f"There is no Redraft run in {output}. Name the folder that was given as output.path.")
+    return summarise(folder, manifest, folder.read_statistics(manifest).values())
+
+
+def summarise(folder: OutputFolder, manifest: Manifest, shards: Collection[ShardStats]) -> dict[str, Any]:
+    counts = {name: sum(stats[name] for stats in shards) for name in COUNTS}
+    by_status = {name: sum(stats[f"rows_{name}"] for stats in shards) for name in STATUSES}
+    seconds = sum(stats["seconds"] for stats in shards)
+    return {
+        "output": folder.url,
+        "complete": len(shards) == len(manifest.shards) and folder.is_marked_complete(),
+        "rows": manifest.rows,
+        "rows_done": sum(by_status.values()),
+        "rows_by_status": {name: count for name, count in by_status.items() if count},
+        "shards": len(manifest.shards),
+        "shards_done": len(shards),
+        **counts,
+        "accepted_by_strategy": add_up(stats["accepted_by_strategy"] for stats in shards),
+        "acceptance_rate": ratio(counts["accepted_tokens"], counts["drafted_tokens"]),
+        "tokens_per_step": ratio(counts["output_tokens"], counts["steps"]),
+        "worker_seconds": seconds,
+        "tokens_per_worker_second": ratio(counts["output_tokens"], seconds),
+        "cache_version": None,
+    }

@@ -1,0 +1,92 @@
+"""The `redraft` commands. Heavy imports wait until a command runs, so that `--help` is quick."""
+
+import json
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import click
+
+from ..config.job import Job
+from ..errors import JobError, RedraftError
+from . import terminal
+from .options import json_option, takes_job
+
+
+class _Commands(click.Group):
+    """Ends every expected error with a few lines and its exit status, and under --json with one document too."""
+
+    def invoke(self, context: click.Context) -> Any:
+        as_json = "--json" in context.args
+        terminal.show_logs()
+        try:
+            return super().invoke(context)
+        except RedraftError as error:
+            _fail(str(error), error.exit_status, as_json)
+        except KeyboardInterrupt:
+            _fail("Stopped. Finished shards are kept; the same command goes on from there.", 1, as_json)
+        except Exception as error:
+            if as_json and not isinstance(error, click.exceptions.Exit):
+                click.echo(json.dumps({"error": str(error), "exit_status": getattr(error, "exit_code", 1)}))
+            raise
+
+
+def _fail(message: str, exit_status: int, as_json: bool) -> NoReturn:
+    terminal.errors.print(f"Error: {message}")
+    if as_json:
+        click.echo(json.dumps({"error": message, "exit_status": exit_status}))
+    sys.exit(exit_status)
+
+
+def _print(result: dict[str, Any], as_json: bool, describe: Callable[[dict[str, Any]], str]) -> None:
+    click.echo(json.dumps(result, indent=2) if as_json else describe(result))
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="redraft")
+def main() -> None:
+    """Rewrite documents in bulk with a language model."""
+
+
+@main.command()
+@takes_job
+@click.option("--address", metavar="HOST:PORT", help="Join this Ray cluster instead of starting Ray here.")
+@click.option("--dry-run", is_flag=True, help="Say what would be computed, and write nothing.")
+@click.option("--restart", is_flag=True, help="Discard the job's earlier results first.")
+@click.option("--yes", is_flag=True, help="Don't ask before --restart discards them.")
+@json_option
+def run(job: Job, address: str | None, dry_run: bool, restart: bool, yes: bool, as_json: bool) -> None:
+    """Run a job, or resume it.
+
+    With --input, --output, --model and --prompt, the job file may be left out.
+    """
+    from ..batch.driver import execute
+    from ..batch.preparation import prepare
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    prepared = prepare(job, restart=restart)
+    if prepared.discards and not yes and not dry_run:
+        _confirm(f"Discard the results in {job.output.path}?")
+    with terminal.progress_display() as show:
+        summary = execute(prepared, address, dry_run=dry_run, on_progress=show)
+    _print(summary, as_json, terminal.describe_run)
+
+
+@main.command()
+@click.argument("output")
+@json_option
+def status(output: str, as_json: bool) -> None:
+    """Show a run's progress and speed, during or after it."""
+    from ..batch import summary
+
+    _print(summary.status(output), as_json, terminal.describe_run)
+
+
+def _confirm(question: str) -> None:
+    try:
+        confirmed = click.confirm(question, err=True)
+    except click.Abort:
+        confirmed = False
+    if not confirmed:
+        raise JobError("Nothing was discarded. To restart without a question, add --yes.")

@@ -1,0 +1,59 @@
+"""Options that several commands share."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ..config.job import Job
+from ..config.reading import parse_assignment
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document on standard output.")
+
+_JOB_OPTIONS = (
+    click.argument("job_file", metavar="[JOB]", required=False),
+    click.option(
+        "--input", "inputs", multiple=True, metavar="PATH", help="Parquet files, a folder or a glob; may be repeated."
+    ),
+    click.option("--output", metavar="PATH", help="The output folder."),
+    click.option("--model", metavar="NAME", help="A hub name, a folder or a URL."),
+    click.option("--prompt", help=r"The prompt, with {text} for the document. A typed \n is a line break."),
+    click.option("--limit", type=int, metavar="N", help="Only the first N rows."),
+    click.option(
+        "--set",
+        "assignments",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="Override section.key with a YAML value; may be repeated.",
+    ),
+)
+
+
+def takes_job(command: Callable[..., None]) -> Callable[..., None]:
+    """Give `command` a validated `job` in place of the job file and its overrides."""
+
+    @functools.wraps(command)
+    def with_job(
+        job_file: str | None, inputs: tuple[str, ...], output: str | None, model: str | None, prompt: str | None,
+        limit: int | None, assignments: tuple[str, ...], **rest: Any,
+    ) -> None:  # fmt: skip
+        short_forms = {
+            "input.paths": list(inputs) or None,
+            "output.path": output,
+            "model.name": model,
+            "prompt.user": prompt and _with_line_breaks(prompt),
+            "input.limit": limit,
+        }
+        overrides = {key: value for key, value in short_forms.items() if value is not None}
+        command(job=Job.load(job_file, overrides | dict(map(parse_assignment, assignments))), **rest)
+
+    for option in reversed(_JOB_OPTIONS):
+        with_job = option(with_job)
+    return with_job
+
+
+def _with_line_breaks(prompt: str) -> str:
+    r"""`\n` is a line break and `\\n` a literal one. Other backslashes stay, for LaTeX and paths."""
+    return re.sub(r"(\\?)\\n", lambda match: r"\n" if match[1] else "\n", prompt)

@@ -1,0 +1,120 @@
+"""What a person sees: progress and logs on standard error, summaries on standard output."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from rich import progress as bars
+from rich.console import Console
+
+if TYPE_CHECKING:
+    from ..batch.messages import Progress
+
+_LOG_EVERY_SECONDS = 15
+
+errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class _LogLines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        is_warning = record.levelno >= logging.WARNING
+        errors.print(("Warning: " if is_warning else "") + record.getMessage(), style="yellow" if is_warning else None)
+
+
+def show_logs() -> None:
+    logger = logging.getLogger(__name__.partition(".")[0])
+    logger.handlers = [_LogLines()]
+    logger.setLevel(logging.INFO)
+
+
+@contextmanager
+def progress_display() -> Iterator[Callable[["Progress"], None]]:
+    """A bar on a terminal, and a line now and then in a log."""
+    if not errors.is_terminal:
+        yield _line_printer()
+        return
+    columns = (
+        bars.SpinnerColumn(),
+        "{task.description}",
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        "{task.fields[speed]}",
+        bars.TimeRemainingColumn(),
+    )
+    with bars.Progress(
+        *columns, console=errors, transient=True, refresh_per_second=4, speed_estimate_period=600
+    ) as display:
+        task = display.add_task("Starting", total=None, speed="")
+
+        def show(progress: "Progress") -> None:
+            phase = "Loading the model" if progress.seconds is None else "Rewriting"
+            display.update(
+                task, description=phase, total=progress.rows, completed=progress.rows_done, speed=_speed(progress)
+            )
+
+        yield show
+
+
+def _line_printer() -> Callable[["Progress"], None]:
+    shown_at, was_loading = 0.0, False
+
+    def show(progress: "Progress") -> None:
+        nonlocal shown_at, was_loading
+        loading = progress.seconds is None
+        if loading and not was_loading:
+            errors.print("Loading the model")
+        elif not loading and (was_loading or time.monotonic() - shown_at > _LOG_EVERY_SECONDS):
+            errors.print(f"Rewriting: {progress.rows_done:,}/{progress.rows:,} rows {_speed(progress)}".rstrip())
+            shown_at = time.monotonic()
+        was_loading = loading
+
+    return show
+
+
+def _speed(progress: "Progress") -> str:
+    return (
+        f"{progress.output_tokens / progress.seconds:,.0f} tokens/s"
+        if progress.seconds and progress.output_tokens
+        else ""
+    )
+
+
+def describe_run(summary: dict[str, Any]) -> str:
+    if "rows_to_compute" in summary:
+        return (
+            f"Would compute {summary['rows_to_compute']:,} of {summary['rows']:,} rows: "
+            f"{summary['shards_to_compute']:,} of {summary['shards']:,} shards, on {summary['workers']} workers."
+        )
+    lines = [
+        f"{'Done' if summary['complete'] else 'Unfinished'}: {summary['rows_done']:,} of {summary['rows']:,} rows, "
+        f"{summary['shards_done']:,} of {summary['shards']:,} shards, in {summary['output']}"
+    ]
+    if summary["rows_done"]:
+        lines.append(
+            "  rows         " + ", ".join(f"{count:,} {name}" for name, count in summary["rows_by_status"].items())
+        )
+        lines.append(f"  tokens       {summary['prompt_tokens']:,} in, {summary['output_tokens']:,} out")
+    if summary["drafted_tokens"]:
+        lines.append(
+            f"  speculation  {summary['tokens_per_step']:.2f} tokens a step, {summary['acceptance_rate']:.0%} of drafts accepted"
+        )
+    if summary["output_tokens"]:
+        lines.append(
+            f"  worker time  {_duration(summary['worker_seconds'])}, {summary['tokens_per_worker_second']:,.0f} tokens/s for each worker"
+        )
+    if summary.get("shards_computed"):
+        lines.append(
+            f"  this call    {summary['shards_computed']:,} shards in {_duration(summary['generate_seconds'])} "
+            f"({summary['output_tokens_computed'] / summary['generate_seconds']:,.0f} tokens/s), "
+            f"after {_duration(summary['load_seconds'])} of loading"
+        )
+    elif "shards_computed" in summary:
+        lines.append("  this call    nothing was left to compute")
+    return "\n".join(lines)
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 120 else str(timedelta(seconds=round(seconds)))

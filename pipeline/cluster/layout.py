@@ -1,0 +1,79 @@
+"""How many workers a cluster gets, and what each holds. Plain arithmetic."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..config.sections import Workers
+from ..errors import JobError
+
+_THREADS_FOR_EACH_WORKER = 4  # beyond this, separate workers use the cores better than more threads
+_GPU_WORKER_THREADS = 4
+
+
+@dataclass(frozen=True)
+class Node:
+    cpus: float
+    gpus: float
+    memory: float
+
+
+@dataclass(frozen=True)
+class Layout:
+    count: int
+    cpus: float  # for each worker
+    gpus: float
+    memory_share: float  # of a node's memory
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What one worker has been given."""
+
+    name: str
+    threads: int
+    gpus: float
+    memory_share: float
+
+
+def choose_layout(settings: Workers, nodes: Sequence[Node], weight_bytes: int, most_workers: int) -> Layout:
+    """`most_workers` is how many could be given any work."""
+    total_gpus = int(sum(node.gpus for node in nodes))
+    if settings.gpus == 0 or (settings.gpus == "auto" and not total_gpus):
+        return _on_cpus(settings, [node for node in nodes if node.cpus], weight_bytes, most_workers)
+    if not total_gpus:
+        raise JobError(f"workers.gpus is {settings.gpus}, but Ray sees no GPU. Set it to 0 or auto.")
+    asked = total_gpus if settings.count == "auto" else settings.count
+    # Shares are powers of two: Ray has hung on uneven ones.
+    gpus = 0.5 ** (-(-asked // total_gpus) - 1).bit_length() if settings.gpus == "auto" else settings.gpus
+    on_each_gpu = int(1 / gpus + 1e-9)
+    if asked > total_gpus * on_each_gpu:
+        raise JobError(
+            f"{asked} workers with {gpus} GPUs each don't fit on {total_gpus} GPUs. Lower workers.count or workers.gpus."
+        )
+    count = total_gpus * on_each_gpu if settings.count == "auto" else asked
+    with_gpus = [node for node in nodes if node.gpus]
+    cpus = min(_GPU_WORKER_THREADS, *(node.cpus / (node.gpus * on_each_gpu) for node in with_gpus))
+    return Layout(min(count, most_workers), _holdable(cpus), gpus, gpus / max(node.gpus for node in with_gpus))
+
+
+def _on_cpus(settings: Workers, nodes: Sequence[Node], weight_bytes: int, most_workers: int) -> Layout:
+    if not nodes:
+        raise JobError("The cluster has no node with a CPU or a GPU for a worker.")
+    smallest = min(nodes, key=lambda node: node.cpus)
+    count = settings.count
+    if count == "auto":
+        fitting = min(node.memory for node in nodes) // (3 * weight_bytes + 2**30)
+        on_smallest = max(1, min(smallest.cpus // _THREADS_FOR_EACH_WORKER, fitting))
+        count = max(1, int(sum(node.cpus * on_smallest // smallest.cpus for node in nodes)))
+    count = min(count, most_workers)
+    # The most cores for each worker with which all of them still fit.
+    for cpus in range(int(max(node.cpus for node in nodes)), 0, -1):
+        if sum(node.cpus // cpus for node in nodes) >= count:
+            return Layout(count, cpus, 0, 1 / min(count, max(node.cpus // cpus for node in nodes)))
+    on_each = -(-count // len(nodes))
+    return Layout(count, _holdable(smallest.cpus / on_each), 0, 1 / on_each)
+
+
+def _holdable(cpus: float) -> float:
+    """Ray takes whole numbers above 1, and four decimals below."""
+    return int(cpus) if cpus >= 1 else int(cpus * 1000) / 1000

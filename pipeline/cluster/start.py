@@ -1,0 +1,108 @@
+"""Joining a Ray cluster, or starting one in this process that talks to nothing but loopback."""
+
+import logging
+import os
+import secrets
+import shutil
+import signal
+import site
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from ..errors import JobError, brief
+from .layout import Node
+
+_PACKAGE_PARENT = Path(__file__).resolve().parents[2]
+
+
+class Cluster:
+    def __init__(self, worker_environment: Mapping[str, str]) -> None:
+        self.worker_environment = dict(worker_environment)
+
+    def nodes(self) -> list[Node]:
+        import ray
+
+        alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        return [Node(node.get("CPU", 0), node.get("GPU", 0), node.get("memory", 0)) for node in alive]
+
+
+@contextmanager
+def connect(address: str | None) -> Iterator[Cluster]:
+    """Use the Ray that this process has already joined, else the one at `address`, else an embedded one."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield Cluster({})
+        return
+    with ExitStack() as stack:
+        yield _join(address, stack) if address else _embed(stack)
+
+
+def _join(address: str, stack: ExitStack) -> Cluster:
+    if address.startswith(("http://", "https://")):
+        raise JobError(f"--address takes the head node's host:port, or 'auto'; {address} is its dashboard.")
+    try:
+        _init(stack, address=address)
+    except Exception as error:  # Ray raises several kinds, by where connecting stops
+        raise JobError(f"Can't join the Ray cluster at {address}: {brief(error)}") from error
+    return Cluster({})
+
+
+def _embed(stack: ExitStack) -> Cluster:
+    # A head node asks cloud metadata addresses where it runs, unless its HOME holds this file.
+    home = Path(tempfile.mkdtemp(prefix="redraft-"))
+    stack.callback(shutil.rmtree, home, ignore_errors=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    real_home = os.path.expanduser("~")
+    private = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds to loopback, on Linux too
+        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+    stack.enter_context(_environment(private))
+    with _environment({"HOME": str(home)}):
+        from ray._private import ray_constants
+
+        # Ray reads the variable once, and the caller may have imported it already.
+        stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+        ray_constants.ENABLE_RAY_CLUSTER = False
+        # No document passes through the object store.
+        _init(stack, address="local", include_dashboard=False, object_store_memory=100 << 20)
+    return Cluster({"HOME": real_home})
+
+
+def _init(stack: ExitStack, **options: Any) -> None:
+    import ray
+
+    class JobConfig(ray.job_config.JobConfig):
+        def _runtime_env_has_working_dir(self) -> bool:
+            # Else Ray puts our working folder first on a worker's path, where a user's pipeline.py hides this package.
+            return True
+
+    installed = _PACKAGE_PARENT.name in ("site-packages", "dist-packages")
+    job_config = JobConfig(_py_driver_sys_path=[] if installed else [str(_PACKAGE_PARENT)])
+    on_termination = signal.getsignal(signal.SIGTERM)
+    stack.callback(ray.shutdown)
+    with redirect_stdout(sys.stderr):
+        ray.init(job_config=job_config, log_to_driver=False, logging_level=logging.ERROR, **options)
+    if on_termination is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_termination)  # Ray has replaced it
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

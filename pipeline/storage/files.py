@@ -1,0 +1,99 @@
+"""Files on any fsspec file system, published whole or not at all."""
+
+import os
+import re
+import uuid
+from typing import Any, NamedTuple
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from ..errors import JobError, brief
+
+_TEMPORARY = re.compile(r"\..+\.[0-9a-f]{32}\.tmp")
+
+
+class Location(NamedTuple):
+    fs: Any
+    path: str
+
+    def join(self, name: str) -> "Location":
+        return Location(self.fs, f"{self.path.rstrip('/')}/{name}")
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    @property
+    def url(self) -> str:
+        return self.path if self.is_local else self.fs.unstrip_protocol(self.path)
+
+    def read(self) -> bytes:
+        return self.fs.cat_file(self.path)
+
+    def names(self) -> list[str]:
+        """What lies directly in this folder; nothing if it isn't there."""
+        try:
+            entries = self.fs.ls(self.path, detail=False)
+        except FileNotFoundError:
+            return []
+        return [entry.rstrip("/").rpartition("/")[2] for entry in entries if entry.rstrip("/") != self.path]
+
+    def publish(self, data: bytes, *, exclusive: bool = False) -> None:
+        """Readers see all of `data` or none. With `exclusive`, raises FileExistsError rather than replace a file."""
+        if self.is_local:
+            _publish_locally(self.path, data, exclusive)
+            return
+        self.fs.makedirs(self.path.rpartition("/")[0], exist_ok=True)
+        self.fs.pipe_file(self.path, data, mode="create" if exclusive else "overwrite")
+
+    def remove(self) -> None:
+        try:
+            self.fs.rm_file(self.path)
+        except FileNotFoundError:
+            return
+
+
+def locate(url: str) -> Location:
+    if "://" not in url:
+        return Location(LocalFileSystem(), os.path.abspath(os.path.expanduser(url)))
+    try:
+        # Cached listings never expire, and would hide what other processes have written.
+        fs, path = fsspec.url_to_fs(url, use_listings_cache=False)
+    except (ImportError, ValueError) as error:
+        raise JobError(f"Can't open {url}: {brief(error)}") from error
+    return Location(fs, path.rstrip("/"))
+
+
+def is_leftover(name: str) -> bool:
+    """Whether this is the temporary file of a publish that was cut off."""
+    return bool(_TEMPORARY.fullmatch(name))
+
+
+def _publish_locally(path: str, data: bytes, exclusive: bool) -> None:
+    folder, name = os.path.split(path)
+    os.makedirs(folder, exist_ok=True)
+    temporary = os.path.join(folder, f".{name}.{uuid.uuid4().hex}.tmp")
+    try:
+        with open(temporary, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if exclusive:
+            _link_new(temporary, path)
+        else:
+            os.replace(temporary, path)
+    finally:
+        if os.path.exists(temporary):
+            os.remove(temporary)
+
+
+def _link_new(temporary: str, path: str) -> None:
+    try:
+        os.link(temporary, path)
+    except FileExistsError:
+        raise
+    except OSError:  # a file system without hard links
+        if os.path.exists(path):
+            raise FileExistsError(path) from None
+        os.replace(temporary, path)

@@ -1,0 +1,76 @@
+"""Which files a path, a folder or a glob names."""
+
+import glob
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from .files import Location, locate
+
+
+class Listed(NamedTuple):
+    location: Location
+    name: str  # relative to the folder, or to the fixed part of the glob
+    size: int
+    stamp: str  # changes when the file is written again
+    named: bool  # typed or matched itself, rather than found in a folder
+
+
+def list_files(url: str) -> list[Listed]:
+    """Names that start with `_` or `.` are side files, and left out unless typed. Raises FileNotFoundError."""
+    place = locate(url)
+    if place.fs.isfile(place.path):
+        return [_listed(place, place.path.rpartition("/")[2], place.fs.info(place.path), named=True)]
+    if place.fs.isdir(place.path):
+        return list(_walk(place, place))
+    root = place.path
+    while glob.has_magic(root) and not place.fs.isdir(root):
+        root = root.rpartition("/")[0]
+    matches = place.fs.glob(glob.escape(root) + place.path[len(root) :], detail=True) if root != place.path else {}
+    if not matches:
+        raise FileNotFoundError(url)
+    found: dict[str, Listed] = {}
+    for path, info in matches.items():
+        match, name = Location(place.fs, path), path[len(root) :].lstrip("/")
+        if _is_side_file(name):
+            continue
+        if info["type"] != "file" and place.fs.isdir(path):
+            found |= {file.name: file for file in _walk(match, Location(place.fs, root)) if file.name not in found}
+        else:
+            found[name] = _listed(match, name, info, named=True)
+    return list(found.values())
+
+
+def _walk(folder: Location, root: Location) -> Iterator[Listed]:
+    entries = _local_entries(folder) if folder.is_local else folder.fs.find(folder.path, detail=True).items()
+    for path, info in entries:
+        name = path[len(root.path) :].lstrip("/")
+        if name and not path.endswith("/") and not _is_side_file(name):
+            yield _listed(Location(folder.fs, path), name, info, named=False)
+
+
+def _local_entries(folder: Location) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Unlike fsspec's `find`, this follows linked folders and doesn't pass over one that it can't read."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    visited = set()
+    for parent, folders, files in os.walk(folder.path, onerror=fail, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not _is_side_file(name))
+        for path in (os.path.join(parent, name) for name in files if not _is_side_file(name)):
+            yield path, folder.fs.info(path)
+
+
+def _is_side_file(name: str) -> bool:
+    # Spark's rule: `_key=value` is a partition.
+    return any(part.startswith(".") or (part.startswith("_") and "=" not in part) for part in name.split("/"))
+
+
+def _listed(location: Location, name: str, info: dict[str, Any], *, named: bool) -> Listed:
+    stamp = next((info[key] for key in ("ETag", "etag", "mtime", "last_modified", "LastModified") if key in info), "")
+    return Listed(location, name, info["size"], str(stamp), named)

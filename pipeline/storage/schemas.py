@@ -1,0 +1,87 @@
+"""One schema for files whose own differ, and the values of their columns."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+
+def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    """A type that holds the values of both, if there is one."""
+    if first == second:
+        return first
+    for pair in (first, second), (_plain(first), _plain(second)):
+        try:
+            return pa.unify_schemas([pa.schema([("x", kind)]) for kind in pair], promote_options="permissive")[0].type
+        except pa.ArrowException:
+            continue
+    return None
+
+
+def is_string(kind: pa.DataType) -> bool:
+    return _plain(kind) in (pa.string(), pa.large_string())
+
+
+def holds_text(kind: pa.DataType) -> bool:
+    is_bytes = _plain(kind) in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(kind)
+    return is_string(kind) or is_bytes or pa.types.is_null(kind)
+
+
+def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """`batch` with exactly the columns of `schema`; those that it lacks are null."""
+    columns = [
+        _cast(batch[field.name], field.type) if field.name in batch.schema.names else pa.nulls(len(batch), field.type)
+        for field in schema
+    ]
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def field_paths(schema: pa.Schema) -> dict[str, tuple[tuple[str, ...], pa.DataType]]:
+    """Each column and each dotted path into a struct, with its steps and its type. A column's own name wins."""
+
+    def below(steps: tuple[str, ...], kind: pa.DataType) -> Iterator[tuple[tuple[str, ...], pa.DataType]]:
+        yield steps, kind
+        for field in kind if pa.types.is_struct(kind) else ():
+            yield from below((*steps, field.name), field.type)
+
+    paths = {field.name: ((field.name,), field.type) for field in schema}
+    for field in schema:
+        for steps, kind in below((field.name,), field.type):
+            paths.setdefault(".".join(steps), (steps, kind))
+    return paths
+
+
+def values_at(batch: pa.RecordBatch, name: str) -> list[Any]:
+    """The Python values of a column or dotted path. Text comes as bytes, so that one bad row can't fail the rest."""
+    found = field_paths(batch.schema).get(name)
+    if found is None:
+        return [None] * len(batch)
+    (column, *steps), kind = found
+    values = pc.struct_field(batch[column], steps) if steps else batch[column]
+    if holds_text(kind):
+        return _cast(values, pa.large_binary()).to_pylist()
+    return [_value(scalar) for scalar in values]
+
+
+def _value(scalar: pa.Scalar) -> Any:
+    try:
+        return scalar.as_py()
+    except UnicodeDecodeError as error:  # text inside a list or struct
+        return error.object
+    except (ValueError, OverflowError):  # a time that Python can't hold
+        return scalar.cast(pa.string()).as_py()
+
+
+def _plain(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind):
+        return _plain(kind.value_type)
+    return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(kind, kind)
+
+
+def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    if values.type == kind:
+        return values
+    if values.null_count == len(values):
+        return pa.nulls(len(values), kind)
+    return (values.dictionary_decode() if pa.types.is_dictionary(values.type) else values).cast(kind)

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+
+from pipeline.drafting.protocol import empty_drafts
+from pipeline.engine.budget import DraftBudget, prune
+from pipeline.engine.cost import Load, StepCost
+
+
+def fitted(seconds_for):
+    cost = StepCost()
+    for tokens in 2 ** np.arange(12):
+        cost.add_probe(Load(int(tokens), int(tokens), 0, 0), seconds_for(tokens))
+    return cost
+
+
+def tokens_sent(cost, rows):
+    """For each row, out of a chain of 16 whose chances fall by a fifth at each token."""
+    drafts = empty_drafts(rows, 16)
+    drafts.counts[:], drafts.depths[:], drafts.chances[:] = 16, np.arange(1, 17), 0.8 ** np.arange(1, 17)
+    bar = DraftBudget(cost).least_chance(drafts, Load(rows, rows, 0, 0), rows, 10_000)
+    prune(drafts, bar, np.zeros(1, bool), 10_000)
+    return drafts.counts.mean()
+
+
+def test_drafts_shrink_as_the_batch_becomes_bound_by_arithmetic():
+    cost = fitted(lambda tokens: 0.03 + 0.002 * tokens)
+    assert tokens_sent(cost, 1) > 8 > tokens_sent(cost, 16) > tokens_sent(cost, 512) == 0
+
+
+def test_drafts_fill_a_pass_whose_time_is_flat():
+    cost = fitted(lambda tokens: 0.01 * max(1, tokens / 256))
+    assert tokens_sent(cost, 8) >= 12
+    assert tokens_sent(cost, 512) == 0
+
+
+def test_the_cost_follows_the_steps_that_run_but_not_one_disturbed_step():
+    cost, load = fitted(lambda tokens: 0.03 + 0.002 * tokens), Load(32, 32, 20_000, 20_000)
+    for _ in range(100):
+        cost.add_step(load, 0.2)
+    cost.add_step(load, 30.0)
+    assert cost.with_extra(load, np.zeros(1, int), 0.0)[0] == pytest.approx(0.2, rel=0.05)
+
+
+def test_pruning_a_node_takes_its_subtree_and_spares_its_siblings():
+    drafts = empty_drafts(1, 6)
+    drafts.counts[0], drafts.tokens[0], drafts.depths[0] = 6, [5, 1, 6, 7, 8, 9], [1, 2, 3, 2, 1, 2]
+    drafts.chances[0] = [0.9, 0.8, 0.7, 0.6, 0.1, 0.1]
+    prune(drafts, 0.5, np.arange(10) == 1, 100)
+    assert drafts.tokens[0, : drafts.counts[0]].tolist() == [5, 7]
+    assert drafts.depths[0, :2].tolist() == [1, 2]
