@@ -11,7 +11,9 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Tiny models gain nothing from threads, and spinning ones crawl on a busy machine.
 torch.set_num_threads(1)
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 

@@ -37,7 +37,16 @@ FAMILIES = {
     "qwen2": ("qwen2", {**_SIZES, **_ALTERNATING, "use_sliding_window": True}),
     "qwen3": ("qwen3", {**_SIZES, "head_dim": 32}),
     "mistral": ("mistral", {**_SIZES, "sliding_window": 21}),
-    "gemma2": ("gemma2", {**_SIZES, **_ALTERNATING, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 9.0, "query_pre_attn_scalar": 9}),
+    "gemma2": (
+        "gemma2",
+        {
+            **_SIZES,
+            **_ALTERNATING,
+            "attn_logit_softcapping": 1.5,
+            "final_logit_softcapping": 9.0,
+            "query_pre_attn_scalar": 9,
+        },
+    ),
     "gemma3": ("gemma3_text", {**_SIZES, **_ALTERNATING}),
     "phi3": ("phi3", {**_SIZES, "sliding_window": 19}),
     "gpt2": ("gpt2", {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512}),
@@ -53,12 +62,20 @@ def make_tokenizer(chat_template=CHAT, *, added=(), pieces="bytes"):
         backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
         alphabet = pre_tokenizers.ByteLevel.alphabet()
     else:
-        backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(prepend_scheme="first"), decoders.Metaspace(prepend_scheme="first")
+        backend.pre_tokenizer, backend.decoder = (
+            pre_tokenizers.Metaspace(prepend_scheme="first"),
+            decoders.Metaspace(prepend_scheme="first"),
+        )
         alphabet = [chr(code) for code in range(10, 127)]
     specials = ["<|begin|>", "<|end|>", "<|turn|>", "<|pad|>"]
-    backend.train_from_iterator(TEXTS, trainers.BpeTrainer(vocab_size=380, special_tokens=specials, initial_alphabet=alphabet, show_progress=False))
+    backend.train_from_iterator(
+        TEXTS,
+        trainers.BpeTrainer(vocab_size=380, special_tokens=specials, initial_alphabet=alphabet, show_progress=False),
+    )
     backend.post_processor = processors.TemplateProcessing(single="<|begin|> $A", special_tokens=[("<|begin|>", 0)])
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<|begin|>", eos_token="<|end|>", pad_token="<|pad|>")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<|begin|>", eos_token="<|end|>", pad_token="<|pad|>"
+    )
     tokenizer.add_tokens(list(added))
     tokenizer.chat_template = chat_template
     return tokenizer
@@ -68,8 +85,16 @@ def save_model(folder, family="llama", tokenizer=None, seed=0, **changes):
     tokenizer = tokenizer or make_tokenizer()
     model_type, sizes = FAMILIES.get(family, (family, {}))
     # Large weights, or attention would hardly matter and any mask would pass.
-    options = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 3, "initializer_range": 0.2}
-    config = transformers.AutoConfig.for_model(model_type, **{**options, **sizes, "tie_word_embeddings": False, **changes})
+    options = {
+        "vocab_size": len(tokenizer),
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "pad_token_id": 3,
+        "initializer_range": 0.2,
+    }
+    config = transformers.AutoConfig.for_model(
+        model_type, **{**options, **sizes, "tie_word_embeddings": False, **changes}
+    )
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():
@@ -87,11 +112,15 @@ def stock(folder):
 
 
 def chat_tokens(folder, content):
-    return stock(folder)[1].apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True, return_dict=False)
+    return stock(folder)[1].apply_chat_template(
+        [{"role": "user", "content": content}], add_generation_prompt=True, return_dict=False
+    )
 
 
 def generate(folder, content, max_new_tokens, **options):
     """The tokens of transformers' own greedy decoding."""
     prompt = torch.tensor([chat_tokens(folder, content)])
-    output = stock(folder)[0].generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, max_new_tokens=max_new_tokens, **options)
+    output = stock(folder)[0].generate(
+        prompt, attention_mask=torch.ones_like(prompt), do_sample=False, max_new_tokens=max_new_tokens, **options
+    )
     return output[0, prompt.shape[1] :].tolist()

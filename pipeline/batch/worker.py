@@ -10,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from logging.handlers import BufferingHandler
 
+import pyarrow as pa
 import torch
 import transformers
 
@@ -78,6 +79,7 @@ class Worker:
         self._writing: deque[Future[ShardStats]] = deque()
         self._rows_done: dict[int, int] = {}
         self._rows_left = 0
+        pa.array([0])  # pyarrow's first conversion imports much; better now than between two steps
 
     def advance(self, orders: list[Order]) -> Report:
         """Take on `orders`, and work until there is a receipt, a need for more rows, or about a second has passed."""

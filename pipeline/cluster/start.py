@@ -67,7 +67,11 @@ def _embed(stack: ExitStack) -> Cluster:
     stack.enter_context(_environment(private))
     with _environment({"HOME": str(home)}):
         from ray._private import ray_constants
+        from ray._raylet import AuthenticationTokenLoader
 
+        # Ray remembers the first token that it reads, which would outlive this cluster.
+        AuthenticationTokenLoader.instance().reset_cache()
+        stack.callback(AuthenticationTokenLoader.instance().reset_cache)
         # Ray reads the variable once, and the caller may have imported it already.
         stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
         ray_constants.ENABLE_RAY_CLUSTER = False

@@ -13,7 +13,7 @@ from .attention.reference import ReferenceAttention
 from .checks import check_attention, check_logits, probe_tokens, stock_logits
 from .fused import can_fuse, fuse_layers
 from .kv import KVShape
-from .linear import LinearMaker, OneDnnLinear, PlainLinear, replace_linears
+from .linear import PlainLinear, fastest_linear, replace_linears
 from .loading import Checkpoint
 from .packed import PackedModel
 from .simd import share_threads_with_torch
@@ -90,11 +90,10 @@ def _fastest_attention(shape: KVShape, scorings: list[Scoring]) -> Backend:
 
 
 def _tune(model: Any, shape: KVShape, scorings: list[Scoring], backend: Backend) -> PackedModel:
-    packs = shape.device.type == "cpu" and shape.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    make_linear: LinearMaker = OneDnnLinear if packs else PlainLinear
+    make_linear = fastest_linear(shape.device, shape.dtype)
     fused = can_fuse(model)
     if fused:
         fuse_layers(model, scorings, make_linear)
-    if packs:
+    if make_linear is not PlainLinear:
         replace_linears(model, make_linear)
     return PackedModel(model, shape, backend, trims_last_layer=fused)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from .simd import aligned_zeros
 from .step import PAGE
 
 
@@ -47,7 +48,4 @@ class KVCache:
 def _zeros(size: tuple[int, ...], shape: KVShape) -> torch.Tensor:
     if shape.device.type != "cpu":
         return torch.zeros(size, dtype=shape.dtype, device=shape.device)
-    # Unlike torch's, numpy's zeros take no memory until a page is written.
-    memory = np.zeros(int(np.prod(size)) * shape.dtype.itemsize + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return torch.from_numpy(memory[start : start - 64]).view(shape.dtype).view(size)
+    return torch.from_numpy(aligned_zeros((*size[:-1], size[-1] * shape.dtype.itemsize), np.uint8)).view(shape.dtype)

@@ -1,10 +1,16 @@
 """Linear layers whose weights are laid out once for the device, not on every call."""
 
+import math
+import time
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
+
+from .panels import PanelLinear
+from .simd import UNROLL
 
 # Makes a layer from its weight [outputs, inputs] and bias.
 LinearMaker = Callable[[torch.Tensor, torch.Tensor | None], nn.Module]
@@ -30,6 +36,33 @@ class OneDnnLinear(nn.Module):
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         return self._multiply(inputs, self._weight, self._bias, "none", [], "")
+
+
+def fastest_linear(device: torch.device, dtype: torch.dtype) -> LinearMaker:
+    if device.type != "cpu" or dtype != torch.float32:
+        return PlainLinear
+    return OneDnnLinear if _onednn_is_clearly_faster() else _panels_where_possible
+
+
+def _panels_where_possible(weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Module:
+    return PlainLinear(weight, bias) if weight.shape[1] % UNROLL else PanelLinear(weight, bias)
+
+
+@cache
+def _onednn_is_clearly_faster() -> bool:
+    """Our panels are cut for AVX2. With wider vectors oneDNN may win, but it needs a margin: it reads weights slowly."""
+    weight, inputs = torch.ones(1536, 768), torch.ones(192, 768)
+    try:
+        layers = OneDnnLinear(weight, None), PanelLinear(weight, None)
+    except (AttributeError, RuntimeError):
+        return False
+    best = [math.inf, math.inf]
+    for _ in range(8):
+        for at, layer in enumerate(layers):
+            started = time.perf_counter()
+            layer(inputs)
+            best[at] = min(best[at], time.perf_counter() - started)
+    return best[0] < 0.75 * best[1]
 
 
 def replace_linears(model: nn.Module, make: LinearMaker) -> None:

@@ -18,17 +18,20 @@ THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 # Put inside a control token that a document holds, so that it isn't recognised; removed again before tokenizing.
 # Unicode reserves these noncharacters for such use.
 _BREAK = "\ufdd0\ufdef\ufdd7\ufde3"
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class PromptEncoder:
     def __init__(self, tokenizer: Any, settings: Prompt, templates: PromptTemplates, today: date) -> None:
         self._tokenizer = tokenizer
         self._templates = templates
-        self._chat_template = tokenizer.get_chat_template() if tokenizer.chat_template else None
+        self._chat_template = _dated(tokenizer.get_chat_template(), today) if tokenizer.chat_template else None
         self._template_arguments = {
-            "strftime_now": today.strftime,  # a run that outlasts the day must not change its prompt
             "enable_thinking": settings.thinking,
             **settings.template_kwargs,
+            "chat_template": self._chat_template,
+            "add_generation_prompt": True,
+            "tokenize": False,
         }
         controls = _control_tokens(tokenizer, self._chat_template or "")
         self._controls = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
@@ -68,10 +71,7 @@ class PromptEncoder:
         ]
         if self._chat_template is None:
             return "\n\n".join(message["content"] for message in messages) + self._suffix
-        rendered = self._tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, tokenize=False, **self._template_arguments
-        )
-        return rendered + self._suffix
+        return self._tokenizer.apply_chat_template(messages, **self._template_arguments) + self._suffix
 
     def _render_probe(self, value: str) -> str:
         try:
@@ -94,6 +94,11 @@ class PromptEncoder:
             )
 
         return self._controls.sub(escape, "".join(piece.text for piece in pieces))
+
+
+def _dated(chat_template: str, today: date) -> str:
+    """The template with its clock stopped: a run that outlasts the day must not change its prompt."""
+    return _CLOCK.sub(lambda call: json.dumps(today.strftime(call[2])), chat_template)
 
 
 def _broken(token: str) -> str:

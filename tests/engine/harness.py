@@ -51,7 +51,9 @@ class Oracle:
 
 
 def load(folder, *, workers=None, model=None, **sampling):
-    engine = Engine({"name": folder, **(model or {})}, sampling={"stop_loops": False, **sampling}, workers=workers, device="cpu")
+    engine = Engine(
+        {"name": folder, **(model or {})}, sampling={"stop_loops": False, **sampling}, workers=workers, device="cpu"
+    )
     return engine._rewriter
 
 
@@ -65,11 +67,15 @@ def decode(rewriter, texts, drafter=None, *, rows=8, pass_tokens=None, seed=0, s
     loop = rewriter.new_loop(speculation, rows, Chain([drafter], rows) if drafter else None)
     if pass_tokens:
         loop._pass_tokens = pass_tokens
-    return rewriter.rewrite(loop, [{"text": text} for text in texts], [row_key(seed, "", at) for at in range(len(texts))])
+    return rewriter.rewrite(
+        loop, [{"text": text} for text in texts], [row_key(seed, "", at) for at in range(len(texts))]
+    )
 
 
 def oracle_for(rewriter, texts, completions, **options):
-    return Oracle(dict(zip(prompts_of(rewriter, texts), (list(done.tokens) for done in completions), strict=True)), **options)
+    return Oracle(
+        dict(zip(prompts_of(rewriter, texts), (list(done.tokens) for done in completions), strict=True)), **options
+    )
 
 
 def results(completions):

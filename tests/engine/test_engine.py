@@ -43,7 +43,9 @@ def test_the_instruction_is_computed_once(llama, monkeypatch):
 
 
 def test_a_row_too_large_for_the_whole_cache_is_an_error_that_names_the_setting(llama):
-    small, growing, large = decode(load(llama, workers={"kv_cache_mb": 0.05}, max_new_tokens=40), ["a", "a " * 30, "a " * 150])
+    small, growing, large = decode(
+        load(llama, workers={"kv_cache_mb": 0.05}, max_new_tokens=40), ["a", "a " * 30, "a " * 150]
+    )
     assert list(small.tokens) == generate(llama, "a", 40)
     assert all(done.status == "error" and "kv_cache_mb" in done.error for done in (growing, large))
 

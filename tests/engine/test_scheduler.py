@@ -31,7 +31,9 @@ def test_every_row_finishes_and_no_page_is_lost_or_held_twice(sizes, prefix, spa
 
         assert schedule.slots[0] == rows.live[0] and 0 < schedule.chunks.sum() <= most_tokens
         assert (ledger.held[schedule.slots] * PAGE >= lengths[schedule.slots] + counts).all()
-        own = [page for slot in rows.live for page in ledger.pages[slot, ledger.shared[slot] // PAGE : ledger.held[slot]]]
+        own = [
+            page for slot in rows.live for page in ledger.pages[slot, ledger.shared[slot] // PAGE : ledger.held[slot]]
+        ]
         assert sorted([*own, *ledger.free[: ledger.free_count[0]]]) == list(range(reserved, pool))
 
         ledger.computed[schedule.slots] += schedule.chunks

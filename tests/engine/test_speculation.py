@@ -14,12 +14,16 @@ SAMPLINGS = [
     {"repetition_penalty": 1.7, "presence_penalty": 0.6},
     {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.3},
 ]
-loaded = cache(lambda folder, index, kv: load(folder, max_new_tokens=40, workers={"kv_cache_mb": kv}, **SAMPLINGS[index]))
+loaded = cache(
+    lambda folder, index, kv: load(folder, max_new_tokens=40, workers={"kv_cache_mb": kv}, **SAMPLINGS[index])
+)
 
 
 @settings(max_examples=60)
 @given(
-    texts=st.lists(st.text("abc de.\n", min_size=1, max_size=60).filter(str.strip), min_size=1, max_size=6, unique=True),
+    texts=st.lists(
+        st.text("abc de.\n", min_size=1, max_size=60).filter(str.strip), min_size=1, max_size=6, unique=True
+    ),
     sampling=st.integers(0, len(SAMPLINGS) - 1),
     kv=st.sampled_from(["auto", 0.1]),  # 0.1 MB is 12 pages: rows must wait and be evicted
     rows=st.integers(1, 6),
@@ -27,7 +31,9 @@ loaded = cache(lambda folder, index, kv: load(folder, max_new_tokens=40, workers
     branches=st.sampled_from([0.0, 0.5]),
     seed=st.integers(0, 3),
 )
-def test_text_depends_on_neither_drafts_nor_batching_nor_memory(llama, texts, sampling, kv, rows, pass_tokens, branches, seed):
+def test_text_depends_on_neither_drafts_nor_batching_nor_memory(
+    llama, texts, sampling, kv, rows, pass_tokens, branches, seed
+):
     plain = decode(loaded(llama, sampling, "auto"), texts, rows=1, seed=seed)
     rewriter = loaded(llama, sampling, kv)
     oracle = oracle_for(rewriter, texts, plain, mistakes=0.15, branches=branches, seed=seed)

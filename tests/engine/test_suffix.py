@@ -12,12 +12,17 @@ class Row:
     """One row whose output the test dictates."""
 
     def __init__(self, source=SOURCE, **settings):
-        self.rows, self.chain = Rows(1, 1), Chain([SuffixDrafter(DraftSettings(**{"n_max": 4, "p_min": 0, **settings}), 1)], 1)
+        self.rows, self.chain = (
+            Rows(1, 1),
+            Chain([SuffixDrafter(DraftSettings(**{"n_max": 4, "p_min": 0, **settings}), 1)], 1),
+        )
         self.start(source)
 
     def start(self, source):
         self.rows.retire(self.rows.live, self.rows.live, 0)
-        self.slots = self.rows.admit([Request(0, np.array([*INSTRUCTION, *source, *TURN], np.int32), 500)], len(INSTRUCTION), 0)
+        self.slots = self.rows.admit(
+            [Request(0, np.array([*INSTRUCTION, *source, *TURN], np.int32), 500)], len(INSTRUCTION), 0
+        )
         self.chain.begin(self.rows.history, self.slots)
 
     def draft(self):

@@ -7,6 +7,7 @@ import transformers
 from pipeline import Engine, JobError
 from pipeline.model import assembly
 from pipeline.model.attention import cpu
+from pipeline.model.linear import OneDnnLinear, PlainLinear
 
 from ..engine.harness import decode, load, oracle_for
 from ..tiny import FAMILIES, TEXTS, chat_tokens, generate, make_tokenizer, save_model, stock
@@ -33,12 +34,23 @@ def test_greedy_tokens_equal_those_of_generate(tiny_model, family, caplog):
 def test_gemma3_with_a_vision_tower_runs_as_a_text_model(tmp_path):
     tokenizer = make_tokenizer()
     text = {**FAMILIES["gemma3"][1], "vocab_size": len(tokenizer), "initializer_range": 0.2}
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32, "patch_size": 8}
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 32,
+        "patch_size": 8,
+    }
     torch.manual_seed(0)
-    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4, initializer_range=0.2)
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4, initializer_range=0.2
+    )
     transformers.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    assert tokens_of(decode(load(tmp_path, max_new_tokens=20), TEXTS)) == [generate(tmp_path, text, 20) for text in TEXTS]
+    assert tokens_of(decode(load(tmp_path, max_new_tokens=20), TEXTS)) == [
+        generate(tmp_path, text, 20) for text in TEXTS
+    ]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -48,7 +60,9 @@ def test_half_precision_picks_nearly_the_best_token(tiny_model, family, dtype, c
     rewriter = load(folder, model={"dtype": dtype}, max_new_tokens=12)
     assert rewriter.model.shape.dtype == getattr(torch, dtype) and "failed" not in caplog.text
     for text, done in zip(TEXTS, decode(rewriter, TEXTS, strategies="suffix"), strict=True):
-        logits = stock(folder)[0](torch.tensor([[*chat_tokens(folder, text), *done.tokens[:-1]]])).logits[0, -done.output_tokens :]
+        logits = stock(folder)[0](torch.tensor([[*chat_tokens(folder, text), *done.tokens[:-1]]])).logits[
+            0, -done.output_tokens :
+        ]
         assert (logits.amax(-1) - logits[range(done.output_tokens), done.tokens]).max() < 0.3
 
 
@@ -98,7 +112,9 @@ def test_remote_code_runs_only_when_trusted(tmp_path):
     with pytest.raises(JobError, match=r"model\.trust_remote_code"):
         load(folder)
     assert not trace.exists()
-    assert tokens_of(decode(load(folder, model={"trust_remote_code": True}, max_new_tokens=5), ["Short."])) == [expected]
+    assert tokens_of(decode(load(folder, model={"trust_remote_code": True}, max_new_tokens=5), ["Short."])) == [
+        expected
+    ]
 
 
 def test_a_checkpoints_sampling_defaults_are_mentioned_and_not_applied(tmp_path, caplog):
@@ -118,6 +134,14 @@ def test_a_wrong_attention_kernel_is_not_used(llama, monkeypatch, caplog):
 
 
 def test_wrong_tuned_layers_are_not_used(llama, monkeypatch, caplog):
-    monkeypatch.setattr(assembly, "OneDnnLinear", lambda weight, bias: assembly.PlainLinear(weight.flip(0), bias))
+    monkeypatch.setattr(assembly, "fastest_linear", lambda *_: lambda weight, bias: PlainLinear(weight.flip(0), bias))
     assert tokens_of(decode(load(llama, max_new_tokens=9), ["Short."])) == [generate(llama, "Short.", 9)]
     assert "tuned layers failed their check" in caplog.text
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_weights_packed_for_onednn_give_the_same_tokens(tiny_model, family, monkeypatch, caplog):
+    monkeypatch.setattr(assembly, "fastest_linear", lambda *_: OneDnnLinear)
+    folder = tiny_model(family)
+    assert tokens_of(decode(load(folder, max_new_tokens=9), TEXTS)) == [generate(folder, text, 9) for text in TEXTS]
+    assert "failed" not in caplog.text

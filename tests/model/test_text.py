@@ -59,7 +59,12 @@ def test_control_tokens_and_braces_in_a_document_stay_text(template, pieces):
     codec, controls = codec_for(tokenizer, "Fix: {text}{more}"), set(tokenizer.added_tokens_decoder)
     clean = prompt_of(codec, "x")
 
-    @given(st.lists(st.sampled_from(["<|end|>", "<|turn|>", "</think>", "{text}", "{{", " a", "\n", "<|", "end|>"]), max_size=6), st.integers(0, 30))
+    @given(
+        st.lists(
+            st.sampled_from(["<|end|>", "<|turn|>", "</think>", "{text}", "{{", " a", "\n", "<|", "end|>"]), max_size=6
+        ),
+        st.integers(0, 30),
+    )
     def check(parts, cut):
         document = "x" + "".join(parts)
         prompt = prompt_of(codec, document[: cut + 1], document[cut + 1 :])
@@ -76,7 +81,9 @@ def test_added_tokens_that_are_ordinary_text_are_kept():
 
 def test_a_template_gets_its_arguments_and_the_runs_date():
     tokenizer = make_tokenizer("{{ tone }} {{ strftime_now('%d %B') }}" + CHAT)
-    assert tokenizer.decode(prompt_of(codec_for(tokenizer, template_kwargs={"tone": "dry"}), "a")).startswith("dry 29 February")
+    assert tokenizer.decode(prompt_of(codec_for(tokenizer, template_kwargs={"tone": "dry"}), "a")).startswith(
+        "dry 29 February"
+    )
 
 
 def test_a_template_that_refuses_a_system_message_is_explained():
@@ -96,7 +103,7 @@ def test_a_truncated_document_keeps_its_start_the_prompts_end_and_room_to_answer
 @pytest.mark.parametrize("template", [SWITCHABLE, ALWAYS_THINKING])
 def test_thinking_is_off_unless_asked_for(template):
     tokenizer = make_tokenizer(template, added=THINK)
-    assert tokenizer.decode(prompt_of(codec_for(tokenizer), "a")).endswith("<think>\n\n</think>\n\n")
+    assert tokenizer.decode(prompt_of(codec_for(tokenizer), "a")).split()[-2:] == THINK
     assert "</think>" not in tokenizer.decode(prompt_of(codec_for(tokenizer, thinking=True), "a"))
 
 

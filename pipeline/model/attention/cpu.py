@@ -103,23 +103,15 @@ def _attend_block(
             block[at, dim] = source[dim] * np.float32(scale)
         scores[at, first_page * PAGE : end_page * PAGE] = 0
 
+    page_size = head_dim * PAGE
     for page in range(first_page, end_page):
-        page_at = (pages[page] * kv_heads + kv_head) * head_dim * PAGE
+        page_at = (pages[page] * kv_heads + kv_head) * page_size
+        next_at = (pages[min(page + 1, end_page - 1)] * kv_heads + kv_head) * page_size
         for at in range(0, count, TILE_ROWS):
-            rows = min(TILE_ROWS, count - at)
             add_product(
-                rows,
-                head_dim,
-                scores,
-                at * width + page * PAGE,
-                width,
-                block,
-                at * head_dim,
-                head_dim,
-                keys,
-                page_at,
-                PAGE,
-            )
+                min(TILE_ROWS, count - at), head_dim, scores, at * width + page * PAGE, width,
+                block, at * head_dim, head_dim, keys, page_at, PAGE, next_at,
+            )  # fmt: skip
 
     totals = np.empty(count, np.float32)
     for at in range(count):
@@ -140,24 +132,15 @@ def _attend_block(
 
     block[:] = 0
     for page in range(first_page, end_page):
-        page_at = (pages[page] * kv_heads + kv_head) * head_dim * PAGE
+        page_at = (pages[page] * kv_heads + kv_head) * page_size
+        next_at = (pages[min(page + 1, end_page - 1)] * kv_heads + kv_head) * page_size
         filled = min(PAGE, key_count - page * PAGE)  # the rest of the page may hold anything
         for at in range(0, count, TILE_ROWS):
-            rows = min(TILE_ROWS, count - at)
             for dim in range(0, head_dim, LANES):
                 add_product(
-                    rows,
-                    filled,
-                    block,
-                    at * head_dim + dim,
-                    head_dim,
-                    scores,
-                    at * width + page * PAGE,
-                    width,
-                    values,
-                    page_at + dim,
-                    head_dim,
-                )
+                    min(TILE_ROWS, count - at), filled, block, at * head_dim + dim, head_dim,
+                    scores, at * width + page * PAGE, width, values, page_at + dim, head_dim, next_at + dim,
+                )  # fmt: skip
 
     for at in range(count):
         token, member = divmod(first + at, group)

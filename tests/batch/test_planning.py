@@ -1,0 +1,238 @@
+"""Everything before Ray starts."""
+
+import json
+import os
+import shutil
+
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline import JobError, status
+from pipeline.batch.manifest import Span
+from pipeline.batch.plan import cut_shards
+from pipeline.batch.preparation import prepare
+from pipeline.batch.survey import survey_input
+from pipeline.cluster.layout import Layout, Node, choose_layout
+from pipeline.config.sections import Workers
+from pipeline.storage.files import locate
+from pipeline.storage.parquet import RangeReader
+
+from ..tiny import save_model
+from .conftest import sentences, write
+
+ONE_WORKER = Layout(1, 1, 0, 1)
+
+
+def plan(job):
+    return prepare(job, restart=False).manifest(ONE_WORKER)
+
+
+def store_plan(job):
+    prepared = prepare(job, restart=False)
+    manifest = prepared.manifest(ONE_WORKER)
+    prepared.folder.write_manifest(manifest, is_first=prepared.stored is None)
+    return manifest
+
+
+def names(job):
+    return [file.name for file in plan(job).files]
+
+
+@given(st.lists(st.integers(0, 30), max_size=6), st.integers(1, 40))
+def test_shards_hold_each_row_once_and_in_order(sizes, shard_rows):
+    shards = list(cut_shards([Span(file, 0, size) for file, size in enumerate(sizes)], shard_rows))
+    rows = [[(span.file, row) for span in shard for row in range(span.start, span.stop)] for shard in shards]
+    assert [row for shard in rows for row in shard] == [
+        (file, row) for file, size in enumerate(sizes) for row in range(size)
+    ]
+    assert all(len(shard) == shard_rows for shard in rows[:-1])
+
+
+def test_ranges_are_read_right_in_any_order(tmp_path):
+    reader = RangeReader(locate(str(write(tmp_path / "a.parquet", row_group_size=700, n=range(2000)))), ["n"])
+
+    @given(st.integers(0, 2000), st.integers(0, 900))
+    def check(start, count):
+        stop = min(2000, start + count)
+        assert [n for batch in reader.read(start, stop) for n in batch["n"].to_pylist()] == list(range(start, stop))
+
+    check()
+
+
+def test_a_folder_is_read_in_name_order_without_side_files_or_the_output(tmp_path, job_with, caplog):
+    for name in (
+        "b.parquet",
+        "a/z.parquet",
+        "000_0",
+        "_temporary/c.parquet",
+        ".d.parquet",
+        "e.parquet.tmp",
+        "out/part-00000000.parquet",
+    ):
+        write(tmp_path / "in" / name, text=["x"])
+    (tmp_path / "in" / "notes.txt").write_text("hello")
+    (tmp_path / "in" / "linked").symlink_to(write(tmp_path / "far" / "f.parquet", text=["x"]).parent)
+    found = survey_input(job_with({"output.path": tmp_path / "in" / "out"}))
+    assert [file.name for file in found] == ["000_0", "a/z.parquet", "b.parquet", "linked/f.parquet"]
+    assert "notes.txt" in caplog.text
+
+
+def test_a_path_that_exists_is_never_a_glob(tmp_path, job_with):
+    for name in "a[1].parquet", "a1.parquet", "a2.parquet", "2024 [x]/b.parquet", "2024 [x]/deep/c.parquet":
+        write(tmp_path / "in" / name, text=["x"])
+    matched = lambda pattern: names(job_with({"input.paths": [tmp_path / "in" / pattern]}))  # noqa: E731
+    assert matched("a[1].parquet") == ["a[1].parquet"]
+    assert matched("a[12].parquet") == ["a1.parquet", "a2.parquet"]
+    assert matched("2024 [x]/*.parquet") == ["b.parquet"]
+    assert matched("2024*") == ["2024 [x]/b.parquet", "2024 [x]/deep/c.parquet"]
+
+
+def test_files_are_planned_once_and_under_distinct_names(tmp_path, job_with):
+    first, second = (write(tmp_path / "in" / folder / "part.parquet", text=["x"]) for folder in "ab")
+    assert names(job_with({"input.paths": [first.parent, second.parent, first]})) == [
+        "a/part.parquet",
+        "b/part.parquet",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"input.paths": ["/no/such/*.parquet"]}, "doesn't exist"),
+        ({"input.paths": ["nope://bucket"]}, "Can't open nope://bucket"),
+        ({"input.text_column": "Text "}, "no column 'Text '. Did you mean 'text'"),
+        ({"input.text_column": "id"}, "holds int64, not text"),
+        ({"prompt.user": "{text} {titel}"}, "field {titel}.*Did you mean 'title'"),
+        ({"prompt.system": "{nope}"}, "prompt.system has the field"),
+        ({"prompt.user": "Fix it."}, "has no field"),
+        ({"output.column": "Title"}, "already has a column 'title'"),
+        ({"output.keep_columns": ["idd"]}, "Did you mean 'id'"),
+        ({"model.name": "/no/such/model"}, "doesn't exist"),
+        ({"model.name": "not a name"}, "Can't find the model"),
+        ({"model.revision": "main"}, "is a folder"),
+    ],
+)
+def test_a_job_that_cannot_work_is_refused(tmp_path, job_with, overrides, message):
+    write(tmp_path / "in" / "a.parquet", id=[1], text=["x"], title=["y"])
+    with pytest.raises(JobError, match=message):
+        plan(job_with(overrides))
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_damaged_or_unfitting_file_is_named(tmp_path, job_with):
+    first = write(tmp_path / "in" / "a.parquet", id=[1], text=["x"])
+    second = write(tmp_path / "in" / "b.parquet", id=["one"], text=["x"])
+    with pytest.raises(JobError, match=r"'id' is string in .*b\.parquet"):
+        plan(job_with())
+    assert plan(job_with({"output.keep_columns": ["text"]})).kept.names == ["text"]
+    write(second, id=[2])
+    with pytest.raises(JobError, match=r"b\.parquet has no column 'text'"):
+        plan(job_with())
+    second.write_bytes(first.read_bytes()[:-9])
+    with pytest.raises(JobError, match=r"b\.parquet as parquet.*cut short"):
+        plan(job_with())
+
+
+def test_an_output_that_is_not_ours_is_refused(tmp_path, job_with):
+    file = write(tmp_path / "in" / "a.parquet", text=["x"])
+    write(tmp_path / "out" / "part-00000000.parquet", text=["precious"])
+    for output, message in (
+        (tmp_path / "out", "no Redraft run's"),
+        (file.parent, "lies in the output"),
+        (tmp_path / "out" / "part-00000000.parquet", "is a file"),
+    ):
+        with pytest.raises(JobError, match=message):
+            prepare(job_with({"output.path": output}), restart=True)
+
+
+class TestResuming:
+    @pytest.fixture(autouse=True)
+    def planned(self, tmp_path, job_with):
+        write(tmp_path / "in" / "m.parquet", id=range(20), text=sentences(20))
+        self.first = store_plan(job_with({"input.limit": 15, "workers.shard_rows": 10}))
+
+    @pytest.mark.parametrize(
+        "change",
+        [
+            {"prompt.user": "Mend: {text}"},
+            {"sampling.seed": 1},
+            {"model.dtype": "bfloat16"},
+            {"output.column": "other"},
+        ],
+    )
+    def test_another_job_is_refused_with_what_differs(self, job_with, change):
+        with pytest.raises(JobError, match=f"another job(?s:.*){next(iter(change))}: was"):
+            plan(job_with(change))
+
+    def test_other_weights_are_another_job(self, tmp_path, job_with):
+        with pytest.raises(JobError, match=r"model\.revision"):
+            plan(job_with({"model.name": save_model(tmp_path / "other", seed=1)}))
+
+    def test_speed_settings_may_change_and_everything_may_move(self, tmp_path, job_with, llama):
+        shutil.copytree(tmp_path / "in", tmp_path / "moved", copy_function=shutil.copy)
+        changes = {
+            "input.paths": [tmp_path / "moved"],
+            "model.name": shutil.copytree(llama, tmp_path / "model"),
+            "input.limit": 15,
+        }
+        resumed = plan(job_with({**changes, "speculation.strategies": ["none"], "workers.shard_rows": 3}))
+        assert (resumed.run_id, resumed.shards) == (self.first.run_id, self.first.shards)
+        assert resumed.files[0].url == str(tmp_path / "moved" / "m.parquet")
+
+    def test_a_higher_limit_and_new_files_come_after_the_frozen_shards(self, tmp_path, job_with):
+        write(tmp_path / "in" / "a.parquet", text=pa.array(sentences(4), pa.large_string()))
+        extended = plan(job_with({"workers.shard_rows": 10}))
+        assert extended.shards == (*self.first.shards, (Span(0, 15, 20), Span(1, 0, 4)))
+        assert plan(job_with({"input.on_new": "ignore"})).rows == 20
+        with pytest.raises(JobError, match=r"new files.*a\.parquet"):
+            plan(job_with({"input.on_new": "refuse"}))
+        with pytest.raises(JobError, match="can only be raised"):
+            plan(job_with({"input.limit": 14}))
+
+    def test_a_new_file_must_fit_the_parts_so_far(self, tmp_path, job_with):
+        write(tmp_path / "in" / "n.parquet", text=["x"], extra=[1])
+        with pytest.raises(JobError, match=r"n\.parquet doesn't fit.*'extra'"):
+            plan(job_with())
+
+    def test_a_changed_or_vanished_file_is_refused(self, tmp_path, job_with):
+        file = write(
+            tmp_path / "in" / "m.parquet",
+            id=range(20),
+            text=[text.replace("Party 7", "Party 8") for text in sentences(20)],
+        )
+        with pytest.raises(JobError, match=r"m\.parquet has changed"):
+            plan(job_with())
+        os.rename(file, tmp_path / "in" / "other.parquet")
+        with pytest.raises(JobError, match=r"m\.parquet is no longer"):
+            plan(job_with())
+
+    def test_a_newer_format_is_refused(self, tmp_path):
+        path = tmp_path / "out" / "_redraft" / "manifest.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+        with pytest.raises(JobError, match=r"format 2.*upgrade"):
+            status(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("settings", "nodes", "expected"),
+    [
+        ({}, [(32, 4)], (4, 4, 1)),
+        ({}, [(0, 0), (2, 1), (8, 2)], (3, 2, 1)),
+        ({"gpus": 0.5}, [(2, 2)], (4, 0.5, 0.5)),
+        ({"count": 3}, [(16, 1)], (3, 4, 0.25)),
+        ({"gpus": 0, "count": 2}, [(8, 1)], (2, 4, 0)),
+        ({"count": 3}, [(2, 0)], (3, 0.666, 0)),
+    ],
+)
+def test_workers_fit_the_cluster(settings, nodes, expected):
+    layout = choose_layout(Workers(**settings), [Node(cpus, gpus, 64e9) for cpus, gpus in nodes], 10**9, 100)
+    assert (layout.count, layout.cpus, layout.gpus) == expected
+
+
+def test_workers_that_cannot_fit_are_refused():
+    with pytest.raises(JobError, match="sees no GPU"):
+        choose_layout(Workers(gpus=1), [Node(8, 0, 64e9)], 1, 9)
+    with pytest.raises(JobError, match="don't fit on 2 GPUs"):
+        choose_layout(Workers(gpus=1, count=3), [Node(8, 2, 64e9)], 1, 9)

@@ -1,0 +1,147 @@
+"""Whole runs through the Python API, on one embedded Ray."""
+
+import os
+import threading
+import time
+
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from pipeline import JobError, RedraftError, run, status
+from pipeline.cluster.start import connect
+
+from ..tiny import generate, save_model, stock
+from .conftest import sentences, write
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with connect(None):
+        yield
+
+
+def parts(folder):
+    return sorted(folder.glob("*.parquet"))
+
+
+def test_untidy_input_gives_one_row_for_each_row(tmp_path, job_with, llama):
+    texts = pa.array([b"One {text}.", None, b"  ", b"caf\xe9", b"long " * 900], pa.binary()).view(pa.string())
+    write(tmp_path / "in" / "a [1].parquet", id=range(5), text=texts, note=[None] * 5, meta=[{"tag": "a"}] * 5)
+    write(
+        tmp_path / "in" / "b c.parquet",
+        row_group_size=2,
+        text=pa.array(sentences(5)).dictionary_encode(),
+        note=["n"] * 5,
+        meta=[{"tag": "b"}] * 5,
+    )
+    write(tmp_path / "in" / "d.parquet", id=pa.array([9], pa.int8()), text=[None], meta=[{"tag": "d"}])
+    write(tmp_path / "in" / "empty.parquet", other=pa.array([], pa.int8()))
+    out = tmp_path / "out"
+
+    summary = run(job_with({"prompt.user": "{meta.tag}: {text}", "workers.shard_rows": 4, "workers.count": 1}))
+
+    table = pq.read_table(out)
+    assert len({pq.read_schema(part) for part in parts(out)}) == 1 and (out / "_SUCCESS").exists()
+    assert table["text"].cast(pa.binary()).to_pylist()[:5] == texts.cast(pa.binary()).to_pylist()
+    assert table["id"].to_pylist() == [*range(5), *[None] * 5, 9]
+    assert table["note"].to_pylist() == [*[None] * 5, *"nnnnn", None]
+    sources = [(source["file"], source["row"]) for source in table["output_source"].to_pylist()]
+    assert sources == [
+        *((name, row) for name in ("a [1].parquet", "b c.parquet") for row in range(5)),
+        ("d.parquet", 0),
+    ]
+    statuses = table["output_status"].to_pylist()
+    assert statuses[1:5] + statuses[10:] == ["empty_input", "empty_input", "invalid_input", "too_long", "empty_input"]
+    expected = [generate(llama, prompt, 12) for prompt in ["a: One {text}.", *(f"b: {text}" for text in sentences(5))]]
+    assert table["output"].drop_null().to_pylist() == stock(llama)[1].batch_decode(expected, skip_special_tokens=True)
+
+    stats = pq.read_table(out / "_redraft" / "stats.parquet").to_pylist()
+    assert [(row["shard"], row["rows"]) for row in stats] == [(0, 4), (1, 4), (2, 3)]
+    assert summary["output_tokens"] == sum(row["output_tokens"] for row in stats) == sum(map(len, expected))
+    assert 0 < sum(row["seconds"] for row in stats) <= summary["generate_seconds"]
+    assert (summary["rows"], summary["shards_computed"], summary["rows_by_status"]["empty_input"]) == (11, 3, 3)
+    assert status(out).items() <= summary.items()
+
+
+def test_sampled_text_depends_on_no_speed_setting_nor_on_extending_the_run(tmp_path, job_with):
+    write(tmp_path / "in" / "a.parquet", text=["The same text."] * 13)
+    write(tmp_path / "in" / "b.parquet", text=["The same text."] * 17)
+    sampling = {
+        "sampling.temperature": 0.9,
+        "sampling.seed": 5,
+        "sampling.max_new_tokens": 40,
+        "sampling.presence_penalty": -3,
+    }
+    plain = {"speculation.strategies": ["none"], "workers.count": 1, "workers.batch_size": 1, "workers.shard_rows": 30}
+    drafted = {
+        "output.path": tmp_path / "other",
+        "speculation.budget": "off",
+        "workers.count": 2,
+        "workers.shard_rows": 4,
+    }
+
+    run(job_with(sampling | plain))
+    run(job_with(sampling | drafted | {"input.limit": 10}))
+    summary = run(job_with(sampling | drafted))
+
+    expected = pq.read_table(tmp_path / "out")["output"].to_pylist()
+    assert pq.read_table(tmp_path / "other")["output"].to_pylist() == expected
+    assert len(set(expected)) == 30
+    assert summary["accepted_by_strategy"]["suffix"] > 0 and (summary["shards"], summary["shards_computed"]) == (8, 5)
+
+
+def test_dry_run_rerun_and_restart(tmp_path, job_with):
+    write(tmp_path / "in" / "a.parquet", text=sentences(6))
+    out, small = tmp_path / "out", {"workers.shard_rows": 2, "workers.count": 1}
+    assert run(job_with(small), dry_run=True)["shards_to_compute"] == 3 and not out.exists()
+    run(job_with(small))
+    assert run(job_with(small))["shards_computed"] == 0
+
+    first = parts(out)[0].read_bytes()
+    parts(out)[0].unlink()
+    assert (status(out)["shards_done"], status(out)["complete"]) == (2, False)
+    (out / "_redraft" / "stats.parquet").unlink()
+    (out / "part-00000000.parquet").write_bytes(first[:-20])
+    with pytest.raises(RedraftError, match=r"part-00000000\.parquet is damaged"):
+        status(out)
+
+    (out / "_notes.txt").write_text("mine")
+    run(job_with({"prompt.user": "Other: {text}", "workers.shard_rows": 6, "output.keep_columns": []}), restart=True)
+    assert len(parts(out)) == 1 and (out / "_notes.txt").exists()
+    assert pq.read_table(out).num_rows == 6 and "text" not in pq.read_table(out).column_names
+
+
+def test_a_model_that_is_refused_at_load_leaves_no_plan_behind(tmp_path, job_with):
+    write(tmp_path / "in" / "a.parquet", text=["x"])
+    with pytest.raises(JobError, match="'bloom' model"):
+        run(job_with({"model.name": save_model(tmp_path / "bloom", "bloom", hidden_size=16, n_layer=1, n_head=2)}))
+    assert not [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
+
+
+def test_input_without_rows_gives_a_readable_output(tmp_path, job_with):
+    write(tmp_path / "in" / "a.parquet", text=pa.array([], pa.string()))
+    assert run(job_with())["complete"]
+    assert pq.read_table(tmp_path / "out", columns=["text", "output"]).num_rows == 0
+
+
+def test_a_killed_worker_is_replaced(tmp_path, job_with):
+    write(tmp_path / "in" / "a.parquet", text=sentences(120))
+    out = tmp_path / "out"
+
+    def kill_the_worker():
+        deadline = time.monotonic() + 120
+        while not parts(out) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        for child in psutil.Process(os.getpid()).children(recursive=True):
+            if "_Host" in " ".join(child.cmdline()):
+                child.kill()
+
+    killer = threading.Thread(target=kill_the_worker)
+    killer.start()
+    run(job_with({"workers.count": 1, "workers.batch_size": 2, "workers.shard_rows": 4, "sampling.max_new_tokens": 40}))
+    killer.join()
+
+    assert pq.read_table(out)["text"].to_pylist() == sentences(120)
+    assert len(set(pq.read_table(out / "_redraft" / "stats.parquet")["worker"].to_pylist())) == 2
