@@ -1,8 +1,8 @@
 """Whole runs through the Python API, on one embedded Ray."""
 
-import os
 import threading
 import time
+from contextlib import suppress
 
 import psutil
 import pyarrow as pa
@@ -134,9 +134,10 @@ def test_a_killed_worker_is_replaced(tmp_path, job_with):
         deadline = time.monotonic() + 120
         while not parts(out) and time.monotonic() < deadline:
             time.sleep(0.01)
-        for child in psutil.Process(os.getpid()).children(recursive=True):
-            if "_Host" in " ".join(child.cmdline()):
-                child.kill()
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if child.name().startswith("ray::_Host"):
+                    child.kill()
 
     killer = threading.Thread(target=kill_the_worker)
     killer.start()
