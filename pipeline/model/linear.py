@@ -50,7 +50,7 @@ def _panels_where_possible(weight: torch.Tensor, bias: torch.Tensor | None) -> n
 
 @cache
 def _onednn_is_clearly_faster() -> bool:
-    """Our panels are cut for AVX2. With wider vectors oneDNN may win, but it needs a margin: it reads weights slowly."""
+    """On a processor that our panels are not cut for, oneDNN may win. It needs a margin: it reads weights slowly."""
     weight, inputs = torch.ones(1536, 768), torch.ones(192, 768)
     try:
         layers = OneDnnLinear(weight, None), PanelLinear(weight, None)

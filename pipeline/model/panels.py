@@ -9,8 +9,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from .simd import LANES, TILE_ROWS, UNROLL, aligned_zeros, panel_product
+from .simd import HAS_AVX512, UNROLL, aligned_zeros, panel_product
 
+# A tile's sums fill three quarters of the vector registers.
+_TILE_ROWS = 6
+_LANES = 64 if HAS_AVX512 else 16
 _BLOCK_TOKENS = 96  # stay in the second-level cache while all panels pass
 
 
@@ -18,11 +21,11 @@ class PanelLinear(nn.Module):
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         super().__init__()
         self._outputs, self._inputs = weight.shape
-        padding = -self._outputs % LANES
-        panels = nn.functional.pad(weight, (0, 0, 0, padding)).view(-1, LANES, self._inputs).transpose(1, 2).numpy()
+        padding = -self._outputs % _LANES
+        panels = nn.functional.pad(weight, (0, 0, 0, padding)).view(-1, _LANES, self._inputs).transpose(1, 2).numpy()
         bits = panels.view(np.uint32)
         if not (bits & 0xFFFF).any():
-            panels = bits[..., : LANES // 2] >> 16 | bits[..., LANES // 2 :]
+            panels = bits[..., : _LANES // 2] >> 16 | bits[..., _LANES // 2 :]
         self._panels = aligned_zeros(panels.shape, panels.dtype.type)  # [panels, inputs, lanes]
         self._panels[:] = panels
         self._bias = np.zeros(self._outputs + padding, np.float32)
@@ -40,7 +43,7 @@ def _multiply(inputs: np.ndarray, panels: np.ndarray, bias: np.ndarray, threads:
     tokens, depth = inputs.shape
     output = np.empty((tokens, len(bias)), np.float32)
     size, blocks = panels.shape[1] * panels.shape[2], (tokens + _BLOCK_TOKENS - 1) // _BLOCK_TOKENS
-    all_tiles = (tokens + TILE_ROWS - 1) // TILE_ROWS
+    all_tiles = (tokens + _TILE_ROWS - 1) // _TILE_ROWS
     for thread in numba.prange(threads):
         for block in range(blocks):
             first_tile, end_tile = all_tiles * block // blocks, all_tiles * (block + 1) // blocks
@@ -49,8 +52,9 @@ def _multiply(inputs: np.ndarray, panels: np.ndarray, bias: np.ndarray, threads:
             for panel in range(len(panels) * thread // threads, len(panels) * (thread + 1) // threads):
                 for tile in range(first_tile, end_tile):
                     first, end = tokens * tile // all_tiles, tokens * (tile + 1) // all_tiles
+                    ahead_at = (panel + 1) * size + (tile - first_tile) * share
                     panel_product(
-                        end - first, depth, output, first * len(bias) + panel * LANES, len(bias), inputs, first * depth,
-                        bias, panel * LANES, panels, panel * size, (panel + 1) * size + (tile - first_tile) * share, stride,
+                        _TILE_ROWS, _LANES, end - first, depth, output, first * len(bias) + panel * _LANES, len(bias),
+                        inputs, first * depth, bias, panel * _LANES, panels, panel * size, ahead_at, stride,
                     )  # fmt: skip
     return output

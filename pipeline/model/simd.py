@@ -2,26 +2,28 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 import torch
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils, codegen, types
 from numba.extending import intrinsic
 
-LANES = 16
-TILE_ROWS = 6  # with 16 lanes, 12 of AVX2's 16 registers hold sums
+# What numba compiles for, and keys its cache by.
+_FEATURES = codegen.get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+HAS_AVX512 = "+avx512f" in _FEATURES
+
 UNROLL = 4
 
 # Everything but the assumption that no NaN occurs: a NaN must reach the logits, where it is noticed.
 FAST_MATH = {"contract", "reassoc", "nsz", "arcp"}
 
 _FLOAT = ir.FloatType()
-_VECTOR = ir.VectorType(_FLOAT, LANES)
 _WORD = ir.IntType(32)
 _INDEX = ir.IntType(64)
+_LINE_LANES = 16  # of 32 bits in a cache line
 
 
 def share_threads_with_torch() -> int:
@@ -40,61 +42,69 @@ def aligned_zeros(size: tuple[int, ...], dtype: type) -> np.ndarray:
     return memory[start : start - 64].view(dtype).reshape(size)
 
 
-@intrinsic
-def add_product(
-    typing: Any, rows: Any, depth: Any, c: Any, c_at: Any, c_stride: Any, a: Any, a_at: Any, a_stride: Any,
-    b: Any, b_at: Any, b_stride: Any, ahead_at: Any,
+@intrinsic(prefer_literal=True)
+def tile_product(
+    typing: Any, most_rows: Any, lanes: Any, adds: Any, rows: Any, depth: Any, c: Any, c_at: Any, c_stride: Any,
+    a: Any, a_at: Any, a_stride: Any, b: Any, b_at: Any, b_stride: Any, ahead_at: Any,
 ) -> Any:  # fmt: skip
-    """c[rows, LANES] += a[rows, depth] @ b[depth, LANES], for 1 to TILE_ROWS rows.
+    """c[rows, lanes] = a[rows, depth] @ b[depth, lanes], or += if `adds`. The first three must be constants.
 
     Each matrix is a float32 array, the flat index of its first element, and the distance between its rows.
     Meanwhile the matrix of the same shape at `ahead_at` in `b` is prefetched.
     """
     index = types.int64
-    signature = types.void(index, index, c, index, index, a, index, index, b, index, index, index)
+    signature = types.void(
+        most_rows, lanes, adds, index, index, c, index, index, a, index, index, b, index, index, index
+    )
+    height, width, keeps = most_rows.literal_value, lanes.literal_value, adds.literal_value
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        rows, depth = arguments[:2]
+        rows, depth = arguments[3:5]
         c, a, b = (
-            _Matrix(builder, _data(context, builder, signature, arguments, at), *arguments[at + 1 : at + 3])
-            for at in (2, 5, 8)
+            _Matrix(builder, width, _data(context, builder, signature, arguments, at), *arguments[at + 1 : at + 3])
+            for at in (5, 8, 11)
         )
-        ahead = _Matrix(builder, _data(context, builder, signature, arguments, 8), arguments[11], arguments[10])
-        for sums in _tiles(builder, rows, c.load, c):
+        ahead = b._replace(start=arguments[14])
+        for sums in _tiles(builder, height, rows, c.load if keeps else lambda _: c.vector(None), c):
             with cgutils.for_range(builder, depth) as loop:
-                ahead.prefetch(loop.index)
+                ahead.prefetch(loop.index, width)
                 _accumulate(builder, sums, a, loop.index, b.load(loop.index))
 
     return signature, generate
 
 
-@intrinsic
+@intrinsic(prefer_literal=True)
 def panel_product(
-    typing: Any, rows: Any, depth: Any, c: Any, c_at: Any, c_stride: Any, a: Any, a_at: Any, bias: Any, bias_at: Any,
-    panels: Any, panel_at: Any, ahead_at: Any, ahead_stride: Any,
+    typing: Any, most_rows: Any, lanes: Any, rows: Any, depth: Any, c: Any, c_at: Any, c_stride: Any, a: Any,
+    a_at: Any, bias: Any, bias_at: Any, panels: Any, panel_at: Any, ahead_at: Any, ahead_stride: Any,
 ) -> Any:  # fmt: skip
-    """c[rows, LANES] = bias[LANES] + a[rows, depth] @ panel[depth, LANES], where UNROLL divides `depth`.
+    """c[rows, lanes] = bias[lanes] + a[rows, depth] @ panel[depth, lanes], where UNROLL divides `depth`.
 
-    A uint32 panel holds bfloat16 values: lane i in the low half of word i, lane i + LANES / 2 in the high half.
+    A uint32 panel holds bfloat16 values: lane i in the low half of word i, lane i + lanes / 2 in the high half.
     Meanwhile `panels` is prefetched from `ahead_at`, so that reading the next weights overlaps this arithmetic.
     """
     index = types.int64
-    signature = types.void(index, index, c, index, index, a, index, bias, index, panels, index, index, index)
-    halved = panels.dtype == types.uint32
+    signature = types.void(
+        most_rows, lanes, index, index, c, index, index, a, index, bias, index, panels, index, index, index
+    )
+    height, width, halved = most_rows.literal_value, lanes.literal_value, panels.dtype == types.uint32
+    words = width // 2 if halved else width
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        rows, depth, _, c_at, c_stride, _, a_at, _, bias_at, _, panel_at, ahead_at, ahead_stride = arguments
-        c, a, bias, panels = (_data(context, builder, signature, arguments, at) for at in (2, 5, 7, 9))
-        c, a, bias = (
-            _Matrix(builder, c, c_at, c_stride),
-            _Matrix(builder, a, a_at, depth),
-            _Matrix(builder, bias, bias_at, _INDEX(0)),
+        rows, depth, _, c_at, c_stride, _, a_at, _, bias_at, _, panel_at, ahead_at, ahead_stride = arguments[2:]
+        c, a, bias, panel = (
+            _Matrix(builder, width, _data(context, builder, signature, arguments, at), start, stride)
+            for at, start, stride in [
+                (4, c_at, c_stride),
+                (7, a_at, depth),
+                (9, bias_at, _INDEX(0)),
+                (11, panel_at, _INDEX(words)),
+            ]
         )
-        panel = _Matrix(builder, panels, panel_at, _INDEX(LANES // 2 if halved else LANES))
-        ahead = _Matrix(builder, panels, ahead_at, ahead_stride)
-        for sums in _tiles(builder, rows, bias.load, c):
+        ahead = panel._replace(start=ahead_at, stride=ahead_stride)
+        for sums in _tiles(builder, height, rows, bias.load, c):
             with cgutils.for_range(builder, builder.sdiv(depth, _INDEX(UNROLL))) as loop:
-                ahead.prefetch(loop.index)
+                ahead.prefetch(loop.index, width // 2)
                 for turn in range(UNROLL):
                     at = builder.add(builder.mul(loop.index, _INDEX(UNROLL)), _INDEX(turn))
                     _accumulate(builder, sums, a, at, panel.load_halves(at) if halved else panel.load(at))
@@ -106,11 +116,13 @@ def _data(context: Any, builder: Any, signature: Any, arguments: Any, at: int) -
     return context.make_array(signature.args[at])(context, builder, arguments[at]).data
 
 
-def _tiles(builder: Any, rows: Any, start: Callable[[Any], Any], target: "_Matrix") -> Iterator[list[Any]]:
+def _tiles(
+    builder: Any, most_rows: int, rows: Any, start: Callable[[Any], Any], target: "_Matrix"
+) -> Iterator[list[Any]]:
     """Emits one branch for each height of tile, and yields its sums while the caller emits what adds to them."""
     done = builder.append_basic_block()
     switch = builder.switch(rows, done)
-    for height in range(1, TILE_ROWS + 1):
+    for height in range(1, most_rows + 1):
         block = builder.append_basic_block()
         switch.add_case(_INDEX(height), block)
         builder.position_at_end(block)
@@ -123,53 +135,57 @@ def _tiles(builder: Any, rows: Any, start: Callable[[Any], Any], target: "_Matri
 
 
 def _accumulate(builder: Any, sums: list[Any], a: "_Matrix", column: Any, vector: Any) -> None:
-    kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
-    multiply_add = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32")
+    kind = ir.FunctionType(a.vector, [a.vector] * 3)
+    multiply_add = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{a.lanes}f32")
     for row, total in enumerate(sums):
-        builder.store(
-            builder.call(multiply_add, [a.broadcast(_INDEX(row), column), vector, builder.load(total)]), total
-        )
+        factor = a.broadcast(_INDEX(row), column)
+        builder.store(builder.call(multiply_add, [factor, vector, builder.load(total)]), total)
 
 
-class _Matrix:
+class _Matrix(NamedTuple):
     """Emits loads and stores for the rows of a strided matrix."""
 
-    def __init__(self, builder: Any, data: Any, start: Any, stride: Any) -> None:
-        self._builder, self._first, self._stride = builder, builder.gep(data, [start]), stride
+    builder: Any
+    lanes: int
+    data: Any
+    start: Any
+    stride: Any
 
-    def _row(self, row: Any) -> Any:
-        return self._builder.gep(self._first, [self._builder.mul(row, self._stride)])
+    @property
+    def vector(self) -> Any:
+        return ir.VectorType(_FLOAT, self.lanes)
+
+    def address(self, row: Any, column: Any, kind: Any) -> Any:
+        builder = self.builder
+        first = builder.gep(self.data, [builder.add(self.start, builder.mul(row, self.stride))])
+        return builder.bitcast(builder.gep(first, [column]), kind.as_pointer())
 
     def load(self, row: Any) -> Any:
-        return self._builder.load(self._builder.bitcast(self._row(row), _VECTOR.as_pointer()), align=4)
+        return self.builder.load(self.address(row, _INDEX(0), self.vector), align=4)
 
     def store(self, row: Any, vector: Any) -> None:
-        self._builder.store(vector, self._builder.bitcast(self._row(row), _VECTOR.as_pointer()), align=4)
+        self.builder.store(vector, self.address(row, _INDEX(0), self.vector), align=4)
 
     def broadcast(self, row: Any, column: Any) -> Any:
-        builder = self._builder
-        first = builder.insert_element(
-            _VECTOR(ir.Undefined), builder.load(builder.gep(self._row(row), [column])), _WORD(0)
-        )
-        return builder.shuffle_vector(first, first, ir.VectorType(_WORD, LANES)([0] * LANES))
+        value = self.builder.load(self.address(row, column, _FLOAT))
+        first = self.builder.insert_element(self.vector(ir.Undefined), value, _WORD(0))
+        return self.builder.shuffle_vector(first, first, ir.VectorType(_WORD, self.lanes)([0] * self.lanes))
 
     def load_halves(self, row: Any) -> Any:
-        builder, words = self._builder, ir.VectorType(_WORD, LANES // 2)
-        packed = builder.load(builder.bitcast(self._row(row), words.as_pointer()), align=4)
-        low, high = (
-            builder.shl(packed, words([16] * words.count)),
-            builder.and_(packed, words([-1 << 16] * words.count)),
-        )
-        return builder.bitcast(
-            builder.shuffle_vector(low, high, ir.VectorType(_WORD, LANES)(list(range(LANES)))), _VECTOR
-        )
+        builder, words = self.builder, ir.VectorType(_WORD, self.lanes // 2)
+        packed = builder.load(self.address(row, _INDEX(0), words), align=4)
+        low = builder.shl(packed, words([16] * words.count))
+        high = builder.and_(packed, words([-1 << 16] * words.count))
+        order = ir.VectorType(_WORD, self.lanes)(list(range(self.lanes)))
+        return builder.bitcast(builder.shuffle_vector(low, high, order), self.vector)
 
-    def prefetch(self, row: Any) -> None:
-        builder, address = self._builder, ir.IntType(8).as_pointer()
-        kind = ir.FunctionType(ir.VoidType(), [address, _WORD, _WORD, _WORD])
+    def prefetch(self, row: Any, lanes: int) -> None:
+        byte = ir.IntType(8)
+        kind = ir.FunctionType(ir.VoidType(), [byte.as_pointer(), _WORD, _WORD, _WORD])
         read, second_level, data = _WORD(0), _WORD(2), _WORD(1)
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.bitcast(self._row(row), address), read, second_level, data])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
+        for lane in range(0, lanes, _LINE_LANES):
+            self.builder.call(function, [self.address(row, _INDEX(lane), byte), read, second_level, data])
 
 
 @intrinsic

@@ -5,16 +5,18 @@ import numpy as np
 import torch
 
 from ..kv import KVCache, KVShape
-from ..simd import FAST_MATH, LANES, TILE_ROWS, add_product, exp, larger, share_threads_with_torch
+from ..simd import FAST_MATH, HAS_AVX512, exp, larger, share_threads_with_torch, tile_product
 from ..step import PAGE, Step
 from .protocol import Scoring
 
-_BLOCK = 4 * TILE_ROWS  # queries that read a page while it is in the first-level cache
+_BLOCK = 24  # queries that read a page while it is in the first-level cache
+# Tiles whose sums fit the vector registers: _ROWS queries by a page's width, or _WIDE_ROWS by _WIDE of a head.
+_ROWS, _WIDE_ROWS, _WIDE = (12, 6, 64) if HAS_AVX512 else (6, 6, PAGE)
 _MASKED = np.float32(-1e30)
 
 
 def suits(shape: KVShape) -> bool:
-    return shape.device.type == "cpu" and shape.dtype == torch.float32 and shape.head_dim % LANES == 0
+    return shape.device.type == "cpu" and shape.dtype == torch.float32 and shape.head_dim % PAGE == 0
 
 
 class CpuAttention:
@@ -101,19 +103,18 @@ def _attend_block(
         source = query[token, kv_head * group + member]
         for dim in range(head_dim):
             block[at, dim] = source[dim] * np.float32(scale)
-        scores[at, first_page * PAGE : end_page * PAGE] = 0
 
     page_size = head_dim * PAGE
     for page in range(first_page, end_page):
         page_at = (pages[page] * kv_heads + kv_head) * page_size
         next_at = (pages[min(page + 1, end_page - 1)] * kv_heads + kv_head) * page_size
-        for at in range(0, count, TILE_ROWS):
-            add_product(
-                min(TILE_ROWS, count - at), head_dim, scores, at * width + page * PAGE, width,
+        for at in range(0, count, _ROWS):
+            tile_product(
+                _ROWS, PAGE, False, min(_ROWS, count - at), head_dim, scores, at * width + page * PAGE, width,
                 block, at * head_dim, head_dim, keys, page_at, PAGE, next_at,
             )  # fmt: skip
 
-    totals = np.empty(count, np.float32)
+    totals, one = np.empty((count, PAGE), np.float32), np.ones(end_page - first_page, np.float32)
     for at in range(count):
         live = scores[at, first_page * PAGE : end_page * PAGE]
         if softcap:
@@ -128,25 +129,36 @@ def _attend_block(
             subtree_ends,
             window,
         )
-        totals[at] = _exponentiate(live)
+        _exponentiate(live)
+        # Summed lane by lane, so that masked pages, whose number depends on the batch, can't change the rounding.
+        start_at = at * width + first_page * PAGE
+        tile_product(1, PAGE, False, 1, len(one), totals, at * PAGE, 0, one, 0, 0, scores, start_at, PAGE, start_at)
 
     block[:] = 0
+    wide_dims = head_dim - head_dim % _WIDE
     for page in range(first_page, end_page):
         page_at = (pages[page] * kv_heads + kv_head) * page_size
         next_at = (pages[min(page + 1, end_page - 1)] * kv_heads + kv_head) * page_size
         filled = min(PAGE, key_count - page * PAGE)  # the rest of the page may hold anything
-        for at in range(0, count, TILE_ROWS):
-            for dim in range(0, head_dim, LANES):
-                add_product(
-                    min(TILE_ROWS, count - at), filled, block, at * head_dim + dim, head_dim,
+        for at in range(0, count, _WIDE_ROWS):
+            for dim in range(0, wide_dims, _WIDE):
+                tile_product(
+                    _WIDE_ROWS, _WIDE, True, min(_WIDE_ROWS, count - at), filled, block, at * head_dim + dim, head_dim,
+                    scores, at * width + page * PAGE, width, values, page_at + dim, head_dim, next_at + dim,
+                )  # fmt: skip
+        for at in range(0, count, _ROWS):
+            for dim in range(wide_dims, head_dim, PAGE):
+                tile_product(
+                    _ROWS, PAGE, True, min(_ROWS, count - at), filled, block, at * head_dim + dim, head_dim,
                     scores, at * width + page * PAGE, width, values, page_at + dim, head_dim, next_at + dim,
                 )  # fmt: skip
 
     for at in range(count):
         token, member = divmod(first + at, group)
         target = output[token, kv_head * group + member]
+        total = totals[at].sum()
         for dim in range(head_dim):
-            target[dim] = block[at, dim] / totals[at]
+            target[dim] = block[at, dim] / total
 
 
 @numba.njit(fastmath=FAST_MATH, error_model="numpy")
@@ -169,13 +181,10 @@ def _mask(
 
 
 @numba.njit(fastmath=FAST_MATH, error_model="numpy")
-def _exponentiate(scores: np.ndarray) -> np.float32:
-    """Turn scores into softmax's numerators, and return its denominator."""
+def _exponentiate(scores: np.ndarray) -> None:
+    """Turn scores into softmax's numerators."""
     top = _MASKED
     for key in range(len(scores)):
         top = larger(top, scores[key])
-    total = np.float32(0)
     for key in range(len(scores)):
         scores[key] = exp(scores[key] - top)
-        total += scores[key]
-    return total
