@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .batch.driver import run
     from .batch.summary import status
+    from .benchmark.command import bench
     from .config.job import Job
     from .engine.completion import Completion
     from .engine.engine import Engine
     from .errors import JobError, RedraftError
 
-__all__ = ["Completion", "Engine", "Job", "JobError", "RedraftError", "run", "status"]
+__all__ = ["Completion", "Engine", "Job", "JobError", "RedraftError", "bench", "run", "status"]
 
 # Imported on first use: the driver must not pay for torch, nor the engine for Ray.
 _MODULES = {
@@ -20,6 +21,7 @@ _MODULES = {
     "Job": ".config.job",
     "JobError": ".errors",
     "RedraftError": ".errors",
+    "bench": ".benchmark.command",
     "run": ".batch.driver",
     "status": ".batch.summary",
 }

@@ -51,8 +51,8 @@ def kept_schema(job: Job, files: Sequence[InputFile]) -> pa.Schema:
             merged = common_type(types.get(field.name, field.type), field.type)
             if merged is None:
                 raise JobError(
-                    f"The column '{field.name}' is {field.type} in {file.url}, but {types[field.name]} in earlier files. "
-                    "Give it one type, or leave it out with output.keep_columns."
+                    f"The column '{field.name}' is {field.type} in {file.url}, but {types[field.name]} in earlier "
+                    "files. Give it one type, or leave it out with output.keep_columns."
                 )
             types[field.name] = merged
     names = list(types) if wanted == "all" else list(dict.fromkeys(wanted))
@@ -60,7 +60,8 @@ def kept_schema(job: Job, files: Sequence[InputFile]) -> pa.Schema:
         if name not in types:
             known = dict.fromkeys(name for file in _one_for_each_schema(files) for name in file.schema.names)
             raise JobError(
-                f"output.keep_columns names '{name}', but the input's columns are: {listing(known)}.{suggest(name, known)}"
+                f"output.keep_columns names '{name}', but the input's columns are: {listing(known)}."
+                + suggest(name, known)
             )
     # Spark and DuckDB ignore case in column names.
     ours = {field.name.casefold() for field in result_fields(job.output.column, job.prompt.thinking)}

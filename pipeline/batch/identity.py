@@ -19,6 +19,7 @@ def decisive_settings(job: Job, revision: str, dtype: str) -> dict[str, Any]:
         "model.name": None if is_folder(job.model.name) else job.model.name,
         "model.revision": revision,
         "model.dtype": dtype,
+        "model.quantize": job.model.quantize,
         "model.max_context": job.model.max_context,
         **{f"{section}.{key}": value for section in ("prompt", "sampling") for key, value in values[section].items()},
     }

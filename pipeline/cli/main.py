@@ -11,7 +11,8 @@ import click
 from ..config.job import Job
 from ..errors import JobError, RedraftError
 from . import terminal
-from .options import json_option, takes_job
+from .bench_report import describe_bench
+from .options import json_option, list_option, takes_job
 
 
 class _Commands(click.Group):
@@ -25,7 +26,8 @@ class _Commands(click.Group):
         except RedraftError as error:
             _fail(str(error), error.exit_status, as_json)
         except KeyboardInterrupt:
-            _fail("Stopped. Finished shards are kept; the same command goes on from there.", 1, as_json)
+            kept = " Finished shards are kept; the same command goes on from there."
+            _fail("Stopped." + (kept if context.invoked_subcommand == "run" else ""), 1, as_json)
         except Exception as error:
             if as_json and not isinstance(error, click.exceptions.Exit):
                 click.echo(json.dumps({"error": str(error), "exit_status": getattr(error, "exit_code", 1)}))
@@ -50,7 +52,7 @@ def main() -> None:
 
 
 @main.command()
-@takes_job
+@takes_job(needs_output=True)
 @click.option("--address", metavar="HOST:PORT", help="Join this Ray cluster instead of starting Ray here.")
 @click.option("--dry-run", is_flag=True, help="Say what would be computed, and write nothing.")
 @click.option("--restart", is_flag=True, help="Discard the job's earlier results first.")
@@ -81,6 +83,24 @@ def status(output: str, as_json: bool) -> None:
     from ..batch import summary
 
     _print(summary.status(output), as_json, terminal.describe_run)
+
+
+@main.command()
+@takes_job(needs_output=False)
+@list_option("--strategies", str, "NAMES", "Such as suffix,auto; a+b is a chain. Plain decoding is always included.")
+@list_option("--batch-sizes", int, "SIZES", "Rows in flight, such as 1,8,64. The default is the job's.")
+@click.option("--rows", default=32, show_default=True, help="Rows to sample from across the input.")
+@click.option("--repeats", default=3, show_default=True, help="Timed runs of each setting.")
+@click.option("--expected", metavar="COLUMN", help="Score the texts against this column's answers.")
+@json_option
+def bench(job: Job, as_json: bool, **options: Any) -> None:
+    """Compare settings on the job's own rows.
+
+    One worker runs in this process, and nothing is written.
+    """
+    from ..benchmark.command import bench as measure
+
+    _print(measure(job, **options), as_json, describe_bench)
 
 
 def _confirm(question: str) -> None:

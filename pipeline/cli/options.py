@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ..config.job import Job
+from ..config.job import load_job
 from ..config.reading import parse_assignment
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document on standard output.")
@@ -31,9 +31,22 @@ _JOB_OPTIONS = (
 )
 
 
-def takes_job(command: Callable[..., None]) -> Callable[..., None]:
-    """Give `command` a validated `job` in place of the job file and its overrides."""
+def list_option(name: str, kind: type, metavar: str, description: str) -> Callable[[Any], Any]:
+    """Takes values with commas between them, and may be repeated."""
 
+    def split(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> list[Any]:
+        parts = [part for text in given for part in text.replace(",", " ").split()]
+        return [click.types.convert_type(kind).convert(part, option, context) for part in parts]
+
+    return click.option(name, multiple=True, callback=split, metavar=metavar, help=description)
+
+
+def takes_job(*, needs_output: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command a validated `job` in place of the job file and its overrides."""
+    return functools.partial(_with_job_options, needs_output)
+
+
+def _with_job_options(needs_output: bool, command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def with_job(
         job_file: str | None, inputs: tuple[str, ...], output: str | None, model: str | None, prompt: str | None,
@@ -47,7 +60,8 @@ def takes_job(command: Callable[..., None]) -> Callable[..., None]:
             "input.limit": limit,
         }
         overrides = {key: value for key, value in short_forms.items() if value is not None}
-        command(job=Job.load(job_file, overrides | dict(map(parse_assignment, assignments))), **rest)
+        overrides |= dict(map(parse_assignment, assignments))
+        command(job=load_job(job_file, overrides, needs_output=needs_output), **rest)
 
     for option in reversed(_JOB_OPTIONS):
         with_job = option(with_job)

@@ -99,11 +99,13 @@ def describe_run(summary: dict[str, Any]) -> str:
         lines.append(f"  tokens       {summary['prompt_tokens']:,} in, {summary['output_tokens']:,} out")
     if summary["drafted_tokens"]:
         lines.append(
-            f"  speculation  {summary['tokens_per_step']:.2f} tokens a step, {summary['acceptance_rate']:.0%} of drafts accepted"
+            f"  speculation  {summary['tokens_per_step']:.2f} tokens a step, "
+            f"{summary['acceptance_rate']:.0%} of drafts accepted"
         )
     if summary["output_tokens"]:
         lines.append(
-            f"  worker time  {_duration(summary['worker_seconds'])}, {summary['tokens_per_worker_second']:,.0f} tokens/s for each worker"
+            f"  worker time  {_duration(summary['worker_seconds'])}, "
+            f"{summary['tokens_per_worker_second']:,.0f} tokens/s for each worker"
         )
     if summary.get("shards_computed"):
         lines.append(

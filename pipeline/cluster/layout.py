@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from ..config.sections import Workers
 from ..errors import JobError
 
-_THREADS_FOR_EACH_WORKER = 4  # beyond this, separate workers use the cores better than more threads
 _GPU_WORKER_THREADS = 4
 
 
@@ -48,7 +47,8 @@ def choose_layout(settings: Workers, nodes: Sequence[Node], weight_bytes: int, m
     on_each_gpu = int(1 / gpus + 1e-9)
     if asked > total_gpus * on_each_gpu:
         raise JobError(
-            f"{asked} workers with {gpus} GPUs each don't fit on {total_gpus} GPUs. Lower workers.count or workers.gpus."
+            f"{asked} workers with {gpus} GPUs each don't fit on {total_gpus} GPUs. "
+            "Lower workers.count or workers.gpus."
         )
     count = total_gpus * on_each_gpu if settings.count == "auto" else asked
     with_gpus = [node for node in nodes if node.gpus]
@@ -63,7 +63,8 @@ def _on_cpus(settings: Workers, nodes: Sequence[Node], weight_bytes: int, most_w
     count = settings.count
     if count == "auto":
         fitting = min(node.memory for node in nodes) // (3 * weight_bytes + 2**30)
-        on_smallest = max(1, min(smallest.cpus // _THREADS_FOR_EACH_WORKER, fitting))
+        # One for each core where memory allows: they never wait for each other, as threads do.
+        on_smallest = max(1, min(smallest.cpus // 1, fitting))
         count = max(1, int(sum(node.cpus * on_smallest // smallest.cpus for node in nodes)))
     count = min(count, most_workers)
     # The most cores for each worker with which all of them still fit.

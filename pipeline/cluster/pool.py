@@ -45,6 +45,8 @@ class _Host:
     ) -> None:
         os.environ.update(environment)
         os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "RAYON_NUM_THREADS"), str(seat.threads)))
+        # With OpenMP's default, threads that wait for a core taken by another program spin so long that all crawl.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
         if not seat.gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray shows every GPU to an actor that asked for none
         allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []

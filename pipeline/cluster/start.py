@@ -67,7 +67,7 @@ def _embed(stack: ExitStack) -> Cluster:
     stack.enter_context(_environment(private))
     with _environment({"HOME": str(home)}):
         from ray._private import ray_constants
-        from ray._raylet import AuthenticationTokenLoader
+        from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
         # Ray remembers the first token that it reads, which would outlive this cluster.
         AuthenticationTokenLoader.instance().reset_cache()

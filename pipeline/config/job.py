@@ -31,5 +31,17 @@ class Job(EngineSettings):
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None) -> Self:
         """Read a job file, then apply `overrides`, such as `{"sampling.seed": 1}`."""
-        values = {} if path is None else read_job_file(Path(path).expanduser())
-        return cls(**with_overrides(values, overrides or {}))
+        return cls(**_values(path, overrides))
+
+
+def load_job(path: str | os.PathLike[str] | None, overrides: Mapping[str, Any] | None, *, needs_output: bool) -> Job:
+    """A command that writes no rows can do without `output.path`."""
+    values = _values(path, overrides)
+    output = values.get("output") or {}
+    if not needs_output and isinstance(output, Mapping):
+        values["output"] = {"path": "memory://no-output", **output}
+    return Job(**values)
+
+
+def _values(path: str | os.PathLike[str] | None, overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    return with_overrides({} if path is None else read_job_file(Path(path).expanduser()), overrides or {})

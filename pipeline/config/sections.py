@@ -27,6 +27,10 @@ def _one_or_many(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _off_is_null(value: Any) -> Any:
+    return None if value is False or value in ("none", "off") else value
+
+
 def _encodable(text: str) -> str:
     text.encode()
     return text
@@ -70,6 +74,7 @@ class Model(Section):
     name: Text
     revision: Text | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    quantize: Annotated[Literal["int8"] | None, BeforeValidator(_off_is_null)] = None
     max_context: Auto | Annotated[Count, Field(ge=2)] = "auto"
     trust_remote_code: bool = False
 

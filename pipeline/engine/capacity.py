@@ -1,6 +1,8 @@
 """How much a worker takes on at once: rows, tokens in a pass, and pages of KV cache."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import torch
@@ -10,6 +12,7 @@ from ..model.kv import KVShape
 from ..model.step import pages_for
 
 _MB = 2**20
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,21 @@ def choose_capacity(
     if settings.kv_cache_mb != "auto":
         memory = settings.kv_cache_mb * _MB
     elif shape.device.type == "cuda":
-        logit_bytes = (rows + pass_tokens) * vocabulary * (shape.dtype.itemsize + 4)
+        # Logits stand in a graph's memory, in the buffer that all graphs share, and as float32 for sampling.
+        logit_bytes = (rows + pass_tokens) * vocabulary * (2 * shape.dtype.itemsize + 4)
         memory = gpu_memory_left(shape.device, memory_share, logit_bytes)
     else:
-        memory = 0.5 * memory_share * psutil.virtual_memory().available
+        memory = 0.5 * memory_share * _host_memory_left()
     pages = min(int(memory // shape.page_bytes), (rows + 1) * (pages_for(max_context) + 1))
     return Capacity(rows, pass_tokens, max(pages, 2))
+
+
+def _host_memory_left() -> int:
+    left = psutil.virtual_memory().available
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            left = min(left, int(Path(path).read_text()) - psutil.Process().memory_info().rss)
+    return left
 
 
 def gpu_memory_left(device: torch.device, share: float, working_bytes: int) -> float:

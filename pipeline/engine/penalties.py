@@ -5,6 +5,7 @@ import numpy as np
 import torch
 
 from ..drafting.protocol import History
+from ..model.step import to_device
 from .planning import Plan
 
 _IN_PROMPT, _IN_OUTPUT = 1, 2
@@ -39,7 +40,7 @@ class Penalties:
         return logits - self._presence * (seen == _IN_OUTPUT) if self._presence else logits
 
     def _index(self, array: np.ndarray) -> torch.Tensor:
-        return torch.as_tensor(array, dtype=torch.long, device=self._seen.device)
+        return to_device(array.astype(np.int64, copy=False), self._seen.device)
 
 
 @numba.njit(cache=True)

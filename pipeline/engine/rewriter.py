@@ -58,9 +58,11 @@ class Rewriter:
         vocabulary = self.model.vocabulary
         self.capacity = choose_capacity(settings.workers, self.model.shape, vocabulary, self.max_context, memory_share)
         self.runner = Runner(self.model, self.capacity.pages)
-        self._cost = probe_cost(self.runner, self.capacity.pass_tokens, self.max_context)
+        rows, pass_tokens = self.capacity.rows, self.capacity.pass_tokens
+        self.runner.record_graphs(rows, 2 * pass_tokens, rows + pass_tokens, self.max_context)
+        self._cost = probe_cost(self.runner, pass_tokens, self.max_context)
         self.prefix = encoder.prefix if 4 * pages_for(len(encoder.prefix)) <= self.capacity.pages else []
-        self.runner.store_prefix(self.prefix, self.capacity.pass_tokens)
+        self.runner.store_prefix(self.prefix, pass_tokens)
 
         self._sampling = settings.sampling
         decoder = OutputDecoder(
@@ -87,9 +89,12 @@ class Rewriter:
         """A loop that has learnt nothing from earlier output. `rows` and `chain` replace the job's own."""
         capacity = self.capacity if rows is None else replace(self.capacity, rows=rows)
         sampler = Sampler(self._sampling, capacity.rows, self.model.vocabulary, self.model.shape.device)
-        chain = chain or Chain(make_drafters(speculation, capacity.rows), capacity.rows)
+        chain = chain or self.new_chain(speculation, capacity.rows)
         cost = copy.deepcopy(self._cost) if chain.names and speculation.budget == "auto" else None
         return DecodeLoop(self.runner, capacity, sampler, self.rules, chain, cost, self.prefix, self.max_context)
+
+    def new_chain(self, speculation: Speculation, rows: int) -> Chain:
+        return Chain(make_drafters(speculation, rows), rows)
 
     def rewrite(self, loop: DecodeLoop, rows: Sequence[Mapping[str, Any]], keys: Sequence[int]) -> list[Completion]:
         """Run `rows` to their ends on an idle loop."""

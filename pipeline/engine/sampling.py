@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from ..config.sections import Sampling
 from ..drafting.protocol import History
+from ..model.step import to_device
 from .penalties import Penalties
 from .planning import Plan
 
@@ -46,10 +47,8 @@ class Sampler:
         if not self._settings.temperature:
             return greedy(logits)
         positions = plan.step.positions[plan.step.sampled] + 1 - history.prompt_lengths[plan.sample_slots]
-        states = torch.as_tensor(
-            keys[plan.sample_slots].view(np.int64) ^ _mix(torch.from_numpy(positions).long()).numpy(),
-            device=logits.device,
-        )
+        mixed = _mix(torch.from_numpy(positions).long()).numpy()
+        states = to_device(keys[plan.sample_slots].view(np.int64) ^ mixed, logits.device)
         size = max(1, _CHUNK_LOGITS // logits.shape[1])
         drawn = [
             draw(distribution(part, self._settings), own)

@@ -7,18 +7,21 @@ import torch
 
 from ..errors import brief
 from . import hook
-from .attention import cpu
-from .attention.protocol import Backend, Scoring
-from .attention.reference import ReferenceAttention
+from .attention import Scoring
 from .checks import check_attention, check_logits, probe_tokens, stock_logits
+from .cpu.simd import share_threads_with_torch
 from .fused import can_fuse, fuse_layers
+from .int8 import int8_linear
+from .kernels import Kernels, kernels_for
 from .kv import KVShape
-from .linear import PlainLinear, fastest_linear, replace_linears
+from .linear import PlainLinear, replace_linears
 from .loading import Checkpoint
 from .packed import PackedModel
-from .simd import share_threads_with_torch
+from .reference import ReferenceAttention
 
 log = logging.getLogger(__name__)
+
+_INT8_TOLERANCE = 0.5  # only a broken layer is further off
 
 
 def assemble(checkpoint: Checkpoint, device: torch.device) -> PackedModel:
@@ -35,10 +38,12 @@ def assemble(checkpoint: Checkpoint, device: torch.device) -> PackedModel:
     except Exception as error:  # an unknown architecture can fail in any way
         raise checkpoint.refusal(f"on packed rows {brief(error)}") from error
 
-    backend = _fastest_attention(shape, scorings)
+    kernels = _with_checked_attention(kernels_for(shape), shape, scorings)
+    if checkpoint.quantize:
+        kernels = kernels._replace(linear=int8_linear(shape.device))
     try:
-        tuned = _tune(model, shape, scorings, backend)
-        check_logits(tuned, probe, expected)
+        tuned = _tune(model, shape, scorings, kernels)
+        check_logits(tuned, probe, expected, _INT8_TOLERANCE if checkpoint.quantize else None)
         return tuned
     except Exception as error:
         log.warning(f"The tuned layers failed their check ({brief(error)}). Using the stock layers, which are slower.")
@@ -46,7 +51,14 @@ def assemble(checkpoint: Checkpoint, device: torch.device) -> PackedModel:
     model = tuned = None  # type: ignore[assignment]
     model = checkpoint.load_weights(device)
     hook.install(model)
-    return PackedModel(model, shape, backend)
+    stock = PackedModel(model, shape, kernels.attention, new_recorder=kernels.new_recorder)
+    if checkpoint.quantize:
+        try:
+            replace_linears(model, kernels.linear)
+            check_logits(stock, probe, expected, _INT8_TOLERANCE)
+        except Exception as error:
+            raise checkpoint.refusal(f"in int8 {brief(error)}; remove model.quantize") from error
+    return stock
 
 
 class _Surveyor:
@@ -78,22 +90,20 @@ def _survey(model: Any, layers: int) -> tuple[KVShape, list[Scoring]]:
     return KVShape(layers, heads, kv_heads, head_dim, model.dtype, model.device), surveyor.scorings
 
 
-def _fastest_attention(shape: KVShape, scorings: list[Scoring]) -> Backend:
-    if not cpu.suits(shape):
-        return ReferenceAttention
+def _with_checked_attention(kernels: Kernels, shape: KVShape, scorings: list[Scoring]) -> Kernels:
     try:
-        check_attention(cpu.CpuAttention, shape, scorings)
-        return cpu.CpuAttention
+        if kernels.attention is not ReferenceAttention:
+            check_attention(kernels.attention, shape, scorings)
     except Exception as error:
         log.warning(f"The attention kernel failed its check ({brief(error)}). Using plain attention, which is slower.")
-        return ReferenceAttention
+        return kernels._replace(attention=ReferenceAttention, new_recorder=None)
+    return kernels
 
 
-def _tune(model: Any, shape: KVShape, scorings: list[Scoring], backend: Backend) -> PackedModel:
-    make_linear = fastest_linear(shape.device, shape.dtype)
+def _tune(model: Any, shape: KVShape, scorings: list[Scoring], kernels: Kernels) -> PackedModel:
     fused = can_fuse(model)
     if fused:
-        fuse_layers(model, scorings, make_linear)
-    if make_linear is not PlainLinear:
-        replace_linears(model, make_linear)
-    return PackedModel(model, shape, backend, trims_last_layer=fused)
+        fuse_layers(model, scorings, kernels)
+    if kernels.linear is not PlainLinear:
+        replace_linears(model, kernels.linear)
+    return PackedModel(model, shape, kernels.attention, trims_last_layer=fused, new_recorder=kernels.new_recorder)

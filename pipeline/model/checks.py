@@ -1,16 +1,16 @@
 """Checks at load: a fast path is used only after it has matched the plain one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from .attention.protocol import Backend, Scoring
-from .attention.reference import ReferenceAttention
+from .attention import Backend, Scoring
 from .kv import KVCache, KVShape
 from .packed import PackedModel
-from .step import chain_step
+from .reference import ReferenceAttention
+from .step import PAGE, Step, chain_step
 
 _PROBE_TEXT = (
     "The first party shall pay 1,250 dollars within thirty days, unless both agree in writing to a later date."
@@ -37,11 +37,29 @@ def check_logits(model: PackedModel, tokens: list[int], expected: torch.Tensor, 
     cut, other = len(tokens) // 4 + 1, tokens[::-1]
     first = model.forward(cache, chain_step([other[:1], tokens[:cut]], [0, 0], pages))[1:].clone()
     second = model.forward(cache, chain_step([other[1:2], tokens[cut:]], [1, cut], pages))[1:]
-    centred = (
-        logits.float() - logits.float().mean(-1, keepdim=True) for logits in (torch.cat([first, second]), expected)
-    )
+    _compare_logits(torch.cat([first, second]), expected, tolerance or _logit_tolerance(model))
+
+
+def check_replay(
+    replay: Callable[[Step], torch.Tensor], direct: Callable[[Step], torch.Tensor], model: PackedModel, rows: int,
+    max_context: int,
+) -> None:  # fmt: skip
+    """Two steps of one shape, so that a graph which kept anything of its last input is found out."""
+    length, random = min(PAGE, max_context) // 2, np.random.default_rng(0)
+    for cached in 0, length:
+        tokens = random.integers(model.vocabulary, size=(rows, length)).tolist()
+        step = chain_step(tokens, [cached] * rows, np.arange(rows)[:, None])
+        _compare_logits(replay(step).clone(), direct(step), _logit_tolerance(model))
+
+
+def _logit_tolerance(model: PackedModel) -> float:
+    return 2e-3 if model.shape.dtype == torch.float32 else 0.15
+
+
+def _compare_logits(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
+    actual, expected = (logits.float() - logits.float().mean(-1, keepdim=True) for logits in (actual, expected))
     # Not the worst token: in half precision, rounding alone sends the odd token to another expert.
-    compare(*centred, tolerance or (2e-3 if model.shape.dtype == torch.float32 else 0.15), quantile=0.75)
+    compare(actual, expected, tolerance, quantile=0.75)
 
 
 @torch.inference_mode()

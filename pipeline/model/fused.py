@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .attention.protocol import Attention, Scoring
-from .elementwise import gated_silu, rms_norm, rotate
-from .linear import LinearMaker
+from .attention import Attention, Scoring
+from .kernels import Kernels
 
 _LAYER_CLASSES = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
 
@@ -22,22 +21,22 @@ def can_fuse(model: Any) -> bool:
     )
 
 
-def fuse_layers(model: Any, scorings: Sequence[Scoring], make_linear: LinearMaker) -> None:
+def fuse_layers(model: Any, scorings: Sequence[Scoring], kernels: Kernels) -> None:
     """From now on the model must be called with `kept_tokens=`, and returns logits for those alone."""
     layers = model.base_model.layers
     for index, scoring in enumerate(scorings):
-        layers[index] = FusedLayer(layers[index], scoring, make_linear, is_last=index == len(scorings) - 1)
+        layers[index] = FusedLayer(layers[index], scoring, kernels, is_last=index == len(scorings) - 1)
 
 
 class FusedLayer(nn.Module):
     """Joins the q, k, v and the gate, up projections. The last layer finishes only the tokens that are sampled."""
 
-    def __init__(self, stock: Any, scoring: Scoring, make_linear: LinearMaker, *, is_last: bool) -> None:
+    def __init__(self, stock: Any, scoring: Scoring, kernels: Kernels, *, is_last: bool) -> None:
         super().__init__()
 
         def joined(*linears: nn.Linear) -> nn.Module:
             bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
-            return make_linear(torch.cat([linear.weight for linear in linears]), bias)
+            return kernels.linear(torch.cat([linear.weight for linear in linears]), bias)
 
         attention, mlp = stock.self_attn, stock.mlp
         self._projections = (
@@ -50,6 +49,7 @@ class FusedLayer(nn.Module):
         self._head_norms = (
             (attention.q_norm.weight.data, attention.k_norm.weight.data) if hasattr(attention, "q_norm") else None
         )
+        self._elementwise = kernels.elementwise
         self._epsilon = float(stock.input_layernorm.variance_epsilon)
         self._head_dim = attention.head_dim
         self._heads = attention.q_proj.out_features // attention.head_dim
@@ -64,9 +64,10 @@ class FusedLayer(nn.Module):
         position_embeddings: tuple[torch.Tensor, torch.Tensor],
         paged: Attention,
         kept_tokens: torch.Tensor,
-        **_: Any,
+        **unused: Any,
     ) -> torch.Tensor:
         qkv, out, gate_up, down = (projection.forward for projection in self._projections)
+        rms_norm, _, gated_silu = self._elementwise
         hidden = hidden_states[0]  # [tokens, width]
         query, key, value = self._split(qkv(rms_norm(hidden, self._norms[0], self._epsilon)), *position_embeddings)
         attended = paged.attend(self._index, query, key, value, self._scoring).flatten(1)
@@ -78,10 +79,11 @@ class FusedLayer(nn.Module):
     def _split(
         self, qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        heads = qkv.view(len(qkv), -1, self._head_dim)
-        query, key, value = heads.split_with_sizes([self._heads, self._kv_heads, self._kv_heads], 1)
+        rms_norm, rotate, _ = self._elementwise
+        heads, turned = qkv.view(len(qkv), -1, self._head_dim), self._heads + self._kv_heads
+        both, value = heads[:, :turned], heads[:, turned:]
         if self._head_norms:
-            query = rms_norm(query, self._head_norms[0], self._epsilon)
-            key = rms_norm(key, self._head_norms[1], self._epsilon)
-        cos, sin = cos[0], sin[0]
-        return rotate(query, cos, sin), rotate(key, cos, sin), value
+            query = rms_norm(both[:, : self._heads], self._head_norms[0], self._epsilon)
+            both = torch.cat([query, rms_norm(both[:, self._heads :], self._head_norms[1], self._epsilon)], 1)
+        both = rotate(both, cos[0], sin[0])
+        return both[:, : self._heads], both[:, self._heads :], value

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
-from .attention.protocol import Attention, Scoring
+from .attention import Attention, Scoring
 
 _NAME = "redraft_paged"
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from .simd import aligned_zeros
-from .step import PAGE
+from .cpu.simd import aligned_zeros
+from .step import PAGE, to_device
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,7 @@ class KVCache:
             self.keys = _zeros((*outer, PAGE, shape.head_dim), shape)
 
     def copy_pages(self, sources: np.ndarray, targets: np.ndarray) -> None:
-        source, target = (
-            torch.as_tensor(pages, dtype=torch.long, device=self.shape.device) for pages in (sources, targets)
-        )
+        source, target = to_device(np.array([sources, targets], np.int64), self.shape.device)
         for pool in self.keys, self.values:
             pool[:, target] = pool[:, source]
 

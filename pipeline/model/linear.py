@@ -4,13 +4,14 @@ import math
 import time
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from .panels import PanelLinear
-from .simd import UNROLL
+from .cpu.panels import PanelLinear
+from .cpu.simd import UNROLL
 
 # Makes a layer from its weight [outputs, inputs] and bias.
 LinearMaker = Callable[[torch.Tensor, torch.Tensor | None], nn.Module]
@@ -38,9 +39,7 @@ class OneDnnLinear(nn.Module):
         return self._multiply(inputs, self._weight, self._bias, "none", [], "")
 
 
-def fastest_linear(device: torch.device, dtype: torch.dtype) -> LinearMaker:
-    if device.type != "cpu" or dtype != torch.float32:
-        return PlainLinear
+def fastest_cpu_linear() -> LinearMaker:
     return OneDnnLinear if _onednn_is_clearly_faster() else _panels_where_possible
 
 
@@ -65,7 +64,7 @@ def _onednn_is_clearly_faster() -> bool:
     return best[0] < 0.75 * best[1]
 
 
-def replace_linears(model: nn.Module, make: LinearMaker) -> None:
+def replace_linears(model: Any, make: LinearMaker) -> None:
     for parent in list(model.modules()):
         for name, child in list(parent.named_children()):
             if type(child) is nn.Linear:

@@ -22,6 +22,7 @@ class Checkpoint:
 
     def __init__(self, settings: Model) -> None:
         self.name = settings.name
+        self.quantize = settings.quantize
         self._settings = settings
         self._options = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
         with self._explaining("configuration"):

@@ -1,19 +1,30 @@
 """The forward pass over packed rows."""
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
-from .attention.protocol import Attention, Backend
+from .attention import Attention, Backend
 from .kv import KVCache, KVShape
-from .step import Step
+from .step import Step, to_device
 
 
 class PackedModel:
-    def __init__(self, model: Any, shape: KVShape, backend: Backend, *, trims_last_layer: bool = False) -> None:
+    def __init__(
+        self,
+        model: Any,
+        shape: KVShape,
+        backend: Backend,
+        *,
+        trims_last_layer: bool = False,
+        new_recorder: Callable[[], Any] | None = None,
+    ) -> None:
         self.module = model
         self.shape = shape
         self.backend = backend
+        self.new_recorder = new_recorder
         self.vocabulary: int = model.get_input_embeddings().num_embeddings
         self._trims_last_layer = trims_last_layer
 
@@ -21,7 +32,7 @@ class PackedModel:
     def forward(self, cache: KVCache, step: Step) -> torch.Tensor:
         """Cache the step's tokens, and return the logits [samples, vocabulary]."""
         tokens, positions, sampled = (
-            torch.as_tensor(array, dtype=torch.long, device=self.shape.device)
+            to_device(np.array(array, np.int64), self.shape.device)
             for array in (step.tokens, step.positions, step.sampled if len(step.sampled) else [0])
         )
         return self.run(tokens, positions, sampled, self.backend(cache, step))[: len(step.sampled)]

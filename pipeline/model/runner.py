@@ -1,23 +1,48 @@
 """A packed model together with its KV cache."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 
+from ..errors import brief
+from .checks import check_replay
 from .kv import KVCache
 from .packed import PackedModel
 from .step import Step, chain_step, pages_for
+
+log = logging.getLogger(__name__)
 
 
 class Runner:
     def __init__(self, model: PackedModel, pages: int) -> None:
         self._model = model
         self._cache = KVCache(model.shape, pages)
+        self._forward: Callable[[Step], torch.Tensor] = partial(model.forward, self._cache)
         self.pages = pages
+        self.replays_graphs = False
+
+    def record_graphs(self, rows: int, most_tokens: int, most_samples: int, max_context: int) -> None:
+        """Replay steps up to these sizes from now on, where the device can. This writes over the KV cache."""
+        if self._model.new_recorder is None:
+            return
+        from .gpu.graphs import PaddedSteps
+
+        most_pages = rows * min(self.pages, pages_for(max_context) + 1)
+        try:
+            record = self._model.new_recorder()
+            padded = PaddedSteps(self._model, self._cache, rows, most_tokens, most_samples, most_pages, record)
+            check_replay(padded.forward, self._forward, self._model, min(rows, 2), max_context)
+        except Exception as error:  # out of memory too: without graphs the model may still fit
+            log.warning(f"CUDA graphs failed their check ({brief(error)}). Going on without them, which is slower.")
+            return
+        self._forward, self.replays_graphs = padded.forward, True
 
     def forward(self, step: Step) -> torch.Tensor:
-        return self._model.forward(self._cache, step)
+        """Cache the step's tokens. The logits [samples, vocabulary] are valid until the next call."""
+        return self._forward(step)
 
     def copy_pages(self, sources: np.ndarray, targets: np.ndarray) -> None:
         self._cache.copy_pages(sources, targets)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 PAGE = 16  # tokens in a page of the KV cache
 
@@ -27,6 +28,11 @@ class Step(NamedTuple):
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Doesn't wait for the device's earlier work. CUDA stages unpinned memory at once, so `array` may change."""
+    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 def chain_step(rows: Sequence[Sequence[int]], cached: Sequence[int], row_pages: np.ndarray) -> Step:

@@ -29,7 +29,7 @@ def find_matches(tokens: np.ndarray, followers: np.ndarray, lengths: np.ndarray)
             count += 1
         elif length > lengths[shortest]:
             followers[shortest], lengths[shortest] = end + 1, length
-            shortest = np.argmin(lengths)
+            shortest = int(np.argmin(lengths))
     return count
 
 

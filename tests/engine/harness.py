@@ -50,9 +50,9 @@ class Oracle:
         return [node for branch in branches for node in branch]
 
 
-def load(folder, *, workers=None, model=None, **sampling):
+def load(folder, *, workers=None, model=None, device="cpu", **sampling):
     engine = Engine(
-        {"name": folder, **(model or {})}, sampling={"stop_loops": False, **sampling}, workers=workers, device="cpu"
+        {"name": folder, **(model or {})}, sampling={"stop_loops": False, **sampling}, workers=workers, device=device
     )
     return engine._rewriter
 

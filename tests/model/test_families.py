@@ -5,8 +5,8 @@ import torch
 import transformers
 
 from pipeline import Engine, JobError
-from pipeline.model import assembly
-from pipeline.model.attention import cpu
+from pipeline.model import kernels
+from pipeline.model.cpu import attention as cpu
 from pipeline.model.linear import OneDnnLinear, PlainLinear
 
 from ..engine.harness import decode, load, oracle_for
@@ -134,14 +134,14 @@ def test_a_wrong_attention_kernel_is_not_used(llama, monkeypatch, caplog):
 
 
 def test_wrong_tuned_layers_are_not_used(llama, monkeypatch, caplog):
-    monkeypatch.setattr(assembly, "fastest_linear", lambda *_: lambda weight, bias: PlainLinear(weight.flip(0), bias))
+    monkeypatch.setattr(kernels, "fastest_cpu_linear", lambda: lambda weight, bias: PlainLinear(weight.flip(0), bias))
     assert tokens_of(decode(load(llama, max_new_tokens=9), ["Short."])) == [generate(llama, "Short.", 9)]
     assert "tuned layers failed their check" in caplog.text
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
 def test_weights_packed_for_onednn_give_the_same_tokens(tiny_model, family, monkeypatch, caplog):
-    monkeypatch.setattr(assembly, "fastest_linear", lambda *_: OneDnnLinear)
+    monkeypatch.setattr(kernels, "fastest_cpu_linear", lambda: OneDnnLinear)
     folder = tiny_model(family)
     assert tokens_of(decode(load(folder, max_new_tokens=9), TEXTS)) == [generate(folder, text, 9) for text in TEXTS]
     assert "failed" not in caplog.text

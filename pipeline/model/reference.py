@@ -6,9 +6,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ..kv import KVCache
-from ..step import PAGE, Step, pages_for
-from .protocol import Scoring
+from .attention import Scoring
+from .kv import KVCache
+from .step import PAGE, Step, pages_for
 
 
 class _Row(NamedTuple):

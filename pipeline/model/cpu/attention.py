@@ -4,10 +4,10 @@ import numba
 import numpy as np
 import torch
 
+from ..attention import Scoring
 from ..kv import KVCache, KVShape
-from ..simd import FAST_MATH, HAS_AVX512, exp, larger, share_threads_with_torch, tile_product
 from ..step import PAGE, Step
-from .protocol import Scoring
+from .simd import FAST_MATH, HAS_AVX512, exp, larger, share_threads_with_torch, tile_product
 
 _BLOCK = 24  # queries that read a page while it is in the first-level cache
 # Tiles whose sums fit the vector registers: _ROWS queries by a page's width, or _WIDE_ROWS by _WIDE of a head.
@@ -16,7 +16,7 @@ _MASKED = np.float32(-1e30)
 
 
 def suits(shape: KVShape) -> bool:
-    return shape.device.type == "cpu" and shape.dtype == torch.float32 and shape.head_dim % PAGE == 0
+    return shape.head_dim % PAGE == 0
 
 
 class CpuAttention:

@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from ..kv import KVCache
-from ..step import Step
+from .kv import KVCache
+from .step import Step
 
 
 class Scoring(NamedTuple):

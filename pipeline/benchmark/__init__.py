@@ -1,0 +1,1 @@
+"""`redraft bench`: compares settings on a job's own rows."""

@@ -1,0 +1,74 @@
+"""A fair sample of a job's rows, the same on every call."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from ..batch.columns import parse_prompts
+from ..batch.manifest import PlannedFile
+from ..batch.messages import Order
+from ..batch.plan import match_input
+from ..batch.reading import ShardReader
+from ..batch.survey import InputFile, survey_input
+from ..config.fields import PromptTemplates
+from ..config.job import Job
+from ..errors import JobError, listing, suggest
+from ..storage.schemas import field_paths, holds_text
+
+_MOST_PLACES = 64  # reaching a row may mean decoding its whole row group
+
+
+@dataclass(frozen=True)
+class Sample:
+    templates: PromptTemplates
+    rows: list[dict[str, Any]]
+    sources: list[tuple[str, int]]  # file name and row
+    answers: list[Any] | None
+
+
+def take_sample(job: Job, count: int, expected: str | None) -> Sample:
+    files = survey_input(job)
+    templates = parse_prompts(job, files)
+    if expected is not None:
+        _require_text_column(files, expected)
+    spans = _spread(match_input(job, None, files).files, count)
+    if not spans:
+        raise JobError(f"The input {listing(job.input.paths)} has no rows to measure.")
+    fields = list(dict.fromkeys([*templates.fields, *([] if expected is None else [expected])]))
+    read = ShardReader(pa.schema([]), fields).read(Order(0, tuple(spans), 1))
+    answers = None if expected is None else [row[expected] for row in read.fields]
+    return Sample(templates, read.fields, read.sources, answers)
+
+
+def _require_text_column(files: Sequence[InputFile], name: str) -> None:
+    for file in (file for file in files if file.rows):
+        paths = field_paths(file.schema)
+        if name not in paths:
+            raise JobError(
+                f"--expected names '{name}', but the columns of {file.url} are: {listing(paths)}.{suggest(name, paths)}"
+            )
+        if not holds_text(paths[name][1]):
+            raise JobError(f"--expected needs a column of text, but '{name}' holds {paths[name][1]}.")
+
+
+def _spread(files: Sequence[PlannedFile], count: int) -> list[tuple[PlannedFile, int, int]]:
+    """Short runs of rows, each at a random place in its own equal part of the input."""
+    total = sum(file.planned_rows for file in files)
+    count = min(count, total)
+    places, chance = min(count, _MOST_PLACES), random.Random(0)
+    spans, remaining, first = [], iter(files), 0
+    file = next(remaining)
+    for place in range(places):
+        low, high = count * place // places, count * (place + 1) // places
+        start = low + chance.randint((total - count) * place // places, (total - count) * (place + 1) // places)
+        stop = start + high - low
+        while start < stop:
+            while start >= first + file.planned_rows:
+                first, file = first + file.planned_rows, next(remaining)
+            end = min(stop, first + file.planned_rows)
+            spans.append((file, start - first, end - first))
+            start = end
+    return spans

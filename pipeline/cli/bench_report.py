@@ -1,0 +1,48 @@
+"""A benchmark's results as text."""
+
+from collections.abc import Callable
+from typing import Any
+
+_COLUMNS: dict[str, Callable[[dict[str, Any]], str]] = {
+    "strategy": lambda row: row["strategy"],
+    "batch": lambda row: str(row["batch_size"]),
+    "tokens/s": lambda row: f"{row['tokens_per_second']:,.1f}",
+    "min-max": lambda row: f"{row['tokens_per_second_min']:,.0f}-{row['tokens_per_second_max']:,.0f}",
+    "speed-up": lambda row: f"{row['speedup']:.2f}x",
+    "first token": lambda row: f"{row['first_token_seconds']:.2f} s",
+    "row time": lambda row: f"{row['generation_seconds']:.2f} s",
+    "all rows": lambda row: f"{row['seconds']:.2f} s",
+    "tokens": lambda row: f"{row['output_tokens']:,}",
+    "a step": lambda row: f"{row['tokens_per_step']:.2f}",
+    "accepted": lambda row: _share(row["acceptance_rate"]),
+    "same text": lambda row: str(row["equal_to_plain"]),
+}
+_SCORE_COLUMNS: dict[str, Callable[[dict[str, Any]], str]] = {
+    "exact": lambda row: f"{row['score']['exact']}/{row['score']['rows']}",
+    "similarity": lambda row: _share(row["score"]["similarity"]),
+}
+
+
+def describe_bench(result: dict[str, Any]) -> str:
+    columns = _COLUMNS | (_SCORE_COLUMNS if result["settings"][0]["score"] else {})
+    cells = [[title, *map(show, result["settings"])] for title, show in columns.items()]
+    padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in cells]
+    device = f"{result['threads']} CPU threads" if result["device"] == "cpu" else result["device"]
+    left_out = ", ".join(f"{count} {status}" for status, count in result["rows_left_out"].items())
+    return "\n".join(
+        [
+            f"{result['model']} on {device}, loaded in {result['load_seconds']:.1f} s",
+            f"{result['rows']} rows{f' (left out: {left_out})' if left_out else ''}, medians of {result['repeats']}. "
+            "Speed-up and text are against plain decoding (none) at the same batch size.",
+            "",
+            *map("  ".join, zip(*padded, strict=True)),
+            "",
+            "The fastest, for the job file:",
+            "",
+            result["job_lines"].rstrip(),
+        ]
+    )
+
+
+def _share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.0%}"

@@ -1,1 +1,0 @@
-"""Attention over the paged KV cache, for each kind of device."""

@@ -1,0 +1,64 @@
+"""The cheap parts of a Llama-style layer, each as one pass."""
+
+import numba
+import numpy as np
+import torch
+
+from ..elementwise import Elementwise
+from .simd import FAST_MATH, exp
+
+
+def rms_norm(hidden: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+    output = _rms_norm(np.ascontiguousarray(hidden.numpy()).reshape(-1, len(weight)), weight.numpy(), epsilon)
+    return torch.from_numpy(output.reshape(hidden.shape))
+
+
+def rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(_rotate(*(np.ascontiguousarray(tensor.numpy()) for tensor in (heads, cos, sin))))
+
+
+def gated_silu(gate_and_up: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(_gated_silu(np.ascontiguousarray(gate_and_up.numpy())))
+
+
+KERNELS = Elementwise(rms_norm, rotate, gated_silu)
+
+
+@numba.njit(cache=True, parallel=True, nogil=True, fastmath=FAST_MATH, error_model="numpy")
+def _rms_norm(hidden: np.ndarray, weight: np.ndarray, epsilon: float) -> np.ndarray:
+    output = np.empty_like(hidden)
+    for token in numba.prange(len(hidden)):
+        source, target = hidden[token], output[token]
+        squares = np.float32(0)
+        for at in range(len(source)):
+            squares += source[at] * source[at]
+        scale = np.float32(1 / np.sqrt(squares / len(source) + epsilon))
+        for at in range(len(source)):
+            target[at] = source[at] * scale * weight[at]
+    return output
+
+
+@numba.njit(cache=True, parallel=True, nogil=True, fastmath=FAST_MATH, error_model="numpy")
+def _rotate(heads: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
+    output, half = np.empty_like(heads), heads.shape[2] // 2
+    for token in numba.prange(len(heads)):
+        c, s = cos[token], sin[token]  # each holds its half twice
+        for head in range(heads.shape[1]):
+            first, second = heads[token, head, :half], heads[token, head, half:]
+            low, high = output[token, head, :half], output[token, head, half:]
+            for at in range(half):
+                low[at] = first[at] * c[at] - second[at] * s[at]
+            for at in range(half):
+                high[at] = second[at] * c[at] + first[at] * s[at]
+    return output
+
+
+@numba.njit(cache=True, parallel=True, nogil=True, fastmath=FAST_MATH, error_model="numpy")
+def _gated_silu(gate_and_up: np.ndarray) -> np.ndarray:
+    width = gate_and_up.shape[1] // 2
+    output = np.empty((len(gate_and_up), width), np.float32)
+    for token in numba.prange(len(output)):
+        gate, up, target = gate_and_up[token, :width], gate_and_up[token, width:], output[token]
+        for at in range(width):
+            target[at] = gate[at] / (np.float32(1) + exp(-gate[at])) * up[at]
+    return output

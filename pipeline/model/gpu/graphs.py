@@ -1,0 +1,93 @@
+"""Steps padded to a few fixed shapes, each replayed as a CUDA graph: launching kernels one by one takes longer than
+running them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..kv import KVCache
+from ..packed import PackedModel
+from ..step import Step
+from .attention import TritonAttention
+from .layout import Layout
+
+# Takes work whose inputs and outputs lie at fixed addresses, and returns what does that work again.
+Recorder = Callable[[Callable[[], None]], Callable[[], None]]
+
+
+def token_buckets(most: int) -> list[int]:
+    """Padding is nearly free while weights bound the step. From 128 tokens on it is under a quarter."""
+    buckets = [8]
+    while buckets[-1] < most:
+        last = buckets[-1]
+        buckets.append(last + (min(last, 32) if last < 128 else 2 ** (last.bit_length() - 3)))
+    return buckets
+
+
+class PaddedSteps:
+    """`most_pages` bounds the pages of a step's rows, summed."""
+
+    @torch.inference_mode()
+    def __init__(
+        self, model: PackedModel, cache: KVCache, rows: int, most_tokens: int, most_samples: int, most_pages: int,
+        record: Recorder,
+    ) -> None:  # fmt: skip
+        self._model, self._cache, self._rows = model, cache, rows
+        shape = model.shape
+        # Prompt tokens need no logits, so larger steps come with a few sizes of head.
+        layouts = {
+            Layout(tokens, min(tokens // part, most_samples), rows, shape.heads // shape.kv_heads)
+            for tokens in token_buckets(most_tokens)
+            for part in ((1, 2, 4) if tokens >= 128 else (1,))
+        }
+        self._layouts = sorted(layouts)
+        largest = self._layouts[-1]
+        self._inputs = torch.zeros(largest.size(most_pages), dtype=torch.int32, device=shape.device)
+        self._logits = torch.empty(largest.samples, model.vocabulary, dtype=shape.dtype, device=shape.device)
+        self._replays = {}
+        for layout in reversed(self._layouts):  # the smaller graphs then fit into the largest one's memory
+            self._inputs.zero_()
+            layout.split(self._inputs).places.fill_(-1)
+            self._replays[layout] = record(partial(self._run, layout))
+
+    @torch.inference_mode()
+    def forward(self, step: Step) -> torch.Tensor:
+        """The logits are valid until the next call."""
+        tokens, samples = len(step.tokens), len(step.sampled)
+        layout = next((fit for fit in self._layouts if fit.tokens >= tokens and fit.samples >= samples), None)
+        array = layout.pack(step) if layout and len(step.row_cached) <= self._rows else np.zeros(0)
+        if layout is None or not 0 < len(array) <= len(self._inputs):
+            return self._model.forward(self._cache, step)
+        self._inputs[: len(array)].copy_(torch.from_numpy(array), non_blocking=True)
+        self._replays[layout]()
+        return self._logits[:samples]
+
+    def _run(self, layout: Layout) -> None:
+        sections = layout.split(self._inputs)
+        tokens, positions, sampled = sections.tokens.long(), sections.positions.long(), sections.sampled.long()
+        logits = self._model.run(tokens, positions, sampled, TritonAttention(self._cache, sections))
+        self._logits[: layout.samples].copy_(logits)
+
+
+def cuda_recorder() -> Recorder:
+    """Its graphs share one pool of memory, so only one may run at a time."""
+    return partial(_record, torch.cuda.graph_pool_handle(), torch.cuda.Stream())
+
+
+def _record(pool: Any, stream: torch.cuda.Stream, work: Callable[[], None]) -> Callable[[], None]:
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        work()  # compiles, and sets up cuBLAS for this stream
+        # A model that reads a value on the host, as some routers do, must fail here and not halfway into a capture.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+        work()
+    return graph.replay

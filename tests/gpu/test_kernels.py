@@ -1,0 +1,53 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from pipeline.model.attention import Scoring
+from pipeline.model.elementwise import PLAIN
+from pipeline.model.kv import KVShape
+
+from ..steps import ROWS, SCORINGS, assert_attends_like_the_reference
+from .conftest import DEVICE, DTYPES
+
+pytest.importorskip("triton")
+
+from pipeline.model.gpu import attention, elementwise
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(6, 2, 64), (2, 2, 24), (20, 1, 128)])
+@settings(max_examples=12)
+@given(ROWS, SCORINGS)
+@example([(140, 1, [0, 0, 1, 2, 0]), (0, 40, []), (70, 1, [])], Scoring(0.2, 70, 1.5))
+def test_attention_equals_the_reference(dtype, heads, kv_heads, head_dim, rows, scoring):
+    shape = KVShape(1, heads, kv_heads, head_dim, dtype, DEVICE)
+    assert_attends_like_the_reference(attention.prepare, shape, rows, scoring)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@settings(max_examples=8)
+@given(st.integers(1, 5), st.integers(1, 9), st.sampled_from([6, 32, 150]))
+def test_elementwise_kernels_equal_plain_torch(dtype, tokens, count, half):
+    torch.manual_seed(0)
+    heads = torch.randn(tokens, count + 1, 2 * half).to(DEVICE, dtype)[:, 1:]
+    angles = torch.randn(tokens, half).repeat(1, 2).to(DEVICE, dtype)
+    inputs = (heads, heads[0, 0], 1e-2), (heads, angles.cos(), angles.sin()), (heads.flatten(1),)
+    tolerance = 20 * torch.finfo(dtype).eps
+    for kernel, plain, arguments in zip(elementwise.KERNELS, PLAIN, inputs, strict=True):
+        torch.testing.assert_close(kernel(*arguments), plain(*arguments), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_kernels_compile(capability, tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.gpu.compile_kernels", str(capability)]
+    result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    shared_bytes = [int(line.split()[-1]) for line in result.stdout.splitlines()]
+    assert len(shared_bytes) == 9 and max(shared_bytes) <= 99 * 1024

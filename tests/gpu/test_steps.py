@@ -1,0 +1,135 @@
+"""The whole GPU path: kernels, padded steps and sampling."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from pipeline.config.sections import Sampling, Workers
+from pipeline.drafting.protocol import History
+from pipeline.engine import capacity
+from pipeline.engine.planning import Plan
+from pipeline.engine.sampling import Sampler
+from pipeline.model import assembly
+from pipeline.model.gpu.layout import BLOCK_FIELDS, NARROW, WIDE, Layout
+from pipeline.model.kv import KVShape
+from pipeline.model.step import chain_step
+
+from ..engine.harness import decode, load, oracle_for
+from ..steps import ROWS, tree_step
+from ..tiny import TEXTS, generate
+from .conftest import DEVICE, needs_gpu
+
+pytest.importorskip("triton")
+
+from pipeline.model.gpu.graphs import PaddedSteps, token_buckets
+
+SMALL = {"batch_size": 3, "kv_cache_mb": 1}
+
+
+@pytest.fixture(autouse=True)
+def few_probes(monkeypatch):
+    """The interpreter takes milliseconds for each token."""
+    monkeypatch.setattr("pipeline.engine.rewriter.probe_cost", lambda *_: None)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_padded_steps_give_the_tokens_of_generate(gpu_path, tiny_model, family, caplog):
+    folder, texts = tiny_model(family), TEXTS[:3]
+    rewriter = load(folder, device=DEVICE, workers=SMALL, max_new_tokens=8)
+    plain = decode(rewriter, texts, rows=2, pass_tokens=23)
+    drafted = decode(rewriter, texts, oracle_for(rewriter, texts, plain, depth=4, branches=0.5), rows=3)
+    expected = [generate(folder, text, 8) for text in texts]
+    assert [list(done.tokens) for done in plain] == [list(done.tokens) for done in drafted] == expected
+    assert rewriter.runner.replays_graphs and "failed" not in caplog.text
+    assert sum(done.accepted_tokens for done in drafted) > 8
+
+
+def test_padding_writes_nothing_and_a_step_too_large_runs_without_a_graph(gpu_path, llama):
+    rewriter = load(llama, device=DEVICE, workers=SMALL)
+    model, cache = rewriter.model, rewriter.runner._cache
+    padded = PaddedSteps(model, cache, 2, 16, 16, 8, model.new_recorder())
+    before = cache.keys.clone()
+    for length in 3, 20:
+        step = chain_step([range(5, 5 + length)], [0], np.array([[4, 5]]))
+        torch.testing.assert_close(padded.forward(step).clone(), model.forward(cache, step), atol=1e-4, rtol=1e-4)
+    assert torch.equal(cache.keys[:, :4], before[:, :4]) and torch.equal(cache.keys[:, 6:], before[:, 6:])
+
+
+def test_a_graph_that_replays_old_results_is_not_used(gpu_path, llama, monkeypatch, caplog):
+    choose = assembly.kernels_for
+    stale = lambda shape: choose(shape)._replace(new_recorder=lambda: lambda work: lambda: None)  # noqa: E731
+    monkeypatch.setattr(assembly, "kernels_for", stale)
+    rewriter = load(llama, device=DEVICE, workers=SMALL, max_new_tokens=3)
+    assert list(decode(rewriter, ["Short."], rows=1)[0].tokens) == generate(llama, "Short.", 3)
+    assert not rewriter.runner.replays_graphs and "CUDA graphs failed their check" in caplog.text
+
+
+@given(ROWS, st.sampled_from([1, 3, 8, 20]), st.integers(0, 9))
+def test_a_layout_has_room_for_every_query(rows, group, padding):
+    step, _ = tree_step(rows)
+    layout = Layout(len(step.tokens) + padding, len(step.sampled), len(rows), group)
+    sections, queries = layout.split(layout.pack(step)), []
+    for most, blocks in (NARROW, sections.narrow_blocks), (WIDE, sections.wide_blocks):
+        for first, end, *_ in blocks.reshape(-1, BLOCK_FIELDS):
+            assert end - first <= most
+            queries += range(first, end)
+    assert sorted(queries) == list(range(len(step.tokens) * group))
+
+
+def test_buckets_are_few_and_waste_under_a_quarter():
+    buckets = np.array(token_buckets(4096))
+    assert buckets[-1] == 4096 and len(buckets) < 32 and (buckets[1:] / buckets[:-1])[buckets[:-1] >= 128].max() <= 1.25
+
+
+class CountingTransfers(TorchDispatchMode):
+    """On the meta device, which holds no values, any other look at a tensor from the host raises."""
+
+    transfers = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.aten._to_copy.default and args[0].is_meta and str(kwargs.get("device")) == "cpu":
+            self.transfers += 1
+            return torch.zeros(args[0].shape, dtype=args[0].dtype)
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"temperature": 1, "top_p": 0.9}, {"temperature": 1, "top_k": 5, "repetition_penalty": 1.2}],
+)
+def test_sampling_makes_one_transfer_to_the_host(settings):
+    step, slots = chain_step([[1, 2, 3]], [0], np.zeros((1, 1))), np.zeros(3, np.int32)
+    plan = Plan(step, slots[:1], np.array([0, 3], np.int32), slots)
+    history = History(np.ones((1, 9), np.int32), *np.ones((3, 1), np.int32))
+    sampler = Sampler(Sampling(**settings), 1, 999, torch.device("meta"))
+    with CountingTransfers() as counter:
+        drawn = sampler.sample(torch.empty(3, 999, device="meta"), plan, history, np.zeros(1, np.uint64))
+    assert (counter.transfers, drawn.shape) == (1, (3,))
+
+
+@pytest.mark.parametrize(("share", "free_gb", "most_gb"), [(1, 64, 64), (1, 20, 20), (0.25, 64, 4), (0.5, 10, 10)])
+def test_the_kv_pool_keeps_to_free_memory_and_to_the_workers_share(monkeypatch, share, free_gb, most_gb):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free_gb << 30, 80 << 30))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 16 << 30)
+    shape = KVShape(32, 32, 8, 128, torch.bfloat16, torch.device("cuda"))
+    pool_gb = capacity.choose_capacity(Workers(), shape, 32000, 8192, share).pages * shape.page_bytes / 2**30
+    assert most_gb / 3 < pool_gb < most_gb
+
+
+@needs_gpu
+@pytest.mark.parametrize("model", [{"dtype": "bfloat16"}, {"dtype": "float16"}, {"quantize": "int8"}])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_every_fast_path_passes_its_check_on_the_gpu(tiny_model, family, model, caplog):
+    rewriter = load(tiny_model(family), device=DEVICE, model=model, workers=SMALL, temperature=1, max_new_tokens=8)
+    assert all(done.status != "error" for done in decode(rewriter, TEXTS, rows=3, strategies="suffix"))
+    assert rewriter.runner.replays_graphs and "failed" not in caplog.text
+
+
+@needs_gpu
+def test_a_mixture_of_experts_runs_with_or_without_graphs(tiny_model):
+    folder = tiny_model("mixtral")
+    [done] = decode(load(folder, device=DEVICE, workers=SMALL, max_new_tokens=8), TEXTS[:1], rows=1)
+    assert list(done.tokens) == generate(folder, TEXTS[0], 8)
