@@ -144,9 +144,7 @@ def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--shapes", nargs="+", choices=SHAPES, default=["1b", "8b"])
     options.add_argument("--rows", type=int, default=1024)
-    options.add_argument(
-        "--tokens", type=int, default=128, help="written for each row, and about as many read"
-    )
+    options.add_argument("--tokens", type=int, default=128, help="written for each row, and about as many read")
     options.add_argument("--no-tests", action="store_true")
     arguments = options.parse_args()
     if DEVICE == "cpu" and arguments.shapes != ["toy"]:

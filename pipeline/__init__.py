@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from .engine.completion import Completion
     from .engine.engine import Engine
     from .errors import JobError, RedraftError
+    from .nightly.build import build_cache
 
-__all__ = ["Completion", "Engine", "Job", "JobError", "RedraftError", "bench", "run", "status"]
+__all__ = ["Completion", "Engine", "Job", "JobError", "RedraftError", "bench", "build_cache", "run", "status"]
 
 # Imported on first use: the driver must not pay for torch, nor the engine for Ray.
 _MODULES = {
@@ -22,6 +23,7 @@ _MODULES = {
     "JobError": ".errors",
     "RedraftError": ".errors",
     "bench": ".benchmark.command",
+    "build_cache": ".nightly.build",
     "run": ".batch.driver",
     "status": ".batch.summary",
 }

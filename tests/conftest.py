@@ -1,9 +1,17 @@
 import os
+import uuid
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from pipeline import Job
+
+SHARED = Path(__file__).parents[2] / "shared"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+S3_SECRET = "a-secret-that-must-not-be-stored"
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 if not torch.cuda.is_available():
@@ -28,3 +36,51 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(tiny_model):
     return tiny_model("llama")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_node_folder(tmp_path_factory):
+    """Keeps copies of segments out of the user's cache folder, and the hub's models in it."""
+    from huggingface_hub.constants import HF_HOME
+
+    os.environ |= {"HF_HOME": HF_HOME, "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("node"))}
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """An S3 server on loopback. Ray must start after it, so that workers inherit its address."""
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_") and "METADATA" not in name]:
+            patch.delenv(name)
+        patch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*server.get_host_and_port()))
+        patch.setenv("AWS_ACCESS_KEY_ID", "tests")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", S3_SECRET)
+        patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+        yield
+    server.stop()
+
+
+@pytest.fixture
+def bucket(s3):
+    import fsspec
+
+    name = uuid.uuid4().hex
+    fsspec.filesystem("s3").mkdir(name)
+    return f"s3://{name}"
+
+
+@pytest.fixture
+def job_with(tmp_path, llama):
+    """Gives a job from tmp_path/in to tmp_path/out, with overrides by dotted key."""
+    base = {
+        "input.paths": [tmp_path / "in"],
+        "output.path": tmp_path / "out",
+        "model.name": llama,
+        "prompt.user": "Fix: {text}",
+        "sampling.max_new_tokens": 12,
+    }
+    return lambda overrides=None: Job.load(None, base | (overrides or {}))

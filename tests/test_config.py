@@ -52,8 +52,6 @@ def test_a_bad_value_is_refused_with_its_key(assignment, message):
 @pytest.mark.parametrize(
     "assignment",
     [
-        "cache.url=s3://bucket/caches",
-        "cache.domain=contracts",
         "chunking.max_tokens=100",
         "limits.max_failed_fraction=0.01",
         "workers.max=4",
@@ -70,7 +68,7 @@ def test_a_feature_that_is_not_built_is_refused(assignment):
 
 
 def test_such_a_feature_may_be_left_off():
-    assert job_with("cache.url=null", "speculation.min_acceptance_rate=0.0", "workers.max=null") == job_with()
+    assert job_with("chunking.max_tokens=null", "speculation.min_acceptance_rate=0.0", "workers.max=null") == job_with()
 
 
 def test_each_missing_key_is_named():

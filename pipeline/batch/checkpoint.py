@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from ..config.sections import Model
 from ..errors import JobError, brief
-from ..storage.files import Location, locate
+from ..storage.files import Location, locate, node_folder
 
 _WEIGHTS = (".safetensors", ".bin")
 _MODEL_FILES = (*_WEIGHTS, ".json", ".jinja", ".model", ".txt", ".py")
@@ -41,12 +41,12 @@ def pin(model: Model, stored_commit: str | None) -> Pinned:
     return Pinned(revision, dtype if dtype in ("bfloat16", "float16") else "float32", 4 * _parameters(config))
 
 
-def localise(model: Model, revision: str) -> Model:
+def localise(model: Model, revision: str, *, weights: bool = True) -> Model:
     """The settings with which transformers loads the pinned model on this machine."""
     if not is_folder(model.name):
         return model.model_copy(update={"revision": revision})
     folder = locate(model.name)
-    return model.model_copy(update={"name": folder.path if folder.is_local else _download(folder, revision)})
+    return model.model_copy(update={"name": folder.path if folder.is_local else _download(folder, revision, weights)})
 
 
 def _pin_hub(model: Model, stored_commit: str | None) -> tuple[str, bytes]:
@@ -95,17 +95,17 @@ def _model_files(folder: Location) -> dict[str, int]:
     }
 
 
-def _download(folder: Location, revision: str) -> str:
+def _download(folder: Location, revision: str, weights: bool) -> str:
     """Once for each machine: its other workers wait on the lock."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "redraft" / "models"
-    cache.mkdir(parents=True, exist_ok=True)
-    target, partial = cache / revision, cache / f"{revision}.partial"
-    with FileLock(cache / f"{revision}.lock"):
+    target = node_folder("models") / (revision if weights else f"{revision}-tokenizer")
+    partial = target.with_suffix(".partial")
+    with FileLock(target.with_suffix(".lock")):
         if not target.exists():
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir()
             for name in _model_files(folder):
-                folder.fs.get_file(folder.join(name).path, str(partial / name))
+                if weights or not name.endswith(_WEIGHTS):
+                    folder.fs.get_file(folder.join(name).path, str(partial / name))
             partial.rename(target)
     return str(target)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 from ..cluster.pool import Answer, Pool, Ready
 from ..errors import RedraftError
+from .gossip import Gossip
 from .manifest import Manifest
 from .messages import Order, Progress, Report
 from .statistics import ShardStats
@@ -24,6 +25,7 @@ class Dispatcher:
         self._queue = deque(sorted(shards))
         self._queued_rows = sum(map(manifest.shard_rows, self._queue))
         self._held: dict[str, dict[int, int]] = {}  # by ready worker: the rows left in each of its shards
+        self._gossip = Gossip()
         self._attempts: Counter[int] = Counter()
         self._failed_starts = self._output_tokens = 0
         self._warned: set[str] = set()
@@ -47,7 +49,7 @@ class Dispatcher:
         event = self._pool.next_event(timeout=1)
         if isinstance(event, Ready):
             self._held[event.worker] = {}
-            self._pool.call(event.worker, "advance", [])
+            self._pool.call(event.worker, "advance", [], [])
         elif isinstance(event, Answer):
             self._take_report(event.worker, event.value)
         elif event:
@@ -60,6 +62,7 @@ class Dispatcher:
 
     def _take_report(self, worker: str, report: Report) -> None:
         self.receipts += report.receipts
+        self._gossip.note(worker, report)
         self._output_tokens += report.output_tokens
         self._held[worker] = {
             shard: self._manifest.shard_rows(shard) - done for shard, done in report.rows_done.items()
@@ -70,7 +73,7 @@ class Dispatcher:
                 log.warning(warning)
         orders = self._deal(self._held[worker], report.wants_rows)
         if self._held[worker]:
-            self._pool.call(worker, "advance", orders)
+            self._pool.call(worker, "advance", orders, self._gossip.news_for(worker))
         else:
             del self._held[worker]
             self._pool.release(worker)

@@ -4,13 +4,16 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ..cluster.layout import Layout, Seat, choose_layout
 from ..cluster.start import Cluster, connect
 from ..config.job import Job
+from ..domain.spreading import spread_here
 from ..errors import JobError, RedraftError, brief
+from .caching import RunCache
 from .manifest import Manifest
 from .messages import Briefing, Progress
 from .preparation import Preparation, prepare
@@ -40,7 +43,9 @@ def execute(
     started = time.monotonic()
     if not prepared.most_shards:
         manifest = prepared.manifest(None)
-        return _preview(prepared, manifest, 0) if dry_run else _conclude(prepared, manifest)
+        if dry_run:
+            return _preview(prepared, manifest, 0)
+        return _conclude(prepared, manifest, RunCache(prepared, manifest, spread_here))
     with connect(address) as cluster:
         layout = choose_layout(
             prepared.job.workers, cluster.nodes(), prepared.model.weight_bytes_hint, prepared.most_shards
@@ -61,12 +66,16 @@ def _compute(
 ) -> dict[str, Any]:
     # These import Ray, which must wait until `connect` has prepared its environment.
     from ..cluster.pool import Pool
+    from ..cluster.tasks import spreading_over
     from .dispatch import Dispatcher
 
     folder, missing = prepared.folder, _missing(prepared, manifest)
     if not prepared.discards:
         _store_plan(prepared, manifest)
-    with closing(Pool(layout, cluster.worker_environment, partial(_build_worker, prepared.briefing(manifest)))) as pool:
+    job, cache = prepared.job, RunCache(prepared, manifest, spreading_over(cluster))
+    learns = layout.count > 1 and job.cache.dynamic_mb > 0 and bool(job.speculation.chain())
+    briefing = replace(prepared.briefing(manifest), static=cache.pin(), shares_tokens=learns or cache.contributes)
+    with closing(Pool(layout, cluster.worker_environment, partial(_build_worker, briefing))) as pool:
         dispatcher = Dispatcher(pool, manifest, missing, min(layout.count, len(missing)))
         try:
             dispatcher.wait_for_first_worker(on_progress)
@@ -74,6 +83,8 @@ def _compute(
             # A job whose model never loaded leaves no plan behind to refuse its corrected self.
             if not prepared.stored and not prepared.discards:
                 folder.discard()
+            if not prepared.stored:
+                cache.unpin()
             raise
         ready = time.monotonic()
         if prepared.discards:  # only now that the new job is known to work
@@ -85,7 +96,7 @@ def _compute(
             with suppress(OSError):
                 folder.write_statistics(manifest.run_id, [*prepared.finished.values(), *dispatcher.receipts])
             raise
-        return _conclude(prepared, manifest, dispatcher.receipts, ready - started, time.monotonic() - ready)
+    return _conclude(prepared, manifest, cache, dispatcher.receipts, ready - started, time.monotonic() - ready)
 
 
 def _build_worker(briefing: Briefing, seat: Seat) -> Any:
@@ -109,11 +120,13 @@ def _missing(prepared: Preparation, manifest: Manifest) -> list[int]:
 def _conclude(
     prepared: Preparation,
     manifest: Manifest,
+    cache: RunCache,
     receipts: Sequence[ShardStats] = (),
     load_seconds: float = 0.0,
     generate_seconds: float = 0.0,
 ) -> dict[str, Any]:
     folder, shards = prepared.folder, [*prepared.finished.values(), *receipts]
+    published = cache.conclude(shards)
     try:
         if not folder.is_marked_complete() or not folder.has_statistics():
             folder.write_statistics(manifest.run_id, shards)
@@ -122,6 +135,7 @@ def _conclude(
         raise RedraftError(f"Every shard is stored, but {folder.url} refused the last write: {brief(error)}") from error
     return {
         **summarise(folder, manifest, shards),
+        "cache_version_published": published,
         "shards_computed": len(receipts),
         "output_tokens_computed": sum(stats["output_tokens"] for stats in receipts),
         "load_seconds": load_seconds,
@@ -133,6 +147,7 @@ def _preview(prepared: Preparation, manifest: Manifest, workers: int) -> dict[st
     missing = _missing(prepared, manifest)
     return {
         **summarise(prepared.folder, manifest, prepared.finished.values()),
+        "cache_version_published": None,
         "shards_computed": 0,
         "output_tokens_computed": 0,
         "load_seconds": 0.0,

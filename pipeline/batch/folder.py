@@ -9,13 +9,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..errors import JobError, RedraftError, brief, listing
-from ..storage.files import is_leftover, locate
+from ..storage.files import Location, is_leftover, locate
 from ..storage.parquet import NotParquet, read_footer, to_bytes
 from .manifest import FORMAT, Manifest
 from .parts import FOOTER_KEY
 from .statistics import SCHEMA, ShardStats
 
 _PART = re.compile(r"part-(\d{8})\.parquet")
+_TOKENS = re.compile(r"(\d{8})\.tokens")
 
 
 class OutputFolder:
@@ -25,6 +26,7 @@ class OutputFolder:
         self._own = self._root.join("_redraft")
         self._manifest = self._own.join("manifest.json")
         self._stats = self._own.join("stats.parquet")
+        self._tokens = self._own.join("tokens")
         self._success = self._root.join("_SUCCESS")
 
     def read_manifest(self) -> Manifest | None:
@@ -68,6 +70,26 @@ class OutputFolder:
     def publish_part(self, shard: int, data: bytes) -> None:
         self._root.join(_part_name(shard)).publish(data)
 
+    def read_part(self, shard: int) -> pa.Table:
+        part = self._root.join(_part_name(shard))
+        try:
+            return pq.read_table(pa.BufferReader(part.read()))
+        except (OSError, pa.ArrowException) as error:
+            raise RedraftError(f"Can't read {part.url}: {brief(error)}") from error
+
+    def tokens_file(self, shard: int) -> Location:
+        """A shard's outputs as tokens, which other workers and the domain's cache learn from. Gone when a run ends."""
+        return self._tokens.join(f"{shard:08d}.tokens")
+
+    def shards_with_tokens(self) -> set[int]:
+        return {int(match[1]) for name in self._tokens.names() if (match := _TOKENS.fullmatch(name))}
+
+    def remove_tokens(self) -> None:
+        names = [name for name in self._tokens.names() if _TOKENS.fullmatch(name) or is_leftover(name)]
+        with ThreadPoolExecutor(16) as threads:
+            list(threads.map(lambda name: self._tokens.join(name).remove(), names))
+        self._tokens.remove_if_empty()
+
     def read_statistics(self, manifest: Manifest) -> dict[int, ShardStats]:
         """The statistics of each finished shard: from the table where it has them, else from the part's footer."""
         finished = self.finished_shards()
@@ -97,6 +119,7 @@ class OutputFolder:
         """Delete what Redraft wrote and nothing else. The manifest goes last, so that a cut-off discard can go on."""
         self.mark_incomplete()
         self._stats.remove()
+        self.remove_tokens()
         self._remove(lambda name: _PART.fullmatch(name) or is_leftover(name))
         self._manifest.remove()
 

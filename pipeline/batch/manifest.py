@@ -43,6 +43,7 @@ class Manifest(Stored):
     run_id: str
     job: dict[str, Any]  # as last run
     settings: tuple[Settings, ...]  # `output_source.settings` indexes these
+    fields: tuple[str, ...]  # the columns that the prompt uses, the text first
     kept_columns: str  # an Arrow IPC schema in base64
     files: tuple[PlannedFile, ...] = ()
     shards: tuple[tuple[Span, ...], ...] = ()

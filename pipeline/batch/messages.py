@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from ..config.fields import PromptTemplates
 from ..config.job import Job
+from ..domain.versions import PinnedVersion
 from .manifest import PlannedFile
 from .statistics import ShardStats
 
@@ -21,6 +22,8 @@ class Briefing:
     run_id: str
     templates: PromptTemplates
     kept: pa.Schema
+    static: PinnedVersion | None = None
+    shares_tokens: bool = False  # whether a shard's tokens are stored, for other workers or for the domain's cache
 
 
 @dataclass(frozen=True)

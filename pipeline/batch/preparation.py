@@ -57,6 +57,7 @@ class Preparation:
             run_id=run_id,
             job=job.model_dump(mode="json", exclude_unset=True),
             settings=settings,
+            fields=tuple(self.templates.fields),
             kept_columns=encode_schema(self.kept),
             files=self.extension.files,
             shards=shards or ((),),  # an input without rows still gets one part, so that readers find the schema

@@ -62,7 +62,6 @@ def shard_statistics(completions: Sequence[Completion], waited_seconds: float, *
         "first_token_seconds_p95": p95,
         **{f"{phase}_seconds": phases.get(phase, 0.0) for phase in _STEP_PHASES},
         **{name: add_up(getattr(completion, name) for completion in completions) for name in BREAKDOWNS},
-        "cache_version": None,
     }
 
 

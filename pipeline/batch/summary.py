@@ -33,9 +33,11 @@ def summarise(folder: OutputFolder, manifest: Manifest, shards: Collection[Shard
         "shards_done": len(shards),
         **counts,
         "accepted_by_strategy": add_up(stats["accepted_by_strategy"] for stats in shards),
+        "drafted_by_level": add_up(stats["drafted_by_level"] for stats in shards),
+        "accepted_by_level": add_up(stats["accepted_by_level"] for stats in shards),
         "acceptance_rate": ratio(counts["accepted_tokens"], counts["drafted_tokens"]),
         "tokens_per_step": ratio(counts["output_tokens"], counts["steps"]),
         "worker_seconds": seconds,
         "tokens_per_worker_second": ratio(counts["output_tokens"], seconds),
-        "cache_version": None,
+        "cache_version": max((stats["cache_version"] or 0 for stats in shards), default=0) or None,
     }

@@ -70,6 +70,8 @@ def survey_input(job: Job) -> list[InputFile]:
 
 def _list_input(job: Job) -> list[Listed]:
     output = locate(job.output.path)
+    if job.cache.url and _within(locate(job.cache.url), output):
+        raise JobError(f"cache.url lies in the output folder {job.output.path}. Give the cache a folder of its own.")
     by_url: dict[str, Listed] = {}
     for path in job.input.paths:
         if _within(locate(path), output):

@@ -15,6 +15,7 @@ import torch
 import transformers
 
 from ..cluster.layout import Seat
+from ..domain.fetching import open_static
 from ..engine.codec import Ticket
 from ..engine.completion import Completion
 from ..engine.rewriter import Rewriter, longest_first
@@ -27,6 +28,7 @@ from .folder import OutputFolder
 from .messages import Briefing, Order, Report
 from .parts import footer_of, with_results
 from .reading import ShardReader, ShardRows
+from .sharing import TokenSharing
 from .statistics import ShardStats, shard_statistics
 
 _REPORT_SECONDS = 1.0
@@ -60,6 +62,7 @@ class Worker:
             )
 
         job = briefing.job
+        static, self._cache_version = open_static(briefing.static)
         self._rewriter = Rewriter(
             job.model_copy(update={"model": localise(job.model, briefing.revision)}),
             briefing.templates,
@@ -67,6 +70,7 @@ class Worker:
             today=briefing.today,
             truncate=job.input.on_too_long == "truncate",
             memory_share=seat.gpus if device.type == "cuda" else seat.memory_share,
+            static=static,
         )
         self._loop = self._rewriter.new_loop(job.speculation)
         self._briefing, self._name, self._device = briefing, seat.name, device
@@ -74,6 +78,7 @@ class Worker:
         self._reader = ShardReader(briefing.kept, briefing.templates.fields)
         self._folder = OutputFolder(job.output.path)
         self._background = ThreadPoolExecutor(1)
+        self._sharing = TokenSharing(self._folder, briefing, self._loop, self._background)
         self._reading: deque[Future[_Shard]] = deque()
         self._decoding: dict[int, _Shard] = {}
         self._writing: deque[Future[ShardStats]] = deque()
@@ -81,8 +86,12 @@ class Worker:
         self._rows_left = 0
         pa.array([0])  # pyarrow's first conversion imports much; better now than between two steps
 
-    def advance(self, orders: list[Order]) -> Report:
-        """Take on `orders`, and work until there is a receipt, a need for more rows, or about a second has passed."""
+    def advance(self, orders: list[Order], landed: list[int]) -> Report:
+        """Take on `orders`, and work until there is a receipt, a need for more rows, or about a second has passed.
+
+        `landed` names shards of other workers, to learn from.
+        """
+        self._sharing.learn(landed)
         for order in orders:
             self._reading.append(self._background.submit(self._read, order))
             self._rows_done[order.shard] = 0
@@ -155,6 +164,7 @@ class Worker:
             for row, ticket in enumerate(shard.prepared)
         ]
         table = with_results(shard.rows.kept, completions, shard.rows.sources, job.output.column, job.prompt.thinking)
+        self._sharing.publish(shard.order.shard, shard.prepared, shard.finished)
         stats: ShardStats = {}
 
         def footer() -> dict[bytes, bytes]:
@@ -167,6 +177,7 @@ class Worker:
                     shard=shard.order.shard,
                     worker=self._name,
                     device=self._device_name,
+                    cache_version=self._cache_version,
                     attempts=shard.order.attempt,
                     peak_memory_bytes=self._peak_memory(),
                     started_at=shard.started_at,

@@ -7,8 +7,10 @@ from typing import Any
 
 import yaml
 
+from ..batch.caching import chosen_version
 from ..batch.checkpoint import localise, pin
 from ..config.job import Job, load_job
+from ..domain.fetching import open_static
 from .figures import figures
 from .sample import take_sample
 from .settings import PLAIN, make_request, strategy_entries
@@ -26,14 +28,18 @@ def bench(
     expected: str | None = None,
 ) -> dict[str, Any]:
     """Time one worker on a sample of the job's rows, and return what `redraft bench --json` prints. Writes nothing."""
-    job = job if isinstance(job, Job) else load_job(job, None, needs_output=False)
+    job = job if isinstance(job, Job) else load_job(job, None, ["output"])
     request = make_request(job, strategies, batch_sizes, rows, repeats, expected)
     sample = take_sample(job, rows, expected)
-    model = localise(job.model, pin(job.model, None).revision)
+    revision = pin(job.model, None).revision
+    model, pinned = localise(job.model, revision), chosen_version(job, revision)
+    static, cache_version = open_static(pinned)
+    if pinned and any(source.label == job.output.path for source in pinned.version.sources):
+        log.warning("The cache holds this job's own outputs, which flatters speculation. Set an earlier cache.version.")
 
     from .trials import run_trials  # imports torch, which a refusal shouldn't wait for
 
-    trials = run_trials(job.model_copy(update={"model": model}), sample, request, log.info)
+    trials = run_trials(job.model_copy(update={"model": model}), sample, request, static, log.info)
     answers = None if sample.answers is None else [sample.answers[at] for at in trials.rows]
     settings = [
         {"strategy": label, "batch_size": size, **figures(runs, trials.runs[PLAIN, size], answers)}
@@ -52,6 +58,7 @@ def bench(
         "model": job.model.name,
         "device": trials.device,
         "threads": trials.threads,
+        "cache_version": cache_version,
         "load_seconds": trials.load_seconds,
         "rows": len(trials.rows),
         "rows_left_out": trials.left_out,

@@ -12,6 +12,7 @@ from ..config.job import Job
 from ..engine.rewriter import Rewriter
 from ..engine.sampling import row_key
 from ..errors import JobError, RedraftError, listing
+from ..ngram.segment import Segment
 from .figures import Run
 from .sample import Sample
 from .settings import PLAIN, Request
@@ -31,10 +32,12 @@ class Trials:
     runs: dict[Setting, list[Run]]
 
 
-def run_trials(job: Job, sample: Sample, request: Request, on_run: Callable[[str], None]) -> Trials:
+def run_trials(
+    job: Job, sample: Sample, request: Request, static: Sequence[Segment], on_run: Callable[[str], None]
+) -> Trials:
     on_run("Loading the model")
     started = time.perf_counter()
-    rewriter = _load(job, sample, request)
+    rewriter = _load(job, sample, request, static)
     load_seconds = time.perf_counter() - started
     sizes = request.batch_sizes or (rewriter.capacity.rows,)
     keys = [row_key(job.sampling.seed, file, row) for file, row in sample.sources]
@@ -66,7 +69,7 @@ def run_trials(job: Job, sample: Sample, request: Request, on_run: Callable[[str
     return Trials(name, torch.get_num_threads(), load_seconds, rows, left_out, runs)
 
 
-def _load(job: Job, sample: Sample, request: Request) -> Rewriter:
+def _load(job: Job, sample: Sample, request: Request, static: Sequence[Segment]) -> Rewriter:
     gpus = job.workers.gpus
     if gpus not in ("auto", 0) and not torch.cuda.is_available():
         raise JobError(f"workers.gpus is {gpus}, but torch sees no GPU. Set it to 0 or auto.")
@@ -83,4 +86,5 @@ def _load(job: Job, sample: Sample, request: Request) -> Rewriter:
         today=date.today(),
         truncate=job.input.on_too_long == "truncate",
         memory_share=gpus if on_gpu and gpus != "auto" else 1.0,
+        static=static,
     )

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from .terminal import table
+
 _COLUMNS: dict[str, Callable[[dict[str, Any]], str]] = {
     "strategy": lambda row: row["strategy"],
     "batch": lambda row: str(row["batch_size"]),
@@ -25,8 +27,6 @@ _SCORE_COLUMNS: dict[str, Callable[[dict[str, Any]], str]] = {
 
 def describe_bench(result: dict[str, Any]) -> str:
     columns = _COLUMNS | (_SCORE_COLUMNS if result["settings"][0]["score"] else {})
-    cells = [[title, *map(show, result["settings"])] for title, show in columns.items()]
-    padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in cells]
     device = f"{result['threads']} CPU threads" if result["device"] == "cpu" else result["device"]
     left_out = ", ".join(f"{count} {status}" for status, count in result["rows_left_out"].items())
     return "\n".join(
@@ -35,7 +35,7 @@ def describe_bench(result: dict[str, Any]) -> str:
             f"{result['rows']} rows{f' (left out: {left_out})' if left_out else ''}, medians of {result['repeats']}. "
             "Speed-up and text are against plain decoding (none) at the same batch size.",
             "",
-            *map("  ".join, zip(*padded, strict=True)),
+            table(result["settings"], columns),
             "",
             "The fastest, for the job file:",
             "",

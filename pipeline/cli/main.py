@@ -3,7 +3,6 @@
 import json
 import signal
 import sys
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import click
@@ -12,6 +11,7 @@ from ..config.job import Job
 from ..errors import JobError, RedraftError
 from . import terminal
 from .bench_report import describe_bench
+from .cache import cache
 from .options import json_option, list_option, takes_job
 
 
@@ -41,10 +41,6 @@ def _fail(message: str, exit_status: int, as_json: bool) -> NoReturn:
     sys.exit(exit_status)
 
 
-def _print(result: dict[str, Any], as_json: bool, describe: Callable[[dict[str, Any]], str]) -> None:
-    click.echo(json.dumps(result, indent=2) if as_json else describe(result))
-
-
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="redraft")
 def main() -> None:
@@ -52,7 +48,7 @@ def main() -> None:
 
 
 @main.command()
-@takes_job(needs_output=True)
+@takes_job()
 @click.option("--address", metavar="HOST:PORT", help="Join this Ray cluster instead of starting Ray here.")
 @click.option("--dry-run", is_flag=True, help="Say what would be computed, and write nothing.")
 @click.option("--restart", is_flag=True, help="Discard the job's earlier results first.")
@@ -72,7 +68,7 @@ def run(job: Job, address: str | None, dry_run: bool, restart: bool, yes: bool, 
         _confirm(f"Discard the results in {job.output.path}?")
     with terminal.progress_display() as show:
         summary = execute(prepared, address, dry_run=dry_run, on_progress=show)
-    _print(summary, as_json, terminal.describe_run)
+    terminal.print_result(summary, as_json, terminal.describe_run)
 
 
 @main.command()
@@ -82,11 +78,11 @@ def status(output: str, as_json: bool) -> None:
     """Show a run's progress and speed, during or after it."""
     from ..batch import summary
 
-    _print(summary.status(output), as_json, terminal.describe_run)
+    terminal.print_result(summary.status(output), as_json, terminal.describe_run)
 
 
 @main.command()
-@takes_job(needs_output=False)
+@takes_job("output")
 @list_option("--strategies", str, "NAMES", "Such as suffix,auto; a+b is a chain. Plain decoding is always included.")
 @list_option("--batch-sizes", int, "SIZES", "Rows in flight, such as 1,8,64. The default is the job's.")
 @click.option("--rows", default=32, show_default=True, help="Rows to sample from across the input.")
@@ -100,7 +96,10 @@ def bench(job: Job, as_json: bool, **options: Any) -> None:
     """
     from ..benchmark.command import bench as measure
 
-    _print(measure(job, **options), as_json, describe_bench)
+    terminal.print_result(measure(job, **options), as_json, describe_bench)
+
+
+main.add_command(cache)
 
 
 def _confirm(question: str) -> None:

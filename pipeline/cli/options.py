@@ -41,12 +41,12 @@ def list_option(name: str, kind: type, metavar: str, description: str) -> Callab
     return click.option(name, multiple=True, callback=split, metavar=metavar, help=description)
 
 
-def takes_job(*, needs_output: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command a validated `job` in place of the job file and its overrides."""
-    return functools.partial(_with_job_options, needs_output)
+def takes_job(*optional: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command a validated `job` in place of the job file and its overrides. See `load_job`."""
+    return functools.partial(_with_job_options, optional)
 
 
-def _with_job_options(needs_output: bool, command: Callable[..., None]) -> Callable[..., None]:
+def _with_job_options(optional: tuple[str, ...], command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def with_job(
         job_file: str | None, inputs: tuple[str, ...], output: str | None, model: str | None, prompt: str | None,
@@ -61,7 +61,7 @@ def _with_job_options(needs_output: bool, command: Callable[..., None]) -> Calla
         }
         overrides = {key: value for key, value in short_forms.items() if value is not None}
         overrides |= dict(map(parse_assignment, assignments))
-        command(job=load_job(job_file, overrides, needs_output=needs_output), **rest)
+        command(job=load_job(job_file, overrides, optional), **rest)
 
     for option in reversed(_JOB_OPTIONS):
         with_job = option(with_job)

@@ -1,12 +1,14 @@
 """What a person sees: progress and logs on standard error, summaries on standard output."""
 
+import json
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+import click
 from rich import progress as bars
 from rich.console import Console
 
@@ -22,6 +24,17 @@ class _LogLines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_warning = record.levelno >= logging.WARNING
         errors.print(("Warning: " if is_warning else "") + record.getMessage(), style="yellow" if is_warning else None)
+
+
+def print_result(result: dict[str, Any], as_json: bool, describe: Callable[[dict[str, Any]], str]) -> None:
+    click.echo(json.dumps(result, indent=2) if as_json else describe(result))
+
+
+def table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, Callable[[Any], object]]) -> str:
+    """Aligned to the right, but for the last column."""
+    cells = [[title, *(str(show(row)) for row in rows)] for title, show in columns.items()]
+    padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in cells[:-1]]
+    return "\n".join(map("  ".join, zip(*padded, cells[-1], strict=True)))
 
 
 def show_logs() -> None:
@@ -102,6 +115,11 @@ def describe_run(summary: dict[str, Any]) -> str:
             f"  speculation  {summary['tokens_per_step']:.2f} tokens a step, "
             f"{summary['acceptance_rate']:.0%} of drafts accepted"
         )
+    if summary["cache_version"] or summary.get("cache_version_published"):
+        used, accepted = summary["cache_version"], summary["accepted_by_level"].get("static", 0)
+        parts = [f"version {used} gave {accepted:,} accepted tokens"] if used else []
+        parts += [f"published version {new}"] if (new := summary.get("cache_version_published")) else []
+        lines.append("  cache        " + "; ".join(parts))
     if summary["output_tokens"]:
         lines.append(
             f"  worker time  {_duration(summary['worker_seconds'])}, "

@@ -1,13 +1,20 @@
 """The job type, and the part of it that an engine needs."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from .reading import read_job_file, with_absolute_paths, with_overrides
-from .sections import Input, Model, Output, Prompt, Sampling, Section, Speculation, Workers
+from .sections import Cache, Input, Model, Output, Prompt, Sampling, Section, Speculation, Workers
 from .validation import refusing_invalid, without_planned
+
+NOWHERE = "memory://nowhere"
+_STAND_INS: dict[str, dict[str, Any]] = {
+    "input": {"paths": [NOWHERE]},
+    "output": {"path": NOWHERE},
+    "prompt": {"user": "{text}"},
+}
 
 
 class EngineSettings(Section):
@@ -15,6 +22,7 @@ class EngineSettings(Section):
     prompt: Prompt
     sampling: Sampling = Sampling()
     speculation: Speculation = Speculation()
+    cache: Cache = Cache()
     workers: Workers = Workers()
 
     def __init__(self, /, **sections: Any) -> None:
@@ -34,12 +42,14 @@ class Job(EngineSettings):
         return cls(**_values(path, overrides))
 
 
-def load_job(path: str | os.PathLike[str] | None, overrides: Mapping[str, Any] | None, *, needs_output: bool) -> Job:
-    """A command that writes no rows can do without `output.path`."""
+def load_job(
+    path: str | os.PathLike[str] | None, overrides: Mapping[str, Any] | None, optional: Collection[str] = ()
+) -> Job:
+    """`optional` names the sections that a command doesn't use, whose required keys may be left out."""
     values = _values(path, overrides)
-    output = values.get("output") or {}
-    if not needs_output and isinstance(output, Mapping):
-        values["output"] = {"path": "memory://no-output", **output}
+    for name in optional:
+        if isinstance(section := values.get(name) or {}, Mapping):
+            values[name] = {**_STAND_INS[name], **section}
     return Job(**values)
 
 

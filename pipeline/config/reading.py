@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from ..errors import JobError, brief
+from .credentials import refuse_credentials
 
 
 class _Loader(yaml.SafeLoader):
@@ -25,7 +26,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: loader.construct_yaml_str(node))
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def read_job_file(path: Path) -> dict[str, Any]:
@@ -90,8 +91,10 @@ def with_absolute_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any]
     for section, key, resolve in (
         ("input", "paths", anchor),
         ("output", "path", anchor),
+        ("cache", "url", anchor),
         ("model", "name", anchor_model),
     ):
         if isinstance(values.get(section), Mapping) and key in values[section]:
+            refuse_credentials(values[section][key])
             changes[f"{section}.{key}"] = resolve(values[section][key])
     return with_overrides(values, changes)

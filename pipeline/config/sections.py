@@ -1,5 +1,6 @@
 """The sections of a job, with each key's default and range."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
@@ -165,6 +166,28 @@ class Speculation(DraftSettings):
             for entry in self.strategies
             if entry.name != "none"
         ]
+
+
+def _folder_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w .-]{0,99}", name) or name.endswith((".", " ")):
+        raise ValueError("must be a plain name such as contracts-eu: letters, digits, '_', '-', '.' and spaces")
+    return name
+
+
+class Cache(Section):
+    url: Text | None = None
+    domain: Annotated[str, AfterValidator(_folder_name)] = "default"
+    version: Literal["latest"] | Count = "latest"
+    read_only: bool = False
+    max_mb: Annotated[Number, Field(gt=0, le=16000)] = 1024  # places in a segment are 32 bits
+    max_age_days: Annotated[Number, Field(gt=0)] | None = 180
+    dynamic_mb: Annotated[Number, Field(ge=0, le=16000)] = 32
+
+    @model_validator(mode="after")
+    def _a_version_needs_a_store(self) -> Self:
+        if self.url is None and self.version != "latest":
+            raise ValueError("version names a version of a stored cache, so it needs cache.url")
+        return self
 
 
 class Workers(Section):

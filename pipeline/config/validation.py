@@ -17,6 +17,7 @@ _SECTIONS: dict[str, type[sections.Section]] = {
     "prompt": sections.Prompt,
     "sampling": sections.Sampling,
     "speculation": sections.Speculation,
+    "cache": sections.Cache,
     "workers": sections.Workers,
 }
 _KEYS = [f"{name}.{key}" for name, section in _SECTIONS.items() for key in section.model_fields]
@@ -30,9 +31,6 @@ _PLANNED: dict[str, tuple[Any, ...]] = {
     "speculation.filler_top_k": (None,),
     "speculation.draft_model": (None,),
     "speculation.eagle3_head": (None,),
-    "cache.url": (None,),
-    "cache.domain": (),
-    "cache.version": (),
     "chunking.max_tokens": (None,),
     "chunking.on_failure": (),
     "workers.max": (None,),

@@ -5,12 +5,12 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 LEVELS = ("context", "dynamic", "static")  # the cache levels that a draft token can come from
-CONTEXT = 0
+CONTEXT, DYNAMIC, STATIC = range(3)
 NO_LEVEL = -1
 
 
 class History(NamedTuple):
-    """The tokens of the rows in flight, by slot. Drafters only read it."""
+    """The tokens of the rows in flight, by slot. Drafters may write only past a row's length."""
 
     tokens: np.ndarray  # [slots, width] int32: the prompt, then the output so far
     lengths: np.ndarray  # [slots] int32
@@ -48,8 +48,11 @@ class Drafter(Protocol):
     def begin(self, history: History, slots: np.ndarray) -> None:
         """New rows have taken these slots."""
 
-    def draft(self, history: History, slots: np.ndarray, depths: np.ndarray, drafts: Drafts) -> None:
-        """Write row i's tree, at most `depths[i]` deep, into `drafts`. Leave rows with a depth of 0 untouched."""
+    def draft(self, history: History, slots: np.ndarray, depths: np.ndarray, floor: float, drafts: Drafts) -> None:
+        """Write row i's tree, at most `depths[i]` deep, into `drafts`. Leave rows with a depth of 0 untouched.
+
+        A token whose chance is below `floor` won't be verified, so it need not be made.
+        """
 
     def observe(self, history: History, slots: np.ndarray, added: np.ndarray) -> None:
         """The rows of the last `draft` call have each grown by `added` tokens, whether or not drafts were sent."""

@@ -3,15 +3,17 @@
 from collections.abc import Callable
 
 from ..config.sections import DraftSettings, Speculation
+from ..ngram.levels import Levels
+from .chain import Chain
 from .protocol import Drafter
 from .suffix import SuffixDrafter
 
-# Each takes its settings and the number of slots.
-_STRATEGIES: dict[str, Callable[[DraftSettings, int], Drafter]] = {
+# Each takes its settings, the number of slots and the cache levels.
+_STRATEGIES: dict[str, Callable[[DraftSettings, int, Levels], Drafter]] = {
     "suffix": SuffixDrafter,
     "auto": SuffixDrafter,
 }
 
 
-def make_drafters(speculation: Speculation, slots: int) -> list[Drafter]:
-    return [_STRATEGIES[entry.name](entry, slots) for entry in speculation.chain()]
+def make_chain(speculation: Speculation, slots: int, levels: Levels) -> Chain:
+    return Chain([_STRATEGIES[entry.name](entry, slots, levels) for entry in speculation.chain()], slots, levels)

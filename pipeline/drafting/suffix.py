@@ -1,169 +1,279 @@
-"""`suffix`: go on as the row's own text went on after its longest match.
+"""`suffix`: go on as the text went on after its longest matches, in the row itself and in earlier outputs.
 
-A rewrite walks through its source, so each row also keeps a cursor: the source token that it would copy next. Matches
-just past the cursor are preferred, which finds the place again after an edit.
+Each level offers a token, and the one with the best calibrated chance is drafted; the runner-up becomes a side branch.
+A rewrite walks through its source, so each row keeps a cursor there, which finds the place again after an edit. It
+keeps a second one, the trail, in the earlier output that it last followed for long.
 """
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
 from ..config.sections import DraftSettings
-from ..ngram.context import LONGEST_MATCH, extend_matches, find_matches
-from .calibration import Calibration, chance_of, new_calibration, record
-from .protocol import CONTEXT, Drafts, History
+from ..ngram.context import find_in_context
+from ..ngram.dynamic import Dynamic, find_in_dynamic
+from ..ngram.levels import Levels
+from ..ngram.matches import (
+    FOLLOWER,
+    LENGTH,
+    MOST_MATCHES,
+    TOKEN,
+    address_of,
+    extend_matches,
+    hot,
+    match_length,
+    word_at,
+)
+from ..ngram.passages import DEPTH, write_pattern
+from ..ngram.static import find_in_static
+from .calibration import STANDINGS, VOICES, chance_of, is_new_offer, new_calibration, record
+from .offers import NEAR, make_offer, rank_of
+from .protocol import CONTEXT, DYNAMIC, STATIC, Drafts, History
 
 _N_MAX = 32
 _P_MIN = 0.05
-_MOST_MATCHES = 32
-_NEAR = 12  # tokens past the cursor that an edit may have skipped
-_NEAR_BONUS = 2  # in tokens of match length
 _FOUND_AGAIN = 3  # a match this long moves the cursor, wherever it is
-
-# Guesses are grouped by the length of their match. The priors only matter for a job's first few hundred tokens.
-_GROUP_STARTS = np.array([0, 1, 2, 3, 4, 6, 8, 12, 20, LONGEST_MATCH])
-_PRIORS = np.array([0.15, 0.3, 0.5, 0.6, 0.7, 0.78, 0.83, 0.88, 0.92, 0.96])
-_GROUP_OF = np.searchsorted(_GROUP_STARTS, np.arange(LONGEST_MATCH + 1), side="right") - 1
-_KINDS_IN_GROUP = 3 * 3 * 3  # support, place, the row's record
+_TRAIL_LENGTH = 6  # a match this long starts a trail
+_UNSURE = 0.6  # below this chance, levels whose matches have run out are searched again
+_TRAIL = 3  # the voice after those of the levels
 
 
-class _Guesses(NamedTuple):
-    """By slot. The last draft is kept whole, so that tokens which were never sent are scored too."""
+class _Rows(NamedTuple):
+    """By slot. The last draft's offers are kept whole, so that tokens which were never sent are scored too."""
 
     cursors: np.ndarray
+    trails: np.ndarray  # [slots, 2] an address or 0, and its level
     hit_rates: np.ndarray
     counts: np.ndarray
     tokens: np.ndarray  # [slots, n_max]
-    kinds: np.ndarray  # [slots, n_max]
+    offers: np.ndarray  # [slots, n_max, VOICES, 2]
+
+
+class _Search(NamedTuple):
+    """The levels, and room for the row in hand."""
+
+    dynamic: Dynamic
+    static: np.ndarray
+    pattern: np.ndarray
+    matches: np.ndarray  # [VOICES, MOST_MATCHES, 2]
+    counts: np.ndarray  # [VOICES]
+    followers: np.ndarray  # [VOICES] the address of each offer
+    branches: np.ndarray  # [n_max, 3] by depth: the runner-up's token, chance and level
 
 
 class SuffixDrafter:
     name = "suffix"
 
-    def __init__(self, settings: DraftSettings, slots: int) -> None:
-        self.most_nodes = max(_N_MAX, settings.n_min) if settings.n_max is None else settings.n_max
+    def __init__(self, settings: DraftSettings, slots: int, levels: Levels) -> None:
+        self.most_nodes = nodes = max(_N_MAX, settings.n_min) if settings.n_max is None else settings.n_max
         self._n_min = settings.n_min
         self._p_min = _P_MIN if settings.p_min is None else settings.p_min
-        self._calibration = new_calibration(_PRIORS, _KINDS_IN_GROUP)
-        self._guesses = _Guesses(
+        self._levels, self._calibration = levels, new_calibration()
+        self._rows = _Rows(
             cursors=np.zeros(slots, np.int32),
+            trails=np.zeros((slots, 2), np.int64),
             hit_rates=np.zeros(slots, np.float32),
             counts=np.zeros(slots, np.int32),
-            tokens=np.zeros((slots, self.most_nodes), np.int32),
-            kinds=np.zeros((slots, self.most_nodes), np.int32),
+            tokens=np.zeros((slots, nodes), np.int32),
+            offers=np.zeros((slots, nodes, VOICES, 2), np.int32),
+        )
+        self._search = _Search(
+            levels.dynamic,
+            levels.static,
+            pattern=np.zeros(DEPTH, np.int32),
+            matches=np.zeros((VOICES, MOST_MATCHES, 2), np.int64),
+            counts=np.zeros(VOICES, np.int64),
+            followers=np.zeros(VOICES, np.int64),
+            branches=np.zeros((nodes, 3)),
         )
 
     def begin(self, history: History, slots: np.ndarray) -> None:
-        self._guesses.cursors[slots] = history.source_starts[slots]
-        self._guesses.hit_rates[slots] = 0.6
+        self._rows.cursors[slots] = history.source_starts[slots]
+        self._rows.trails[slots] = 0
+        self._rows.hit_rates[slots] = 0.6
 
-    def draft(self, history: History, slots: np.ndarray, depths: np.ndarray, drafts: Drafts) -> None:
-        _draft(history, slots, depths, drafts, self._guesses, self._calibration, self._n_min, self._p_min)
+    def draft(self, history: History, slots: np.ndarray, depths: np.ndarray, floor: float, drafts: Drafts) -> None:
+        p_min = max(self._p_min, floor if self._n_min <= 1 else 0.0)
+        _draft(history, slots, depths, drafts, self._rows, self._search, self._calibration, self._n_min, p_min)
 
     def observe(self, history: History, slots: np.ndarray, added: np.ndarray) -> None:
-        _observe(history, slots, added, self._guesses, self._calibration)
+        _observe(history, slots, added, self._rows, self._calibration)
 
 
-@numba.njit(cache=True)
+@hot
 def _draft(
-    history: History, slots: np.ndarray, depths: np.ndarray, drafts: Drafts, guesses: _Guesses,
-    calibration: Calibration, n_min: int, p_min: float,
+    history: History, slots: np.ndarray, depths: np.ndarray, drafts: Drafts, rows: _Rows, search: _Search,
+    calibration: np.ndarray, n_min: int, p_min: float,
 ) -> None:  # fmt: skip
-    followers, lengths = np.empty(_MOST_MATCHES + 1, np.int32), np.empty(_MOST_MATCHES + 1, np.int32)
-    for row, slot in enumerate(slots):
-        guesses.counts[slot] = 0
-        if not depths[row]:
+    most_nodes = rows.tokens.shape[1]
+    for row in range(len(slots)):
+        slot = slots[row]
+        rows.counts[slot] = 0
+        if not depths[row] or not most_nodes:
             continue
-        tokens, prompt_length = history.tokens[slot, : history.lengths[slot]], history.prompt_lengths[slot]
-        matches = 0
-        if len(tokens) > prompt_length:  # the end of a prompt only matches the chat template
-            matches = find_matches(tokens, followers[:-1], lengths[:-1])
-            guesses.cursors[slot] = _found_cursor(followers, lengths, matches, guesses.cursors[slot], prompt_length)
-        cursor = guesses.cursors[slot]
-        if not matches and cursor < prompt_length:
-            followers[0], lengths[0], matches = cursor, 0, 1
-        standing = (guesses.hit_rates[slot] > 0.5) + (guesses.hit_rates[slot] > 0.85)
-
-        count, chance = 0, 1.0
-        while matches and count < min(depths[row], guesses.tokens.shape[1]):
-            best, support = _best_match(tokens, followers, lengths, matches, cursor)
-            source = followers[best]
-            place = 0 if _is_near(source, cursor) else 1 if source < prompt_length else 2
-            kind = _GROUP_OF[lengths[best]] * _KINDS_IN_GROUP + support * 9 + place * 3 + standing
-            chance *= chance_of(calibration, kind)
-            guesses.tokens[slot, count], guesses.kinds[slot, count] = tokens[source], kind
-            guesses.counts[slot] = count + 1
-            if chance < p_min:
+        tokens, length = history.tokens[slot], history.lengths[slot]
+        source_start, prompt_length = history.source_starts[slot], history.prompt_lengths[slot]
+        _start(search, rows, slot, tokens[:length], source_start, prompt_length)
+        cursor, source_end = address_of(tokens) + rows.cursors[slot] * TOKEN, address_of(tokens) + prompt_length * TOKEN
+        standing, count, chance = _standing(rows.hit_rates[slot]), 0, 1.0
+        while count < min(depths[row], most_nodes):
+            offers = rows.offers[slot, count]
+            best, best_chance, other, other_chance = _weigh(search, cursor, source_end, offers, calibration, standing)
+            if count and best_chance < _UNSURE:
+                _search_again(search, tokens[: length + count], source_start, prompt_length)
+                best, best_chance, other, other_chance = _weigh(
+                    search, cursor, source_end, offers, calibration, standing
+                )
+            if best < 0:
                 break
-            drafts.tokens[row, count], drafts.depths[row, count] = tokens[source], count + 1
-            drafts.chances[row, count], drafts.levels[row, count] = chance, CONTEXT
+            if not count:
+                _pick_trail(search, rows.trails[slot])
+            token = rows.tokens[slot, count] = offers[best, 0]
+            rows.counts[slot] = count + 1
+            if chance * best_chance < p_min:
+                break
+            branch = search.branches[count]
+            branch[0], branch[1] = offers[other, 0], chance * min(other_chance, 1 - best_chance)
+            branch[2] = _level(other, rows.trails[slot])
+            chance *= best_chance
+            _put(drafts, row, count, token, count + 1, chance, _level(best, rows.trails[slot]))
+            if offers[CONTEXT, 0] == token and cursor <= search.followers[CONTEXT] <= cursor + NEAR * TOKEN:
+                cursor = search.followers[CONTEXT] + TOKEN
+            tokens[length + count] = token
             count += 1
-            cursor = source + 1 if place == 0 else cursor
-            matches = extend_matches(tokens, followers, lengths, matches, tokens[source])
-        drafts.counts[row] = count if count >= n_min else 0
+            for voice in range(VOICES):
+                search.counts[voice] = extend_matches(search.matches[voice], search.counts[voice], token)
+        if count >= n_min:
+            drafts.counts[row] = _add_branches(drafts, row, count, search.branches, p_min)
 
 
-@numba.njit(cache=True, inline="always")
-def _is_near(source: int, cursor: int) -> bool:
-    return cursor <= source <= cursor + _NEAR
+@hot
+def _start(search: _Search, rows: _Rows, slot: int, tokens: np.ndarray, source_start: int, prompt_length: int) -> None:
+    matches, base, count = search.matches[CONTEXT], address_of(tokens), 0
+    if len(tokens) > prompt_length:  # the end of a prompt only matches the chat template
+        count = find_in_context(tokens, matches)
+        cursor = _found_cursor(matches, count, base + rows.cursors[slot] * TOKEN, base + prompt_length * TOKEN)
+        rows.cursors[slot] = (cursor - base) // TOKEN
+    if not count and rows.cursors[slot] < prompt_length:
+        matches[0, FOLLOWER], matches[0, LENGTH], count = base + rows.cursors[slot] * TOKEN, 0, 1
+    write_pattern(search.pattern, tokens, source_start, prompt_length)
+    search.counts[CONTEXT] = count
+    search.counts[DYNAMIC] = find_in_dynamic(search.dynamic, search.pattern, search.matches[DYNAMIC])
+    search.counts[STATIC] = find_in_static(search.static, search.pattern, search.matches[STATIC])
+    search.counts[_TRAIL] = _rejoin(rows.trails[slot], search.pattern, search.matches[_TRAIL])
 
 
-@numba.njit(cache=True, inline="always")
-def _rank(source: int, length: int, cursor: int) -> int:
-    return length + _NEAR_BONUS * _is_near(source, cursor)
+@hot
+def _search_again(search: _Search, tokens: np.ndarray, source_start: int, prompt_length: int) -> None:
+    matches, counts = search.matches, search.counts
+    write_pattern(search.pattern, tokens, source_start, prompt_length)
+    if not counts[CONTEXT]:
+        counts[CONTEXT] = find_in_context(tokens, matches[CONTEXT])
+    if not counts[DYNAMIC]:
+        counts[DYNAMIC] = find_in_dynamic(search.dynamic, search.pattern, matches[DYNAMIC])
+    if not counts[STATIC]:
+        counts[STATIC] = find_in_static(search.static, search.pattern, matches[STATIC])
 
 
-@numba.njit(cache=True, inline="always")
-def _found_cursor(followers: np.ndarray, lengths: np.ndarray, matches: int, cursor: int, prompt_length: int) -> int:
+@hot
+def _weigh(
+    search: _Search, cursor: int, source_end: int, offers: np.ndarray, calibration: np.ndarray, standing: int
+) -> tuple[int, float, int, float]:
+    """The voices of the likeliest token and of the next, each with its chance; -1 where there is none."""
+    for voice in range(VOICES):
+        own = voice == CONTEXT
+        search.followers[voice] = make_offer(
+            search.matches[voice], search.counts[voice], cursor * own, source_end * own, offers[voice]
+        )
+    best, best_chance, other, other_chance = -1, 0.0, -1, 0.0
+    for voice in range(VOICES):
+        if is_new_offer(offers, voice):
+            chance = chance_of(calibration, offers, standing, offers[voice, 0])
+            if chance > best_chance:
+                best, best_chance, other, other_chance = voice, chance, best, best_chance
+            elif chance > other_chance:
+                other, other_chance = voice, chance
+    return best, best_chance, other, other_chance
+
+
+@hot
+def _found_cursor(matches: np.ndarray, count: int, cursor: int, source_end: int) -> int:
     """Move the cursor to a convincing match in the prompt, the nearest among equals."""
     found, top = cursor, _FOUND_AGAIN
-    for match in range(matches):
-        source = followers[match]
-        rank = _rank(source, lengths[match], cursor)
-        if source < prompt_length and (rank > top or (rank == top and abs(source - cursor) < abs(found - cursor))):
-            found, top = source, rank
+    for at in range(count):
+        follower, rank = matches[at, FOLLOWER], rank_of(matches, at, cursor)
+        if follower < source_end and (rank > top or (rank == top and abs(follower - cursor) < abs(found - cursor))):
+            found, top = follower, rank
     return found
 
 
-@numba.njit(cache=True, inline="always")
-def _best_match(
-    tokens: np.ndarray, followers: np.ndarray, lengths: np.ndarray, matches: int, cursor: int
-) -> tuple[int, int]:
-    """The top-ranked match with the commonest follower, and its support: 0 disputed, 1 alone, 2 confirmed."""
-    if matches == 1:
-        return 0, 1
-    top = 0
-    for match in range(matches):
-        top = max(top, _rank(followers[match], lengths[match], cursor))
-    best, best_votes, rivals = 0, 0, 0
-    for match in range(matches):
-        if _rank(followers[match], lengths[match], cursor) < top:
-            continue
-        votes = voters = 0
-        for other in range(matches):
-            if _rank(followers[other], lengths[other], cursor) >= top - _NEAR_BONUS:
-                voters += 1
-                votes += tokens[followers[other]] == tokens[followers[match]]
-        if votes > best_votes or (votes == best_votes and _is_near(followers[match], cursor)):
-            best, best_votes, rivals = match, votes, voters - votes
-    return best, 0 if rivals else 1 if best_votes == 1 else 2
+@hot
+def _rejoin(trail: np.ndarray, pattern: np.ndarray, matches: np.ndarray) -> int:
+    """The best match just ahead on the trail, or else the trail itself."""
+    if not trail[0] or word_at(trail[0]) < 0:
+        return 0
+    best, longest, follower = trail[0], 0, trail[0]
+    while follower <= trail[0] + 2 * NEAR * TOKEN and word_at(follower) >= 0:
+        length = match_length(follower, pattern)
+        if length > longest:
+            best, longest = follower, length
+        follower += TOKEN
+    matches[0, FOLLOWER], matches[0, LENGTH] = best, longest
+    trail[0] = best if longest > 1 else trail[0]
+    return 1
 
 
-@numba.njit(cache=True)
-def _observe(
-    history: History, slots: np.ndarray, added: np.ndarray, guesses: _Guesses, calibration: Calibration
-) -> None:
-    for row, slot in enumerate(slots):
-        tokens = history.tokens[slot]
-        first = history.lengths[slot] - added[row]
-        for at in range(min(added[row], guesses.counts[slot])):
-            hit = guesses.tokens[slot, at] == tokens[first + at]
-            record(calibration, guesses.kinds[slot, at], hit)
-            guesses.hit_rates[slot] += 0.1 * (hit - guesses.hit_rates[slot])
+@hot
+def _pick_trail(search: _Search, trail: np.ndarray) -> None:
+    longest = max(_TRAIL_LENGTH - 1, search.matches[_TRAIL, 0, LENGTH] if search.counts[_TRAIL] else 0)
+    for level in DYNAMIC, STATIC:
+        for at in range(search.counts[level]):
+            follower, length = search.matches[level, at, FOLLOWER], search.matches[level, at, LENGTH]
+            if follower == search.followers[level] and length > longest:
+                trail[0], trail[1], longest = follower, level, length
+
+
+@hot
+def _level(voice: int, trail: np.ndarray) -> int:
+    return trail[1] if voice == _TRAIL else voice
+
+
+@hot
+def _standing(hit_rate: float) -> int:
+    return min(STANDINGS - 1, int(hit_rate * hit_rate * STANDINGS))
+
+
+@hot
+def _add_branches(drafts: Drafts, row: int, count: int, branches: np.ndarray, p_min: float) -> int:
+    """Depth-first order has the deepest branch first. Returns the number of nodes."""
+    for depth in range(count, 0, -1):
+        token, chance, level = branches[depth - 1, 0], branches[depth - 1, 1], branches[depth - 1, 2]
+        if chance > p_min and count < len(branches):
+            _put(drafts, row, count, int(token), depth, chance, int(level))
+            count += 1
+    return count
+
+
+@hot
+def _put(drafts: Drafts, row: int, node: int, token: int, depth: int, chance: float, level: int) -> None:
+    drafts.tokens[row, node], drafts.depths[row, node] = token, depth
+    drafts.chances[row, node], drafts.levels[row, node] = chance, level
+
+
+@hot
+def _observe(history: History, slots: np.ndarray, added: np.ndarray, rows: _Rows, calibration: np.ndarray) -> None:
+    for row in range(len(slots)):
+        slot = slots[row]
+        tokens, first = history.tokens[slot], history.lengths[slot] - added[row]
+        standing = _standing(rows.hit_rates[slot])
+        for at in range(min(added[row], rows.counts[slot])):
+            record(calibration, rows.offers[slot, at], standing, tokens[first + at])
+            hit = rows.tokens[slot, at] == tokens[first + at]
+            rows.hit_rates[slot] += 0.1 * (hit - rows.hit_rates[slot])
             if not hit:
                 break
-        for at in range(first, history.lengths[slot]):
-            cursor = guesses.cursors[slot]
-            if cursor < history.prompt_lengths[slot] and tokens[cursor] == tokens[at]:
-                guesses.cursors[slot] += 1
+        for token in tokens[first : history.lengths[slot]]:
+            if rows.cursors[slot] < history.prompt_lengths[slot] and tokens[rows.cursors[slot]] == token:
+                rows.cursors[slot] += 1
+            if rows.trails[slot, 0] and word_at(rows.trails[slot, 0]) == token:
+                rows.trails[slot, 0] += TOKEN

@@ -7,6 +7,7 @@ from ..drafting.protocol import Drafts
 from .cost import Load, StepCost
 
 _BINS = 64
+_FLOOR_MARGIN = 0.6
 _SMOOTHING = 0.002  # for each row of a step
 
 
@@ -17,16 +18,19 @@ class DraftBudget:
         self._cost = cost
         self._drafted = self._accepted = 0.0  # recent means for one row in one step
         self._rows_seen = 0
+        self.floor = 0.0  # a chance so low that the next step is unlikely to verify it
 
     def least_chance(self, drafts: Drafts, load: Load, rows: int, most_tokens: int) -> float:
         """The bar for a draft token's chance, in a step of `rows` rows that has `load` without drafts."""
         sent, expected = _above_each_bar(drafts.counts, drafts.chances)
         seconds = self._cost.with_extra(load, sent, load.context / rows)
-        usual = np.array([0, max(1, round(load.samples * (1 + self._drafted)))])
-        without, with_usual = self._cost.with_extra(load, usual, load.context / rows)
-        token_seconds = (with_usual - without) / usual[1]
+        usual = np.array([0, 1, max(1, round(load.samples * (1 + self._drafted)))])
+        without, with_one, with_usual = self._cost.with_extra(load, usual, load.context / rows).tolist()
+        token_seconds = (with_usual - without) / usual[2]
         row_step_seconds = self._cost.overhead(load) / rows + token_seconds * (1 + self._drafted)
-        gains = expected * row_step_seconds / (1 + self._accepted) - seconds
+        worth = row_step_seconds / (1 + self._accepted)  # of an accepted token, in seconds
+        self.floor = _FLOOR_MARGIN * min(1.0, (with_one - without) / max(worth, 1e-12))
+        gains = expected * worth - seconds
         return 1 - int(np.where(sent <= most_tokens, gains, -np.inf).argmax()) / _BINS
 
     def observe(self, rows: int, drafted: int, accepted: int) -> None:

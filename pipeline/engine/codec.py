@@ -67,7 +67,7 @@ class RowCodec:
                 results[at] = unusable.completion
         prompts = self._encoder.encode(list(usable.values()))
         texts = [values[self._text_field] for values in usable.values()]
-        sizes = [0] * len(texts) if self._limits.max_new_tokens else self._encoder.count_tokens(texts)
+        sizes = [0] * len(texts) if self._limits.max_new_tokens else list(map(len, self._encoder.encode_text(texts)))
         for (at, values), prompt, size in zip(usable.items(), prompts, sizes, strict=True):
             try:
                 results[at] = self._ticket(values, prompt, size, ids[at], keys[at])

@@ -17,12 +17,14 @@ from .capacity import Capacity
 from .cost import StepCost, load_of
 from .endings import EndRules
 from .planning import Plan, plan_step
-from .rows import Finished, Request, Rows
+from .rows import SOUND_ENDINGS, Ending, Finished, Request, Rows
 from .sampling import Sampler
 from .scheduler import Schedule, Scheduler
 from .verification import commit, verify
 
 log = logging.getLogger(__name__)
+
+_IS_SOUND = np.array([ending in SOUND_ENDINGS for ending in Ending])
 
 
 class Target(Protocol):
@@ -50,11 +52,11 @@ class DecodeLoop:
         self._target, self._sampler, self._rules, self._chain, self._cost = target, sampler, rules, chain, cost
         self._budget = DraftBudget(cost) if cost else None
         self._most_rows, self._pass_tokens = capacity.rows, capacity.pass_tokens
-        self._source_start = len(prefix)
+        self.source_start = len(prefix)  # about where a prompt's document begins
         self._rows = Rows(capacity.rows, len(chain.names))
         self._scheduler = Scheduler(capacity.rows, capacity.pages, max_context, np.array(prefix, np.int32))
         self._waiting: deque[Request] = deque()
-        self.strategies = chain.names
+        self.strategies, self.levels = chain.names, chain.levels
         self.longest_row = min(max_context, (capacity.pages - pages_for(len(prefix))) * PAGE)
 
     @property
@@ -89,7 +91,7 @@ class DecodeLoop:
     def _admit(self, now: float) -> None:
         count = min(len(self._waiting), self._most_rows - len(self._rows.live))
         if count > 0:
-            slots = self._rows.admit([self._waiting.popleft() for _ in range(count)], self._source_start, now)
+            slots = self._rows.admit([self._waiting.popleft() for _ in range(count)], self.source_start, now)
             self._scheduler.begin(self._rows.history, slots)
             self._chain.begin(self._rows.history, slots)
             self._sampler.begin(slots)
@@ -104,12 +106,12 @@ class DecodeLoop:
         history, slots = self._rows.history, schedule.slots
         # The last token before a row's limit is sampled, never computed.
         depths = (self._rows.limits[slots] - history.lengths[slots] - 1) * schedule.samples
-        drafts, authors = self._chain.draft(history, slots, depths)
+        drafts, authors = self._chain.draft(history, slots, depths, self._budget.floor if self._budget else 0.0)
+        bar = -1.0
+        if self._budget:
+            load = load_of(self._scheduler.ledger.computed[slots], schedule.chunks, int(schedule.samples.sum()))
+            bar = self._budget.least_chance(drafts, load, len(slots), self._pass_tokens)
         if drafts.counts.any():
-            bar = -1.0
-            if self._budget:
-                load = load_of(self._scheduler.ledger.computed[slots], schedule.chunks, int(schedule.samples.sum()))
-                bar = self._budget.least_chance(drafts, load, len(slots), self._pass_tokens)
             prune(drafts, bar, self._rules.is_end, self._pass_tokens)
             self._scheduler.reserve_drafts(history, slots, drafts.counts)
         return drafts, authors
@@ -153,5 +155,6 @@ class DecodeLoop:
     def _retire(self, slots: np.ndarray, endings: np.ndarray) -> list[Finished]:
         if not len(slots):
             return []
+        self._chain.finish(self._rows.history, slots[_IS_SOUND[endings]])
         self._scheduler.release(slots)
         return self._rows.retire(slots, endings, time.perf_counter())

@@ -13,7 +13,7 @@ from ..config.fields import PromptTemplates
 from ..config.job import EngineSettings
 from ..config.sections import Speculation
 from ..drafting.chain import Chain
-from ..drafting.registry import make_drafters
+from ..drafting.registry import make_chain
 from ..errors import JobError
 from ..model.assembly import assemble
 from ..model.loading import Checkpoint
@@ -21,6 +21,8 @@ from ..model.outputs import OutputDecoder
 from ..model.prompts import PromptEncoder
 from ..model.runner import Runner
 from ..model.step import PAGE, pages_for
+from ..ngram.levels import Levels
+from ..ngram.segment import Segment
 from .capacity import choose_capacity
 from .codec import Limits, RowCodec, Ticket
 from .completion import Completion
@@ -43,7 +45,9 @@ class Rewriter:
         today: date,
         truncate: bool = False,
         memory_share: float = 1.0,
+        static: Sequence[Segment] = (),
     ) -> None:
+        self._dynamic_mb, self._static = settings.cache.dynamic_mb, static
         checkpoint = Checkpoint(settings.model)
         checkpoint.mention_unused_defaults(settings.sampling)
         self.max_context = checkpoint.max_context
@@ -94,7 +98,7 @@ class Rewriter:
         return DecodeLoop(self.runner, capacity, sampler, self.rules, chain, cost, self.prefix, self.max_context)
 
     def new_chain(self, speculation: Speculation, rows: int) -> Chain:
-        return Chain(make_drafters(speculation, rows), rows)
+        return make_chain(speculation, rows, Levels(self._dynamic_mb, self._static))
 
     def rewrite(self, loop: DecodeLoop, rows: Sequence[Mapping[str, Any]], keys: Sequence[int]) -> list[Completion]:
         """Run `rows` to their ends on an idle loop."""

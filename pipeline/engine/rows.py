@@ -21,6 +21,9 @@ class Ending(IntEnum):
     NOT_A_NUMBER = 5
 
 
+SOUND_ENDINGS = (Ending.END_TOKEN, Ending.STOP_STRING, Ending.LIMIT)  # of rows that others may learn from
+
+
 @dataclass(frozen=True)
 class Request:
     id: int

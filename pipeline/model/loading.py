@@ -1,15 +1,14 @@
 """Reading a checkpoint with transformers, and refusing what can't run correctly on packed rows."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
 
 from ..config.sections import Model, Sampling
-from ..errors import JobError, brief
+from ..errors import JobError
+from .tokenizer import explaining, load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -25,16 +24,11 @@ class Checkpoint:
         self.quantize = settings.quantize
         self._settings = settings
         self._options = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
-        with self._explaining("configuration"):
+        with explaining(self._settings, "configuration"):
             self.config = transformers.AutoConfig.from_pretrained(self.name, **self._options)
         self.text_config = self.config.get_text_config()
         self._refuse_unpackable()
-        with self._explaining("tokenizer"):
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **self._options)
-        if not hasattr(self.tokenizer, "backend_tokenizer") or len(self.tokenizer) <= len(
-            self.tokenizer.added_tokens_decoder
-        ):
-            raise JobError(f"The model {self.name} has no usable tokenizer. Save a tokenizer.json beside its weights.")
+        self.tokenizer = load_tokenizer(settings)
         try:
             self.generation = transformers.GenerationConfig.from_pretrained(self.name, revision=settings.revision)
         except OSError:
@@ -52,7 +46,7 @@ class Checkpoint:
     def load_weights(self, device: torch.device) -> Any:
         """The stock model with its plainest attention, which honours soft caps."""
         dtype = "float32" if self._settings.dtype == "auto" and device.type == "cpu" else self._settings.dtype
-        with self._explaining("weights"):
+        with explaining(self._settings, "weights"):
             model, report = transformers.AutoModelForCausalLM.from_pretrained(
                 self.name, dtype=dtype, attn_implementation="eager", output_loading_info=True, **self._options
             )
@@ -100,17 +94,3 @@ class Checkpoint:
         if most and asked > most:
             raise JobError(f"model.max_context is {asked}, but it can be at most {most}, {why}.")
         return asked
-
-    @contextmanager
-    def _explaining(self, part: str) -> Iterator[None]:
-        try:
-            yield
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:  # each file format and hub failure has its own type
-            if "trust_remote_code" in str(error) and not self._settings.trust_remote_code:
-                raise JobError(
-                    f"The model {self.name} needs to run its own Python code. "
-                    "If you trust it, set model.trust_remote_code: true."
-                ) from error
-            raise JobError(f"Can't load the {part} of the model {self.name}: {brief(error)}") from error

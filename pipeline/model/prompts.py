@@ -54,9 +54,10 @@ class PromptEncoder:
     def encode(self, rows: Sequence[Mapping[str, str]]) -> list[list[int]]:
         return self._tokenize([self._render(row) for row in rows])
 
-    def count_tokens(self, texts: Sequence[str]) -> list[int]:
+    def encode_text(self, texts: Sequence[str]) -> list[list[int]]:
+        """Without the prompt around them."""
         escaped = [self._controls.sub(lambda match: _broken(match[0]), text) for text in texts]
-        return [len(encoding) for encoding in self._backend.encode_batch_fast(escaped, add_special_tokens=False)]
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(escaped, add_special_tokens=False)]
 
     def _tokenize(self, prompts: list[str]) -> list[list[int]]:
         # A chat template writes its own BOS, and so may the author of a base model's prompt.

@@ -2,14 +2,19 @@
 
 import os
 import re
+import time
 import uuid
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from ..config.credentials import refuse_credentials
 from ..errors import JobError, brief
 
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 _TEMPORARY = re.compile(r"\..+\.[0-9a-f]{32}\.tmp")
 
 
@@ -31,6 +36,11 @@ class Location(NamedTuple):
     def read(self) -> bytes:
         return self.fs.cat_file(self.path)
 
+    def stamp(self) -> str:
+        """Changes when the file is written again."""
+        info = self.fs.info(self.path)
+        return f"{info['size']}:{stamp_of(info)}"
+
     def names(self) -> list[str]:
         """What lies directly in this folder; nothing if it isn't there."""
         try:
@@ -39,13 +49,32 @@ class Location(NamedTuple):
             return []
         return [entry.rstrip("/").rpartition("/")[2] for entry in entries if entry.rstrip("/") != self.path]
 
-    def publish(self, data: bytes, *, exclusive: bool = False) -> None:
+    def files(self) -> dict[str, tuple[int, float]]:
+        """The size and the age in seconds of each file directly in this folder. An unknown age is 0."""
+        found = {}
+        for name in self.names():
+            with suppress(FileNotFoundError):
+                path, age = self.join(name).path, 0.0
+                with suppress(NotImplementedError):
+                    age = time.time() - self.fs.modified(path).timestamp()
+                found[name] = self.fs.size(path), age
+        return found
+
+    def publish(self, data: bytes | bytearray, *, exclusive: bool = False) -> None:
         """Readers see all of `data` or none. With `exclusive`, raises FileExistsError rather than replace a file."""
         if self.is_local:
             _publish_locally(self.path, data, exclusive)
             return
-        self.fs.makedirs(self.path.rpartition("/")[0], exist_ok=True)
+        # On object stores this would create a bucket that was only mistyped.
+        if not set(_EXTRAS).intersection(fsspec.core.split_protocol(self.url)[:1]):
+            self.fs.makedirs(self.path.rpartition("/")[0], exist_ok=True)
         self.fs.pipe_file(self.path, data, mode="create" if exclusive else "overwrite")
+
+    def remove_if_empty(self) -> None:
+        """For a folder. Object stores have none to remove."""
+        if self.is_local:
+            with suppress(OSError):
+                os.rmdir(self.path)
 
     def remove(self) -> None:
         try:
@@ -57,12 +86,31 @@ class Location(NamedTuple):
 def locate(url: str) -> Location:
     if "://" not in url:
         return Location(LocalFileSystem(), os.path.abspath(os.path.expanduser(url)))
+    refuse_credentials(url)
     try:
         # Cached listings never expire, and would hide what other processes have written.
         fs, path = fsspec.url_to_fs(url, use_listings_cache=False)
-    except (ImportError, ValueError) as error:
+    except ImportError as error:
+        extra = _EXTRAS.get(url.partition("://")[0])
+        fix = (
+            f"Install Redraft with its '{extra}' extra: pip install 'redraft[{extra}]', or '.[{extra}]' in its folder."
+        )
+        raise JobError(f"Can't open {url}: its driver is missing. {fix if extra else brief(error)}") from error
+    except ValueError as error:
         raise JobError(f"Can't open {url}: {brief(error)}") from error
     return Location(fs, path.rstrip("/"))
+
+
+def stamp_of(info: dict[str, Any]) -> str:
+    keys = "ETag", "etag", "mtime", "last_modified", "LastModified"
+    return str(next((info[key] for key in keys if key in info), ""))
+
+
+def node_folder(name: str) -> Path:
+    """For what the workers of one machine share."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "redraft" / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def is_leftover(name: str) -> bool:
@@ -70,7 +118,7 @@ def is_leftover(name: str) -> bool:
     return bool(_TEMPORARY.fullmatch(name))
 
 
-def _publish_locally(path: str, data: bytes, exclusive: bool) -> None:
+def _publish_locally(path: str, data: bytes | bytearray, exclusive: bool) -> None:
     folder, name = os.path.split(path)
     os.makedirs(folder, exist_ok=True)
     temporary = os.path.join(folder, f".{name}.{uuid.uuid4().hex}.tmp")

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .files import Location, locate
+from .files import Location, locate, stamp_of
 
 
 class Listed(NamedTuple):
@@ -72,5 +72,4 @@ def _is_side_file(name: str) -> bool:
 
 
 def _listed(location: Location, name: str, info: dict[str, Any], *, named: bool) -> Listed:
-    stamp = next((info[key] for key in ("ETag", "etag", "mtime", "last_modified", "LastModified") if key in info), "")
-    return Listed(location, name, info["size"], str(stamp), named)
+    return Listed(location, name, info["size"], stamp_of(info), named)

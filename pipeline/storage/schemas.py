@@ -45,7 +45,7 @@ def field_paths(schema: pa.Schema) -> dict[str, tuple[tuple[str, ...], pa.DataTy
         for field in kind if pa.types.is_struct(kind) else ():
             yield from below((*steps, field.name), field.type)
 
-    paths = {field.name: ((field.name,), field.type) for field in schema}
+    paths = {field.name: next(below((field.name,), field.type)) for field in schema}
     for field in schema:
         for steps, kind in below((field.name,), field.type):
             paths.setdefault(".".join(steps), (steps, kind))

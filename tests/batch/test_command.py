@@ -17,7 +17,7 @@ from pipeline import status
 from pipeline.cli.main import main
 from pipeline.cli.options import _with_line_breaks
 
-from .conftest import sentences, write
+from ..tables import sentences, write
 
 REDRAFT = Path(sys.executable).with_name("redraft")
 

@@ -19,8 +19,8 @@ from pipeline.config.sections import Workers
 from pipeline.storage.files import locate
 from pipeline.storage.parquet import RangeReader
 
+from ..tables import sentences, write
 from ..tiny import save_model
-from .conftest import sentences, write
 
 ONE_WORKER = Layout(1, 1, 0, 1)
 

@@ -12,8 +12,8 @@ import pytest
 from pipeline import JobError, RedraftError, run, status
 from pipeline.cluster.start import connect
 
+from ..tables import sentences, write
 from ..tiny import generate, save_model, stock
-from .conftest import sentences, write
 
 
 @pytest.fixture(scope="module", autouse=True)

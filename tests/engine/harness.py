@@ -27,7 +27,7 @@ class Oracle:
     def observe(self, history, slots, added):
         pass
 
-    def draft(self, history, slots, depths, drafts):
+    def draft(self, history, slots, depths, floor, drafts):
         for row in np.flatnonzero(depths):
             slot = slots[row]
             prompt = tuple(history.tokens[slot, : history.prompt_lengths[slot]].tolist())

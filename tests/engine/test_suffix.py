@@ -1,22 +1,28 @@
 import numpy as np
 
-from pipeline.config.sections import DraftSettings
-from pipeline.drafting.chain import Chain
-from pipeline.drafting.suffix import SuffixDrafter
+from pipeline.config.sections import Speculation
+from pipeline.drafting.protocol import CONTEXT, DYNAMIC, STATIC
+from pipeline.drafting.registry import make_chain
 from pipeline.engine.rows import Request, Rows
+from pipeline.ngram.levels import Levels
+from pipeline.ngram.passages import Passages, frame
+from pipeline.ngram.segment import Segment, encode_segment
 
 INSTRUCTION, SOURCE, TURN = [1, 2, 3], list(range(100, 160)), [4, 5]
 
 
 class Row:
-    """One row whose output the test dictates."""
+    """One row whose output the test dictates. `earlier` has the sources and outputs of the static level."""
 
-    def __init__(self, source=SOURCE, **settings):
-        self.rows, self.chain = (
-            Rows(1, 1),
-            Chain([SuffixDrafter(DraftSettings(**{"n_max": 4, "p_min": 0, **settings}), 1)], 1),
-        )
+    def __init__(self, source=SOURCE, earlier=(), **settings):
+        passages = Passages.of([frame(np.array(source), np.array(output)) for source, output in earlier])
+        levels = Levels(1, [Segment.decode(encode_segment("tokenizer", passages))])
+        self.rows, self.chain = Rows(1, 1), make_chain(Speculation(**{"n_max": 4, "p_min": 0, **settings}), 1, levels)
         self.start(source)
+
+    def finish(self):
+        self.chain.finish(self.rows.history, self.slots)
+        return self
 
     def start(self, source):
         self.rows.retire(self.rows.live, self.rows.live, 0)
@@ -24,9 +30,11 @@ class Row:
             [Request(0, np.array([*INSTRUCTION, *source, *TURN], np.int32), 500)], len(INSTRUCTION), 0
         )
         self.chain.begin(self.rows.history, self.slots)
+        return self
 
     def draft(self):
-        drafts, _ = self.chain.draft(self.rows.history, self.slots, np.array([100], np.int32))
+        drafts, _ = self.chain.draft(self.rows.history, self.slots, np.array([100], np.int32), 0.0)
+        self.levels, self.depths = drafts.levels[0].tolist(), drafts.depths[0, : drafts.counts[0]].tolist()
         self.chances = drafts.chances[0, : drafts.counts[0]].tolist()
         return drafts.tokens[0, : drafts.counts[0]].tolist()
 
@@ -76,3 +84,28 @@ def test_lengths_and_the_least_chance_are_honoured():
     assert Row(n_min=4, p_min=0.99).write(SOURCE[:20]).draft() == []
     row = Row(n_max=30, p_min=0.5).write(SOURCE[:20])
     assert 0 < len(row.draft()) < 30 and min(row.chances) >= 0.5
+
+
+def test_a_finished_row_teaches_the_next():
+    row = Row().write(range(300, 320)).finish().start([40, 41])
+    assert row.write(range(305, 309)).draft() == [309, 310, 311, 312] and row.levels[0] == DYNAMIC
+
+
+def test_the_start_of_the_source_finds_the_earlier_rewrite_of_a_like_document():
+    earlier = [([n, *SOURCE], range(n * 10, n * 10 + 9)) for n in range(30, 60)]
+    row = Row([42, *SOURCE[:20], 7], earlier)
+    assert row.draft() == [420, 421, 422, 423] and row.levels[0] == STATIC
+
+
+def test_a_longer_match_in_the_corpus_does_not_overrule_the_document_but_becomes_a_branch():
+    row = Row(earlier=[([9], [1, 1, 1, *SOURCE[:6], 999])], n_max=200).write([1, 1, 1, *SOURCE[:6]])
+    tokens = row.draft()
+    assert (tokens[0], row.levels[0]) == (SOURCE[6], CONTEXT) and (tokens[-1], row.depths[-1]) == (999, 1)
+
+
+def test_a_corpus_that_keeps_being_right_earns_the_draft():
+    sources = [list(range(start, start + 12)) for start in range(1000, 3000, 20)]
+    row = Row(earlier=[([9], [*source[:8], 999]) for source in sources])
+    for source in sources[:-1]:
+        row.start(source).write([*source[:8], 999])
+    assert row.start(sources[-1]).write(sources[-1][:8]).draft()[0] == 999

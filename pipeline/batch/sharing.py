@@ -1,0 +1,57 @@
+"""A worker's finished shards as tokens, out to the output folder and in from the other workers."""
+
+import logging
+from collections import deque
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor, Future
+
+from ..engine.codec import Ticket
+from ..engine.completion import Completion
+from ..engine.loop import DecodeLoop
+from ..engine.rows import SOUND_ENDINGS, Finished
+from ..errors import brief
+from ..ngram.dynamic import add_passages
+from ..ngram.passages import Passages
+from ..ngram.rows import KnownRow, decode_shard, encode_shard, join_shards, shard_passages
+from .folder import OutputFolder
+from .messages import Briefing
+
+log = logging.getLogger(__name__)
+
+
+class TokenSharing:
+    """This only ever changes speed, so no failure of it stops a shard."""
+
+    def __init__(self, folder: OutputFolder, briefing: Briefing, loop: DecodeLoop, background: Executor) -> None:
+        self._folder, self._loop, self._background = folder, loop, background
+        self._is_on, self._run_id = briefing.shares_tokens, briefing.run_id
+        self._arriving: deque[Future[Passages]] = deque()
+        self._add(Passages.of([]))  # compiles
+
+    def publish(self, shard: int, prepared: Sequence[Ticket | Completion], finished: Mapping[int, Finished]) -> None:
+        if not self._is_on:
+            return
+        rows = [
+            KnownRow(ticket.request.prompt, min(self._loop.source_start, len(ticket.request.prompt)), done.tokens)
+            for row, ticket in enumerate(prepared)
+            if isinstance(ticket, Ticket) and (done := finished[row]).ending in SOUND_ENDINGS
+        ]
+        try:
+            self._folder.tokens_file(shard).publish(encode_shard(shard_passages(rows), self._run_id))
+        except OSError as error:
+            log.warning(f"Can't store a shard's tokens for others to learn from: {brief(error)}")
+
+    def learn(self, shards: Sequence[int]) -> None:
+        """Start to read `shards`, and take in those that have arrived. Call it between steps."""
+        if self._is_on and self._loop.strategies:
+            self._arriving += [self._background.submit(self._read, shard) for shard in shards]
+        while self._arriving and self._arriving[0].done():
+            if not (arrived := self._arriving.popleft()).exception():
+                self._add(arrived.result())
+
+    def _read(self, shard: int) -> Passages:
+        return join_shards([decode_shard(self._folder.tokens_file(shard).read(), self._run_id)], most_held_out=0)
+
+    def _add(self, passages: Passages) -> None:
+        if self._loop.levels:
+            add_passages(self._loop.levels.dynamic, passages)

@@ -1,0 +1,87 @@
+"""What a lookup in any level finds: places where the row's last tokens have stood before.
+
+A place is the address of an int32 token. Levels lie in different memory, some of it mapped from files, and this way
+one loop serves them all. Whoever holds an address must keep its array alive.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+MOST_MATCHES = 16
+LONGEST_MATCH = 32  # a longer match predicts no better
+TOKEN = 4  # bytes
+# Matches are an int64 array [MOST_MATCHES, 2] with a count beside it.
+FOLLOWER, LENGTH = 0, 1
+
+
+def hot(function: Callable[..., Any]) -> Any:
+    """Compile a function that allocates nothing. Without reference counts, drafting takes a third of the time."""
+    return numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)(function)
+
+
+@intrinsic
+def word_at(typing: Any, address: Any) -> Any:
+    """The int32 at an address."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.sext(builder.load(builder.inttoptr(arguments[0], ir.IntType(32).as_pointer())), ir.IntType(64))
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        word, pointer = ir.IntType(32), ir.IntType(8).as_pointer()
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
+
+    return types.void(types.int64), generate
+
+
+@hot
+def address_of(array: np.ndarray) -> int:
+    return np.int64(array.ctypes.data)  # type: ignore[return-value]
+
+
+@hot
+def match_length(follower: int, pattern: np.ndarray) -> int:
+    """How many of the tokens before `follower` equal `pattern`, which has the newest first."""
+    length = 0
+    while length < len(pattern) and word_at(follower - (length + 1) * TOKEN) == pattern[length]:
+        length += 1
+    return length
+
+
+@hot
+def add_match(matches: np.ndarray, count: int, follower: int, length: int) -> int:
+    """Returns the new count. When there is no room, a longer match replaces the shortest."""
+    at = count
+    if count == MOST_MATCHES:
+        at = 0
+        for other in range(count):
+            at = other if matches[other, LENGTH] <= matches[at, LENGTH] else at
+        if matches[at, LENGTH] >= length:
+            return count
+    matches[at, FOLLOWER], matches[at, LENGTH] = follower, length
+    return min(count + 1, MOST_MATCHES)
+
+
+@hot
+def extend_matches(matches: np.ndarray, count: int, token: int) -> int:
+    """Keep the matches that go on with `token`, each one longer, and return how many are left."""
+    kept = 0
+    for at in range(count):
+        follower = matches[at, FOLLOWER]
+        if word_at(follower) == token and word_at(follower + TOKEN) >= 0:
+            matches[kept, FOLLOWER] = follower + TOKEN
+            matches[kept, LENGTH] = min(matches[at, LENGTH] + 1, LONGEST_MATCH)
+            kept += 1
+    return kept

@@ -1,0 +1,1 @@
+"""The `redraft cache` commands."""

@@ -1,0 +1,53 @@
+"""`redraft cache import` and `export`, of llama.cpp's cache files."""
+
+import hashlib
+import time
+from typing import Any
+
+from ..config.job import Job
+from ..domain.fetching import open_segments
+from ..domain.material import Material, lacking_shards, material_of
+from ..domain.revision import FULL, Change, publish
+from ..domain.spreading import spread_here
+from ..domain.versions import Source, Version
+from ..errors import JobError, RedraftError, brief
+from ..ngram.llamacpp import LONGEST_CONTEXT, read_cache, write_cache
+from ..storage.files import locate
+from .access import describe, open_store, required_version, tokenizer_of
+
+
+def import_file(job: Job, url: str) -> dict[str, Any]:
+    file = locate(url)
+    try:
+        data = file.read()
+    except OSError as error:
+        raise JobError(f"Can't read {url}: {brief(error)}") from error
+    store, model = open_store(job, writes=True)
+    try:
+        passages = read_cache(data, len(tokenizer_of(model)))
+    except ValueError as error:
+        raise JobError(f"{url} is not a llama.cpp n-gram cache for this model: {error}.") from error
+    source = Source(id=hashlib.sha256(data).hexdigest()[:32], kind="import", label=file.url, written_at=time.time())
+    material = material_of(source, passages)
+    if material.size > FULL * store.limits(store.newest()).most_bytes:
+        raise JobError(f"{url} would take {material.size / 2**20:,.1f} MB, more than fits. Raise cache.max_mb.")
+
+    def gather(base: Version | None) -> list[Material]:
+        return [material] if data and lacking_shards(base, source.id, [0]) else []
+
+    version = publish(store, Change(f"import {file.url}", gather), spread_here, lambda draft: bool(draft.added))
+    standing = version or store.newest()
+    return {"cache": store.root.url, "published": version is not None, **(describe(standing) if standing else {})}
+
+
+def export_file(job: Job, url: str, *, dynamic: bool) -> dict[str, Any]:
+    store, _ = open_store(job)
+    version = required_version(store)
+    parts = [segment.passages for segment in open_segments(store.pinned(version))]
+    data, records = write_cache(parts, list(range(1, LONGEST_CONTEXT + 1)) if dynamic else [2])
+    file = locate(url)
+    try:
+        file.publish(data)
+    except OSError as error:
+        raise RedraftError(f"Can't write {url}: {brief(error)}") from error
+    return {"version": version.number, "file": file.url, "records": records, "bytes": len(data)}

@@ -1,0 +1,104 @@
+"""Reading a run's finished rows back as tokens."""
+
+import glob
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..batch.folder import OutputFolder
+from ..batch.manifest import Manifest, Settings
+from ..batch.messages import Order
+from ..batch.reading import ShardReader
+from ..batch.statistics import ShardStats
+from ..config.fields import PromptTemplates
+from ..config.sections import Prompt
+from ..errors import JobError, RedraftError
+from ..model.prompts import PromptEncoder
+from ..ngram.passages import Passages
+from ..ngram.rows import KnownRow, shard_passages
+from ..storage.files import locate
+from ..storage.schemas import field_paths, values_at
+from .access import PinnedModel, tokenizer_of
+
+
+@dataclass(frozen=True)
+class ShardOfRun:
+    """All that a task needs to read one shard."""
+
+    url: str
+    settings: Settings
+    fields: tuple[str, ...]
+    order: Order
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    url: str
+    manifest: Manifest
+    shards: dict[int, ShardStats]
+
+    def shard(self, number: int) -> ShardOfRun:
+        spans = tuple((self.manifest.files[file], start, stop) for file, start, stop in self.manifest.shards[number])
+        return ShardOfRun(self.url, self.manifest.settings[0], self.manifest.fields, Order(number, spans, 1))
+
+
+def find_runs(urls: Sequence[str]) -> list[FinishedRun]:
+    """Each run once. A glob takes the runs among its matches."""
+    runs: dict[str, FinishedRun] = {}
+    for url in urls:
+        place = locate(url)
+        is_glob = glob.has_magic(place.path) and not place.fs.exists(place.path)
+        paths = sorted(place.fs.glob(place.path)) if is_glob else [place.path]
+        folders = [OutputFolder(place._replace(path=path).url) for path in paths]
+        found = [(folder, manifest) for folder in folders if (manifest := folder.read_manifest())]
+        if not found:
+            raise JobError(f"There is no Redraft run in {url}. Name a folder that was given as output.path.")
+        for folder, manifest in found:
+            runs.setdefault(manifest.run_id, FinishedRun(folder.url, manifest, folder.read_statistics(manifest)))
+    return list(runs.values())
+
+
+def tokenize_shard(shard: ShardOfRun, model: PinnedModel) -> Passages:
+    return shard_passages(known_rows(shard, model))
+
+
+def known_rows(shard: ShardOfRun, model: PinnedModel) -> list[KnownRow]:
+    """The rows that neither looped nor failed. Tokenizing their text again nearly always gives what was written."""
+    decisive, tokenizer = shard.settings.decisive, tokenizer_of(model)
+    table, column = OutputFolder(shard.url).read_part(shard.order.shard), decisive["output.column"]
+    texts, statuses = table[column].to_pylist(), table[f"{column}_status"].to_pylist()
+    sound = [at for at, status in enumerate(statuses) if status in ("ok", "truncated") and texts[at]]
+    prompt = Prompt(**{key: decisive[f"prompt.{key}"] for key in Prompt.model_fields if f"prompt.{key}" in decisive})
+    templates = PromptTemplates.parse(prompt.system, prompt.user, shard.fields, shard.fields[0])
+    encoder = PromptEncoder(tokenizer, prompt, templates, shard.settings.date)
+    fields = _fields(shard, table)
+    prompts = encoder.encode([_as_text(fields[at]) for at in sound]) if fields else [[] for _ in sound]
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    return [
+        KnownRow(
+            np.array(tokens, np.int32),
+            min(len(encoder.prefix), len(tokens)),
+            np.array(output + end * (statuses[at] == "ok"), np.int32),
+        )
+        for at, tokens, output in zip(sound, prompts, encoder.encode_text([texts[at] for at in sound]), strict=True)
+    ]
+
+
+def _fields(shard: ShardOfRun, table: pa.Table) -> list[dict[str, Any]]:
+    """From the part, else from the input; none if that is gone."""
+    if set(shard.fields) <= field_paths(table.schema).keys():
+        columns = [[value for batch in table.to_batches() for value in values_at(batch, name)] for name in shard.fields]
+        return [dict(zip(shard.fields, values, strict=True)) for values in zip(*columns, strict=True)]
+    try:
+        return ShardReader(pa.schema([]), shard.fields).read(shard.order).fields
+    except RedraftError:
+        return []
+
+
+def _as_text(row: dict[str, Any]) -> dict[str, str]:
+    return {
+        name: value.decode(errors="replace") if isinstance(value, bytes) else str(value) for name, value in row.items()
+    }

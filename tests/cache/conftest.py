@@ -1,0 +1,62 @@
+import json
+import time
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from pipeline.cli.main import main
+from pipeline.config.sections import Cache
+from pipeline.domain.material import lacking_shards, material_of
+from pipeline.domain.revision import Change, publish
+from pipeline.domain.spreading import spread_here
+from pipeline.domain.store import Store
+from pipeline.domain.versions import Source
+from pipeline.model.tokenizer import fingerprint
+from pipeline.ngram.passages import Passages, frame
+
+from ..tiny import stock
+
+
+@pytest.fixture
+def store_with(tmp_path, llama):
+    """Gives the tiny model's store in tmp_path/caches, or at `url`."""
+    return lambda **keys: Store(Cache(**{"url": str(tmp_path / "caches"), **keys}), fingerprint(stock(llama)[1]))
+
+
+@pytest.fixture
+def command(tmp_path, llama):
+    """Runs `redraft cache ...` on that store, and returns its JSON."""
+
+    def invoke(*arguments, status=0):
+        name, *rest = map(str, arguments)
+        common = ["cache", name, "--model", str(llama), "--set", f"cache.url={tmp_path / 'caches'}", *rest]
+        result = CliRunner().invoke(main, [*common, "--json"], catch_exceptions=False)
+        assert result.exit_code == status, result.stderr
+        if name in ("list", "show", "evaluate", "export") and not status:
+            assert CliRunner().invoke(main, common, catch_exceptions=False).stdout.strip()
+        return json.loads(result.stdout)
+
+    return invoke
+
+
+def contribution(name, rows=20, days_old=0, **options):
+    """A change that adds a made-up run of 30 tokens a row."""
+    random = np.random.default_rng(list(name.encode()))
+    passages = Passages.of([frame(random.integers(300, size=6), random.integers(300, size=30)) for _ in range(rows)])
+    source = Source(id=name, kind="run", label=f"/runs/{name}", written_at=time.time() - days_old * 86400)
+    return Change(
+        name, lambda base: [material_of(source, passages) for _ in lacking_shards(base, name, [0])], **options
+    )
+
+
+def add(store, name, **options):
+    return publish(store, contribution(name, **options), spread_here)
+
+
+def names_in(version):
+    return sorted(source.id for source in version.sources)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

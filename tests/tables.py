@@ -1,0 +1,14 @@
+"""Small parquet inputs."""
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+
+def write(path, row_group_size=None, **columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path, row_group_size=row_group_size)
+    return path
+
+
+def sentences(count):
+    return [f"Party {row} shall pay {row * 7} dollars." for row in range(count)]
