@@ -6,16 +6,13 @@ against token count shows what a draft token costs.
 
 import argparse
 import importlib.util
-import multiprocessing
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +23,7 @@ from pipeline import Engine
 from pipeline.engine.sampling import greedy
 from pipeline.model.step import chain_step, pages_for
 
+from .processes import alone
 from .workloads import show, show_header
 
 KEYS = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
@@ -116,12 +114,6 @@ def step_times(folder: str, cached: int) -> list[list[str]]:
                 times.append(time.perf_counter() - started)
             table[-1].append(f"{1e3 * median(times):.2f}")
     return table
-
-
-def alone(function: Callable[..., Any], *arguments: Any) -> Any:
-    """In a process of its own, so that each engine finds the device's memory free."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def measure(arguments: argparse.Namespace, shape: str, folder: str) -> None:

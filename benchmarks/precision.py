@@ -16,7 +16,7 @@ def main() -> None:
         speeds: dict[str | None, list[float]] = {None: [], "int8": []}
         for _ in range(arguments.repeats):
             for quantize, measured in speeds.items():
-                engine, rows = load.engine(quantize), load.rows()
+                engine, rows = load.engine({"quantize": quantize}), load.rows()
                 started = time.perf_counter()
                 completions = engine.generate(rows)
                 measured.append(sum(done.output_tokens for done in completions) / (time.perf_counter() - started))

@@ -47,9 +47,9 @@ class Workload:
         }
         return Job.load(None, values | (overrides or {}))
 
-    def engine(self, quantize: str | None = None, **sections: Any) -> Engine:
+    def engine(self, model: dict[str, Any] | None = None, **sections: Any) -> Engine:
         return Engine(
-            {"name": self.model, "quantize": quantize},
+            {"name": self.model, **(model or {})},
             self.prompt,
             sampling={"max_new_tokens": self.max_new_tokens},
             fields=["text", *(name for name in pq.read_schema(self.path).names if name != "text")],

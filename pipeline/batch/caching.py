@@ -6,15 +6,10 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 
 from ..config.job import Job
-from ..domain.material import Material, lacking_shards, material_of
-from ..domain.revision import Change, publish
 from ..domain.spreading import Spread
 from ..domain.store import Store
-from ..domain.versions import PinnedVersion, Source, Version, as_ranges
-from ..errors import RedraftError, brief, listing
-from ..ngram.passages import Passages
-from ..ngram.rows import decode_shard, join_shards
-from ..ngram.segment import stored_bytes
+from ..domain.versions import PinnedVersion
+from ..errors import RedraftError, listing
 from .checkpoint import localise
 from .manifest import Manifest
 from .preparation import Preparation
@@ -82,29 +77,13 @@ class RunCache:
         with _warning("This run's outputs are not in the cache; run the job again to add them."):
             ready = self._folder.shards_with_tokens() & {stats["shard"] for stats in shards}
             if ready and self.contributes:
+                from .contribution import contribute  # imports numba
+
                 written_at = max(stats["finished_at"] for stats in shards)
-                change = Change(f"run {self._folder.url}", lambda base: self._gather(base, ready, written_at))
-                version = publish(self._store, change, self._spread, lambda draft: bool(draft.added))
+                version = contribute(self._store, self._folder, self._run_id, ready, written_at, self._spread)
             self._folder.remove_tokens()
         self.unpin()
         return version.number if version else None
-
-    def _gather(self, base: Version | None, ready: set[int], written_at: float) -> list[Material]:
-        read: dict[int, Passages] = {}
-        room = self._store.limits(base).most_bytes
-        for shard in reversed(lacking_shards(base, self._run_id, ready)):
-            file = self._folder.tokens_file(shard)
-            try:
-                # What is past the size limit would be evicted at once, and counts as dealt with.
-                read[shard] = decode_shard(file.read(), self._run_id) if room > 0 else Passages.of([])
-                room -= stored_bytes(read[shard]).sum()
-            except ValueError as error:
-                log.warning(f"Left {file.url} out of the cache: {brief(error)}.")
-        passages = join_shards([read[shard] for shard in sorted(read)])
-        source = Source(
-            id=self._run_id, kind="run", label=self._folder.url, written_at=written_at, shards=as_ranges(read)
-        )
-        return [material_of(source, passages)] if len(passages.sizes) else []
 
 
 @contextmanager

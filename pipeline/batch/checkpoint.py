@@ -82,7 +82,7 @@ def _pin_folder(model: Model) -> tuple[str, bytes]:
         digest.update(f"{name}:{size}".encode())
         # Samples of a large file will do: training changes its weights throughout.
         for start in sorted({0, max(0, size - _SAMPLE_BYTES) // 2, max(0, size - _SAMPLE_BYTES)}) if size else ():
-            digest.update(folder.fs.cat_file(folder.join(name).path, start, min(size, start + _SAMPLE_BYTES)))
+            digest.update(folder.join(name).read_range(start, min(size, start + _SAMPLE_BYTES)))
     return f"files-{digest.hexdigest()[:32]}", folder.join("config.json").read()
 
 

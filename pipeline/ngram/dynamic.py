@@ -13,8 +13,8 @@ from .passages import BORDER, DEPTH, Passages, passage_size, write_passage
 
 _LENGTHS = (4, 2, 1)
 _MOST_LINKS = 12
-_TOKENS_FOR_EACH_HEAD = 2
-_BYTES_A_TOKEN = TOKEN * (1 + len(_LENGTHS) + 1 / _TOKENS_FOR_EACH_HEAD)
+_HEADS_A_TOKEN = 2
+_BYTES_A_TOKEN = TOKEN * (1 + len(_LENGTHS) + _HEADS_A_TOKEN)
 
 
 class Dynamic(NamedTuple):
@@ -26,10 +26,10 @@ class Dynamic(NamedTuple):
 
 def new_dynamic(most_bytes: float) -> Dynamic:
     """It takes memory only as it fills."""
-    size = max(DEPTH + 1, min(int(most_bytes / _BYTES_A_TOKEN), 2**31 - 1))
+    size = max(DEPTH + 1, min(int(most_bytes / _BYTES_A_TOKEN), 2**30))
     tokens, links = np.zeros(size, np.int32), np.zeros((size, len(_LENGTHS)), np.int32)
     tokens[: DEPTH + 1] = tokens[-1] = BORDER
-    return Dynamic(tokens, links, np.zeros(size // _TOKENS_FOR_EACH_HEAD, np.int32), np.array([DEPTH]))
+    return Dynamic(tokens, links, np.zeros(size * _HEADS_A_TOKEN, np.int32), np.array([DEPTH]))
 
 
 def add_passages(dynamic: Dynamic, passages: Passages) -> None:

@@ -34,7 +34,7 @@ def find_corpus(paths: Sequence[str]) -> list[CorpusFile]:
     files: dict[str, CorpusFile] = {}
     for path in paths:
         try:
-            listed = list_files(path)
+            listed = sorted(list_files(path), key=lambda file: file.name)
             with ThreadPoolExecutor(8) as threads:
                 found = list(threads.map(_inspect, listed))
         except FileNotFoundError:
@@ -73,8 +73,7 @@ def _inspect(file: Listed) -> CorpusFile | None:
 
 
 def tokenize_range(file: CorpusFile, start: int, stop: int, model: PinnedModel) -> Passages:
-    place = locate(file.url)
-    text = place.fs.cat_file(place.path, start, stop).decode(file.encoding, errors="replace").replace("\r\n", "\n")
+    text = locate(file.url).read_range(start, stop).decode(file.encoding, errors="replace").replace("\r\n", "\n")
     encodings = tokenizer_of(model).backend_tokenizer.encode_batch_fast(list(_pieces(text)), add_special_tokens=False)
     return Passages.of([(np.array([BORDER, *encoding.ids], np.int32), 1) for encoding in encodings])
 

@@ -36,6 +36,9 @@ class Location(NamedTuple):
     def read(self) -> bytes:
         return self.fs.cat_file(self.path)
 
+    def read_range(self, start: int, stop: int) -> bytes:
+        return self.fs.cat_file(self.path, start=start, end=stop)  # by keyword: s3fs has another argument first
+
     def stamp(self) -> str:
         """Changes when the file is written again."""
         info = self.fs.info(self.path)

@@ -25,12 +25,12 @@ class Footer(NamedTuple):
 
 
 def read_footer(file: Location, size: int) -> Footer:
-    tail = file.fs.cat_file(file.path, max(0, size - TAIL_BYTES), size) if size else b""
+    tail = file.read_range(max(0, size - TAIL_BYTES), size) if size else b""
     if len(tail) < 12 or not tail.endswith(_MAGIC):
         raise NotParquet("it doesn't end as a parquet file does, so it is of another format or cut short")
     length = int.from_bytes(tail[-8:-4], "little") + 8
     if len(tail) < length <= size:
-        tail = file.fs.cat_file(file.path, size - length, size)
+        tail = file.read_range(size - length, size)
     try:
         return Footer(pq.read_metadata(pa.BufferReader(tail)), hashlib.sha256(tail).hexdigest()[:32])
     except (pa.ArrowException, OSError) as error:
