@@ -1,6 +1,9 @@
 """Host work for a step with 512 rows in flight, with the model left out: its real outputs are replayed instead."""
 
+import tempfile
 import time
+from collections.abc import Sequence
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -16,12 +19,31 @@ from pipeline.engine.rewriter import Rewriter
 from pipeline.engine.rows import Request
 from pipeline.model.gpu.layout import Layout
 from pipeline.model.step import Step
+from pipeline.ngram.rows import KnownRow
+from pipeline.nightly.access import pinned_model
+from pipeline.nightly.runs import find_runs, known_rows
 
 from .workloads import parser, show, show_header, workload
 
 ROWS = 512
 # Enough for every row to get its turn in each step. With fewer, fewer rows would be worked on.
 PASS_TOKENS = 2**15
+_CONTROL_IDS = 32
+
+
+class GpuCost(StepCost):
+    """Learns, as it always does, but from times like those of an 8B model on a large GPU."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        for tokens in 1, 256, 1024, 8192:
+            self.add_probe(load := Load(tokens, tokens, 0, tokens), self._seconds(load))
+
+    def add_step(self, load: Load, seconds: float) -> None:
+        super().add_step(load, self._seconds(load))
+
+    def _seconds(self, load: Load) -> float:
+        return 5e-3 + 4e-8 * load.context + 2e-5 * load.tokens
 
 
 class Replay:
@@ -48,19 +70,32 @@ class Replay:
         return drawn
 
 
-def microseconds_a_row(rewriter: Rewriter, rows: list[tuple[np.ndarray, tuple[int, ...]]], **speculation: Any) -> float:
-    longest = max(len(prompt) + len(output) for prompt, output in rows)
+def enough(rows: Sequence[KnownRow], vocabulary: int) -> list[KnownRow]:
+    """Copies get other token ids past the prefix, or the dynamic level would know them by heart."""
+
+    def shifted(tokens: np.ndarray, copy: int) -> np.ndarray:
+        return np.where(
+            tokens < _CONTROL_IDS, tokens, _CONTROL_IDS + (tokens + 101 * copy) % (vocabulary - _CONTROL_IDS)
+        )
+
+    return [
+        KnownRow(np.concatenate([prompt[:start], shifted(prompt[start:], copy)]), start, shifted(output, copy))
+        for copy in range(-(-8 * ROWS // len(rows)))
+        for prompt, start, output in rows
+    ]
+
+
+def microseconds_a_row(rewriter: Rewriter, rows: Sequence[KnownRow], **speculation: Any) -> float:
+    longest = max(len(prompt) + len(output) for prompt, _, output in rows)
     answers = np.zeros((len(rows), longest + 1), np.int64)
-    for at, (prompt, output) in enumerate(rows):
+    for at, (prompt, _, output) in enumerate(rows):
         answers[at, len(prompt) : len(prompt) + len(output)] = output
-    settings, cost = Speculation.model_validate(speculation), StepCost()
-    for tokens in 1, 256, 1024, 8192:  # a GPU's curve, so that the budget has something to weigh
-        cost.add_probe(Load(tokens, tokens, tokens, tokens), 5e-3 + 1e-5 * tokens)
+    settings, cost = Speculation.model_validate(speculation), GpuCost()
     replay: Any = Replay(answers)
     chain, capacity = rewriter.new_chain(settings, ROWS), Capacity(ROWS, PASS_TOKENS, ROWS * (longest // 8 + 8))
     budget = cost if chain.names and settings.budget == "auto" else None
     loop = DecodeLoop(replay, capacity, replay, rewriter.rules, chain, budget, rewriter.prefix, rewriter.max_context)
-    waiting = [Request(at, prompt, len(output), at) for at, (prompt, output) in enumerate(rows)] * (4096 // len(rows))
+    waiting = [Request(at, row.prompt, len(row.output), at) for at, row in enumerate(rows)]
     loop.add(waiting)
     left, started = len(waiting), time.perf_counter()
     while left > ROWS:
@@ -69,14 +104,19 @@ def microseconds_a_row(rewriter: Rewriter, rows: list[tuple[np.ndarray, tuple[in
 
 
 def main() -> None:
-    arguments = parser(__doc__, ["proofread", "plain", "explain"]).parse_args()
+    options = parser(__doc__, ["proofread", "explain", "history"])
+    options.add_argument("--history", type=Path, help="where the run of `history` is, or is to be kept")
+    arguments = options.parse_args()
     show_header("workload", "auto", "every draft sent", "no speculation")
     for name in arguments.workloads:
         load = workload(arguments, name)
-        engine, fields = load.engine(), load.rows()
-        tickets: list[Any] = engine._rewriter.codec.prepare(fields, range(len(fields)), [0] * len(fields))
-        outputs = [done.tokens for done in engine.generate(fields)]
-        rows = [(ticket.request.prompt, output) for ticket, output in zip(tickets, outputs, strict=True)]
+        with tempfile.TemporaryDirectory() as folder:
+            output = arguments.history if name == "history" and arguments.history else Path(folder)
+            load.run(output=output)
+            [run], model = find_runs([str(output)]), pinned_model(load.job(output))
+            known = [row for shard in sorted(run.shards) for row in known_rows(run.shard(shard), model)]
+        engine = load.engine()
+        rows = enough(known, engine._rewriter.model.vocabulary)
         times = (
             median(microseconds_a_row(engine._rewriter, rows, **setting) for _ in range(arguments.repeats))
             for setting in ({}, {"budget": "off"}, {"strategies": "none"})

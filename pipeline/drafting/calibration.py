@@ -8,7 +8,8 @@ import math
 
 import numpy as np
 
-from ..ngram.matches import LONGEST_MATCH, hot
+from ..compiling import hot
+from ..ngram.matches import LONGEST_MATCH
 
 VOICES = 4
 SILENT = -1  # the token of a voice without an offer
@@ -62,13 +63,13 @@ def chance_of(calibration: np.ndarray, offers: np.ndarray, standing: int, token:
 
 
 @hot
-def record(calibration: np.ndarray, offers: np.ndarray, standing: int, truth: int) -> None:
+def record(calibration: np.ndarray, offers: np.ndarray, standing: int, truth: int, weight_of_case: int) -> None:
     """Learn from every token that was offered, chosen or not."""
     for first in range(VOICES):
         if not is_new_offer(offers, first):
             continue
         token, backers = offers[first, 0], 0
-        error = (token == truth) - chance_of(calibration, offers, standing, token)
+        error = weight_of_case * ((token == truth) - chance_of(calibration, offers, standing, token))
         for voice in range(VOICES):
             if offers[voice, 0] != SILENT:
                 backs = offers[voice, 0] == token

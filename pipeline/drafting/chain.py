@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..compiling import hot
 from ..ngram.dynamic import Dynamic, add_row
 from ..ngram.levels import Levels
-from ..ngram.matches import hot
 from .protocol import Drafter, Drafts, History, empty_drafts
 
 

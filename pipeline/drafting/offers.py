@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ..ngram.matches import FOLLOWER, LENGTH, TOKEN, hot, word_at
+from ..compiling import hot
+from ..ngram.matches import FOLLOWER, LENGTH, TOKEN, word_at
 from .calibration import SILENT, kind_of
 
 NEAR = 12  # tokens past the cursor that an edit may have skipped
@@ -40,9 +41,13 @@ def make_offer(matches: np.ndarray, count: int, cursor: int, source_end: int, of
 @hot
 def _commonest(matches: np.ndarray, count: int, cursor: int) -> tuple[int, int, int]:
     """Matches that rank a little lower vote too, but can't be chosen."""
-    top = 0
+    top = best = agreeing = 0
     for at in range(count):
-        top = max(top, rank_of(matches, at, cursor))
+        rank = rank_of(matches, at, cursor)
+        top, best = max(top, rank), at if rank > top else best
+        agreeing += word_at(matches[at, FOLLOWER]) == word_at(matches[0, FOLLOWER])
+    if agreeing == count:
+        return best, count, count
     voting = voters = 0
     for at in range(count):
         if rank_of(matches, at, cursor) >= top - _NEAR_BONUS:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..compiling import hot
 from ..config.sections import DraftSettings
 from ..ngram.context import find_in_context
 from ..ngram.dynamic import Dynamic, find_in_dynamic
@@ -20,7 +21,6 @@ from ..ngram.matches import (
     TOKEN,
     address_of,
     extend_matches,
-    hot,
     match_length,
     word_at,
 )
@@ -35,6 +35,7 @@ _P_MIN = 0.05
 _FOUND_AGAIN = 3  # a match this long moves the cursor, wherever it is
 _TRAIL_LENGTH = 6  # a match this long starts a trail
 _UNSURE = 0.6  # below this chance, levels whose matches have run out are searched again
+_SURE, _SURE_STRIDE = 0.9, 4  # of the sure guesses that came true, every fourth is learnt from, four times over
 _TRAIL = 3  # the voice after those of the levels
 
 
@@ -46,6 +47,7 @@ class _Rows(NamedTuple):
     hit_rates: np.ndarray
     counts: np.ndarray
     tokens: np.ndarray  # [slots, n_max]
+    were_sure: np.ndarray  # [slots, n_max]
     offers: np.ndarray  # [slots, n_max, VOICES, 2]
 
 
@@ -75,6 +77,7 @@ class SuffixDrafter:
             hit_rates=np.zeros(slots, np.float32),
             counts=np.zeros(slots, np.int32),
             tokens=np.zeros((slots, nodes), np.int32),
+            were_sure=np.zeros((slots, nodes), bool),
             offers=np.zeros((slots, nodes, VOICES, 2), np.int32),
         )
         self._search = _Search(
@@ -129,7 +132,7 @@ def _draft(
             if not count:
                 _pick_trail(search, rows.trails[slot])
             token = rows.tokens[slot, count] = offers[best, 0]
-            rows.counts[slot] = count + 1
+            rows.counts[slot], rows.were_sure[slot, count] = count + 1, best_chance > _SURE
             if chance * best_chance < p_min:
                 break
             branch = search.branches[count]
@@ -267,8 +270,10 @@ def _observe(history: History, slots: np.ndarray, added: np.ndarray, rows: _Rows
         tokens, first = history.tokens[slot], history.lengths[slot] - added[row]
         standing = _standing(rows.hit_rates[slot])
         for at in range(min(added[row], rows.counts[slot])):
-            record(calibration, rows.offers[slot, at], standing, tokens[first + at])
             hit = rows.tokens[slot, at] == tokens[first + at]
+            stride = _SURE_STRIDE if hit and rows.were_sure[slot, at] else 1
+            if (first + at) % stride == 0:
+                record(calibration, rows.offers[slot, at], standing, tokens[first + at], stride)
             rows.hit_rates[slot] += 0.1 * (hit - rows.hit_rates[slot])
             if not hit:
                 break

@@ -3,6 +3,7 @@
 import numba
 import numpy as np
 
+from ..compiling import hot
 from ..drafting.protocol import Drafts
 from .cost import Load, StepCost
 
@@ -53,7 +54,7 @@ def _above_each_bar(counts: np.ndarray, chances: np.ndarray) -> tuple[np.ndarray
     return np.cumsum(sent), np.cumsum(expected)
 
 
-@numba.njit(cache=True)
+@hot
 def prune(drafts: Drafts, least_chance: float, is_end: np.ndarray, most_tokens: int) -> None:
     """Drop, with their subtrees, nodes not above the bar, and end-of-text tokens, after which nothing is sampled."""
     for row in range(len(drafts.counts)):

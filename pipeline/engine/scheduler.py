@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
+from ..compiling import hot
 from ..drafting.protocol import History
 from ..model.step import PAGE, pages_for
 
@@ -53,7 +54,7 @@ class Scheduler:
         _release(self.ledger, slots)
 
 
-@numba.njit(cache=True)
+@hot
 def _begin(ledger: Ledger, history: History, slots: np.ndarray, prefix: np.ndarray) -> None:
     for slot in slots:
         most, shared = min(len(prefix), history.lengths[slot] - 1), 0
@@ -95,7 +96,7 @@ def _schedule(ledger: Ledger, lengths: np.ndarray, live: np.ndarray, most_tokens
     return live[:rows], chunks[:rows], samples[:rows], copies[:, :copy_count]
 
 
-@numba.njit(cache=True)
+@hot
 def _reserve_drafts(ledger: Ledger, lengths: np.ndarray, slots: np.ndarray, counts: np.ndarray) -> None:
     for row, slot in enumerate(slots):
         reachable = min(ledger.held[slot] + ledger.free_count[0], ledger.pages.shape[1])
@@ -103,13 +104,13 @@ def _reserve_drafts(ledger: Ledger, lengths: np.ndarray, slots: np.ndarray, coun
         _grow(ledger, slot, (lengths[slot] + counts[row] + PAGE - 1) // PAGE)
 
 
-@numba.njit(cache=True)
+@hot
 def _release(ledger: Ledger, slots: np.ndarray) -> None:
     for slot in slots:
         _free(ledger, slot)
 
 
-@numba.njit(cache=True, inline="always")
+@hot
 def _grow(ledger: Ledger, slot: int, pages: int) -> None:
     while ledger.held[slot] < pages:
         ledger.free_count[0] -= 1
@@ -117,7 +118,7 @@ def _grow(ledger: Ledger, slot: int, pages: int) -> None:
         ledger.held[slot] += 1
 
 
-@numba.njit(cache=True, inline="always")
+@hot
 def _free(ledger: Ledger, slot: int) -> None:
     while ledger.held[slot]:
         ledger.held[slot] -= 1

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
+from ..compiling import hot
 from ..drafting.protocol import Drafts, History
 from .planning import Plan
 from .rows import Tally
@@ -45,7 +46,7 @@ def _follow(
     return counts, path
 
 
-@numba.njit(cache=True)
+@hot
 def commit(
     slots: np.ndarray, chunks: np.ndarray, sample_starts: np.ndarray, paths: Paths, drafts: Drafts, authors: np.ndarray,
     history: History, computed: np.ndarray, tally: Tally, now: float,
@@ -68,7 +69,7 @@ def commit(
             computed[slot] += node == depth - 1
 
 
-@numba.njit(cache=True, inline="always")
+@hot
 def _count(tally: Tally, slot: int, strategy: int, level: int, column: int) -> None:
     tally.by_strategy[slot, strategy, column] += 1
     if level >= 0:

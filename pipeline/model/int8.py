@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -89,7 +90,10 @@ def _checked_product(device: torch.device) -> Product:
 
 def _int_mm(weight: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
     if weight.is_cpu:
-        return partial(torch._int_mm, mat2=weight.T)
+        # numpy asks for huge pages. With torch's, touching a step's logits takes longer than computing them.
+        return lambda rows: torch._int_mm(
+            rows, weight.T, out=torch.from_numpy(np.empty((len(rows), len(weight)), np.int32))
+        )
     # CUDA wants sizes in eights, and more than 16 tokens.
     outputs, inputs = weight.shape
     padded = F.pad(weight, (0, -inputs % 8, 0, -outputs % 8)).T

@@ -5,7 +5,8 @@ It needs no index, and so can't outlive its row: scanning a row costs far less t
 
 import numpy as np
 
-from .matches import LONGEST_MATCH, TOKEN, add_match, address_of, hot
+from ..compiling import hot
+from .matches import LONGEST_MATCH, TOKEN, add_match, address_of
 
 
 @hot

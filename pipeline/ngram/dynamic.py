@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .matches import TOKEN, add_match, address_of, hot, match_length, word_at
+from ..compiling import hot
+from .matches import TOKEN, add_match, address_of, match_length, word_at
 from .passages import BORDER, DEPTH, Passages, passage_size, write_passage
 
 _LENGTHS = (4, 2, 1)
-_MOST_LINKS = 12
+_MOST_LINKS = 8
 _HEADS_A_TOKEN = 2
 _BYTES_A_TOKEN = TOKEN * (1 + len(_LENGTHS) + _HEADS_A_TOKEN)
 

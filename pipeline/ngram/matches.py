@@ -4,25 +4,20 @@ A place is the address of an int32 token. Levels lie in different memory, some o
 one loop serves them all. Whoever holds an address must keep its array alive.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
+
+from ..compiling import hot
 
 MOST_MATCHES = 16
 LONGEST_MATCH = 32  # a longer match predicts no better
 TOKEN = 4  # bytes
 # Matches are an int64 array [MOST_MATCHES, 2] with a count beside it.
 FOLLOWER, LENGTH = 0, 1
-
-
-def hot(function: Callable[..., Any]) -> Any:
-    """Compile a function that allocates nothing. Without reference counts, drafting takes a third of the time."""
-    return numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)(function)
 
 
 @intrinsic

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from .matches import hot
+from ..compiling import hot
 
 BORDER, START, NOTHING = -1, -2, -3
 DEPTH = 16  # tokens that a lookup compares

@@ -7,7 +7,8 @@ stages fetches its few cache lines at once.
 
 import numpy as np
 
-from .matches import LENGTH, MOST_MATCHES, TOKEN, add_match, hot, match_length, prefetch, word_at
+from ..compiling import hot
+from .matches import LENGTH, MOST_MATCHES, TOKEN, add_match, match_length, prefetch, word_at
 from .passages import DEPTH
 
 STRIDE = 64

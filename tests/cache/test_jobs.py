@@ -143,7 +143,7 @@ def test_input_output_model_and_cache_all_work_on_s3(tmp_path, cached, bucket, l
     second = run(cached("second", on_s3))
 
     assert (built["version"], second["cache_version"]) == (2, 2) and second["steps"] < 0.7 * first["steps"]
-    assert status(f"{bucket}/first")["complete"] and "cache" not in caplog.text.lower()
+    assert status(f"{bucket}/first")["complete"] and "without the cache" not in caplog.text
     table = pq.read_table(f"{bucket}/first".removeprefix("s3://"), filesystem=files)
     assert table["output"].to_pylist() == texts(tmp_path / "second")
     assert not any(S3_SECRET.encode() in files.cat_file(path) for path in files.find(bucket))

@@ -13,7 +13,10 @@ def quantize(rows: torch.Tensor, block: int, most: int) -> tuple[torch.Tensor, t
 
 
 def rescale(sums: torch.Tensor, by_token: torch.Tensor, by_output: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(_rescale(sums.numpy(), by_token.numpy(), by_output.numpy(), bias.numpy()))
+    """Writes over `sums`, which are int32 or float32."""
+    output = sums.view(torch.float32)
+    _rescale(sums.numpy(), by_token.numpy(), by_output.numpy(), bias.numpy(), output.numpy())
+    return output
 
 
 @numba.njit(cache=True, parallel=True, nogil=True, fastmath=FAST_MATH, error_model="numpy")
@@ -46,10 +49,10 @@ def _turned(row: np.ndarray, block: int) -> np.ndarray:
 
 
 @numba.njit(cache=True, parallel=True, nogil=True, error_model="numpy")
-def _rescale(sums: np.ndarray, by_token: np.ndarray, by_output: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    output = np.empty(sums.shape, np.float32)
+def _rescale(
+    sums: np.ndarray, by_token: np.ndarray, by_output: np.ndarray, bias: np.ndarray, output: np.ndarray
+) -> None:
     for token in numba.prange(len(sums)):
-        source, target, scale = sums[token], output[token], by_token[token]
+        source, target, scale = sums[token].astype(np.float32), output[token], by_token[token]
         for at in range(len(source)):
-            target[at] = np.float32(source[at]) * scale * by_output[at] + bias[at]
-    return output
+            target[at] = source[at] * scale * by_output[at] + bias[at]
