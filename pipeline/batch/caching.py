@@ -9,7 +9,7 @@ from ..config.job import Job
 from ..domain.spreading import Spread
 from ..domain.store import Store
 from ..domain.versions import PinnedVersion
-from ..errors import RedraftError, listing
+from ..errors import RedraftError, brief, listing
 from .checkpoint import localise
 from .manifest import Manifest
 from .preparation import Preparation
@@ -90,5 +90,6 @@ class RunCache:
 def _warning(consequence: str) -> Iterator[None]:
     try:
         yield
-    except (RedraftError, OSError) as error:
-        log.warning(f"{str(error).rstrip('.')}. {consequence}")
+    except Exception as error:  # of any storage driver, or a lack of memory
+        cause = str(error) if isinstance(error, RedraftError) else f"The cache failed: {brief(error)}"
+        log.warning(f"{cause.rstrip('.')}. {consequence}")

@@ -53,7 +53,7 @@ def _pin_hub(model: Model, stored_commit: str | None) -> tuple[str, bytes]:
     from huggingface_hub import hf_hub_download
 
     try:
-        path = Path(hf_hub_download(model.name, "config.json", revision=model.revision or stored_commit))
+        path = Path(hf_hub_download(model.name, "config.json", revision=stored_commit or model.revision))
     except Exception as error:  # the hub's client has many
         at = f" at revision {model.revision}" if model.revision else ""
         raise JobError(
@@ -71,7 +71,7 @@ def _pin_folder(model: Model) -> tuple[str, bytes]:
         sizes = _model_files(folder)
     except FileNotFoundError:
         raise JobError(f"The model folder {model.name} doesn't exist.") from None
-    except OSError as error:
+    except Exception as error:  # each storage driver has its own
         raise JobError(f"Can't read the model folder {model.name}: {brief(error)}") from error
     if "config.json" not in sizes or not any(name.endswith(_WEIGHTS) for name in sizes):
         raise JobError(

@@ -8,6 +8,8 @@ import pyarrow as pa
 from ..config.fields import PromptTemplates
 from ..config.job import Job
 from ..errors import JobError, listing, suggest
+from ..storage.files import locate
+from ..storage.parquet import extremes, read_footer
 from ..storage.schemas import common_type, field_paths, holds_text, is_string
 from .parts import result_fields
 from .survey import InputFile
@@ -89,6 +91,26 @@ def require_fit(file: InputFile, kept: pa.Schema, *, keeps_all: bool) -> None:
             f"The new file {file.url} doesn't fit the output so far: {problem}. "
             "Run it into another folder, or set input.on_new: ignore."
         )
+
+
+def require_exact_values(files: Sequence[InputFile], kept: pa.Schema) -> None:
+    """A wider type can still lack some values, as a double lacks large ids. The footers' extremes show them."""
+    for file in files:
+        widened = [
+            field
+            for field in file.schema
+            if field.name in kept.names and field.type != kept.field(field.name).type
+            if pa.types.is_integer(field.type) or pa.types.is_temporal(field.type)
+        ]
+        for field in widened if file.rows else ():
+            wider = kept.field(field.name).type
+            try:
+                extremes(read_footer(locate(file.url), file.size).metadata, field).cast(wider)
+            except pa.ArrowInvalid:
+                raise JobError(
+                    f"The column '{field.name}' is {wider} in other files, which can't hold its {field.type} values "
+                    f"in {file.url}. Give it one type, or leave it out with output.keep_columns."
+                ) from None
 
 
 def _one_for_each_schema(files: Sequence[InputFile]) -> list[InputFile]:

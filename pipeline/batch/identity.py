@@ -5,7 +5,7 @@ from typing import Any
 from ..config.job import Job
 from ..errors import JobError
 from .checkpoint import is_folder
-from .manifest import Settings
+from .manifest import Manifest, Settings
 
 
 def decisive_settings(job: Job, revision: str, dtype: str) -> dict[str, Any]:
@@ -25,9 +25,12 @@ def decisive_settings(job: Job, revision: str, dtype: str) -> dict[str, Any]:
     }
 
 
-def stored_commit(job: Job, stored: Settings | None) -> str | None:
-    """A resumed run keeps its commit, even when the hub's branch has moved on."""
-    return stored.decisive["model.revision"] if stored and stored.decisive["model.name"] == job.model.name else None
+def stored_commit(job: Job, stored: Manifest | None) -> str | None:
+    """A resumed run keeps its commit, even when the hub's branch has moved on, unless it now asks for another."""
+    if stored is None or job.model.revision not in (None, stored.job["model"].get("revision")):
+        return None
+    decisive = stored.settings[0].decisive
+    return decisive["model.revision"] if decisive["model.name"] == job.model.name else None
 
 
 def require_same_job(job: Job, revision: str, stored: Settings) -> None:

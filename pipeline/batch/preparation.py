@@ -10,7 +10,7 @@ from ..cluster.layout import Layout
 from ..config.fields import PromptTemplates
 from ..config.job import Job
 from .checkpoint import Pinned, pin
-from .columns import kept_schema, parse_prompts
+from .columns import kept_schema, parse_prompts, require_exact_values
 from .folder import OutputFolder
 from .identity import decisive_settings, require_same_job, stored_commit
 from .manifest import Manifest, Settings, encode_schema
@@ -83,7 +83,8 @@ def prepare(job: Job, *, restart: bool) -> Preparation:
     files = [file for file in files if file.url in planned]
     templates = parse_prompts(job, files)
     kept = stored.kept if stored else kept_schema(job, files)
-    model = pin(job.model, stored_commit(job, stored.settings[0] if stored else None))
+    require_exact_values(files, kept)
+    model = pin(job.model, stored_commit(job, stored))
     if stored:
         require_same_job(job, model.revision, stored.settings[0])
     finished = folder.read_statistics(stored) if stored else {}

@@ -2,10 +2,10 @@
 
 import logging
 import os
+import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,7 +18,7 @@ from ..storage.parquet import NotParquet, read_footer
 
 log = logging.getLogger(__name__)
 
-_SUFFIXES = {".parquet", ".parq", ".pq"}
+_PARQUET_NAME = re.compile(r"\.(parquet|parq|pq)(\.(gzip|gz|snappy|zstd?|lz4|br|brotli))?$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,13 @@ def survey_input(job: Job) -> list[InputFile]:
     schemas: dict[bytes, pa.Schema] = {}  # one object for each distinct schema
 
     def inspect(file: Listed) -> InputFile | None:
-        suffix = PurePosixPath(file.name).suffix.lower()
-        expected = suffix in _SUFFIXES or (file.named and len(listed) == 1) or file.location.url in job.input.paths
+        expected = (
+            _PARQUET_NAME.search(file.name) or (file.named and len(listed) == 1) or file.location.url in job.input.paths
+        )
         try:
             metadata, digest = read_footer(file.location, file.size)
             schema = metadata.schema.to_arrow_schema().remove_metadata()
-        except (NotParquet, OSError, pa.ArrowException) as error:
+        except Exception as error:  # each storage driver has its own
             if not expected and isinstance(error, NotParquet):
                 return None
             raise JobError(f"Can't read {file.location.url} as parquet: {brief(error)}.") from error

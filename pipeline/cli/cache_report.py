@@ -27,7 +27,7 @@ def describe_build(result: Result) -> str:
             f"{held['current_tokens_per_step']:.2f} before it, on {held['rows']} held-out rows"
         )
     else:
-        lines.append("  replay   none: rows are held out only from runs with shards of 16 rows or more")
+        lines.append("  replay   none: no row has been held out yet; about one in 16 of a run is")
     if not result["published"]:
         lines.append("The new version drafts worse. To publish it all the same, add --force.")
     return "\n".join(lines)

@@ -62,6 +62,8 @@ def _embed(stack: ExitStack) -> Cluster:
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds to loopback, on Linux too
         "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
+        # These are read before a worker gets the real HOME back.
+        "FSSPEC_CONFIG_DIR": os.environ.get("FSSPEC_CONFIG_DIR") or os.path.join(real_home, ".config", "fsspec"),
         "PYTHONUSERBASE": site.getuserbase(),
     }
     stack.enter_context(_environment(private))

@@ -6,12 +6,12 @@ import re
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from ..config.sections import Cache
-from ..errors import RedraftError, brief, listing
-from ..storage.files import Location, locate
+from ..errors import RedraftError, listing
+from ..storage.files import Location, failing_as, locate
 from .versions import Limits, PinnedVersion, SegmentEntry, StoredFile, UnusableCache, Version
 
 _VERSION = re.compile(r"(\d{8})\.json")
@@ -105,7 +105,7 @@ class Store:
         with writing(file):
             try:
                 file.publish(version.to_bytes(), exclusive=True)
-            except OSError:
+            except Exception:
                 # Stores word a lost race differently, and a retried request may have collided with itself.
                 if (stored := self.read(version.number)) is None:
                     raise
@@ -154,21 +154,9 @@ class Store:
                 self.unpin(holder)
 
 
-@contextmanager
-def reaching(place: Location) -> Iterator[None]:
-    try:
-        yield
-    except RedraftError:
-        raise
-    except Exception as error:  # each storage driver has its own
-        raise UnusableCache(f"Can't read the cache at {place.url}: {brief(error)}") from error
+def reaching(place: Location) -> AbstractContextManager[None]:
+    return failing_as(UnusableCache, f"read the cache at {place.url}")
 
 
-@contextmanager
-def writing(place: Location) -> Iterator[None]:
-    try:
-        yield
-    except RedraftError:
-        raise
-    except Exception as error:  # each storage driver has its own
-        raise RedraftError(f"Can't write to the cache at {place.url}: {brief(error)}") from error
+def writing(place: Location) -> AbstractContextManager[None]:
+    return failing_as(RedraftError, f"write to the cache at {place.url}")

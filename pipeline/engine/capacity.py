@@ -8,10 +8,12 @@ import psutil
 import torch
 
 from ..config.sections import Workers
+from ..errors import JobError
 from ..model.kv import KVShape
 from ..model.step import pages_for
 
 _MB = 2**20
+_LEAST_TOKENS = 1024
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -23,7 +25,7 @@ class Capacity:
 
 
 def choose_capacity(
-    settings: Workers, shape: KVShape, vocabulary: int, max_context: int, memory_share: float
+    settings: Workers, shape: KVShape, vocabulary: int, max_context: int, memory_share: float, *, is_int8: bool = False
 ) -> Capacity:
     """Call this with the weights in place. `memory_share` is this worker's part of the device's memory."""
     on_cpu = shape.device.type == "cpu"
@@ -33,8 +35,14 @@ def choose_capacity(
         memory = settings.kv_cache_mb * _MB
     elif shape.device.type == "cuda":
         # Logits stand in a graph's memory, in the buffer that all graphs share, and as float32 for sampling.
-        logit_bytes = (rows + pass_tokens) * vocabulary * (2 * shape.dtype.itemsize + 4)
+        # An int8 head has its sums and their rescaled copy besides.
+        logit_bytes = (rows + pass_tokens) * vocabulary * (2 * shape.dtype.itemsize + (18 if is_int8 else 4))
         memory = gpu_memory_left(shape.device, memory_share, logit_bytes)
+        if memory < shape.page_bytes * pages_for(min(max_context, _LEAST_TOKENS)):
+            raise JobError(
+                "The model's weights leave no room for a KV cache in the worker's GPU memory. "
+                "Raise workers.gpus, lower workers.count, or use a smaller model or a larger GPU."
+            )
     else:
         memory = 0.5 * memory_share * _host_memory_left()
     pages = min(int(memory // shape.page_bytes), (rows + 1) * (pages_for(max_context) + 1))

@@ -17,26 +17,33 @@ class Penalties:
     def __init__(self, repetition: float, presence: float, slots: int, vocabulary: int, device: torch.device) -> None:
         self._repetition, self._presence = repetition, presence
         self._seen = torch.zeros((slots, vocabulary), dtype=torch.uint8, device=device)
+        self._marks = torch.arange(
+            3, dtype=torch.uint8, device=device
+        )  # a Python number would be copied and waited for
         self._noted = np.zeros(slots, np.int32)  # tokens of each row that `_seen` knows
 
     def begin(self, slots: np.ndarray) -> None:
-        self._seen[self._index(slots)] = 0
+        self._seen.index_fill_(0, self._index(slots), 0)
         self._noted[slots] = 0
 
-    def apply(self, logits: torch.Tensor, plan: Plan, history: History) -> torch.Tensor:
+    def seen_by(self, plan: Plan, history: History) -> torch.Tensor:
+        """[samples, vocabulary] marks of where each token has stood."""
         for mark, ends in (_IN_PROMPT, history.prompt_lengths), (_IN_OUTPUT, history.lengths):
             slots, tokens = self._index(_tokens_between(history.tokens, plan.slots, self._noted, ends))
-            self._seen[slots, tokens] = mark
+            self._seen[slots, tokens] = self._marks[mark]
             self._noted[plan.slots] = np.maximum(self._noted, ends)[plan.slots]
-        seen = self._seen[self._index(plan.sample_slots), : logits.shape[1]]
+        seen, step = self._seen[self._index(plan.sample_slots)], plan.step
         samples, tokens = self._index(
-            _draft_ancestors(plan.step.tokens, plan.step.subtree_ends, plan.step.sampled, plan.sample_starts)
+            _draft_ancestors(step.tokens, step.subtree_ends, step.sampled, plan.sample_starts)
         )
-        seen[samples, tokens] = _IN_OUTPUT
+        seen[samples, tokens] = self._marks[_IN_OUTPUT]
+        return seen
+
+    def apply(self, logits: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
+        logits, seen = logits.float(), seen[:, : logits.shape[1]]
         if self._repetition != 1:
-            logits = logits.where(
-                seen == 0, torch.where(logits < 0, logits * self._repetition, logits / self._repetition)
-            )
+            penalised = torch.where(logits < 0, logits * self._repetition, logits / self._repetition)
+            logits = logits.where(seen == 0, penalised)
         return logits - self._presence * (seen == _IN_OUTPUT) if self._presence else logits
 
     def _index(self, array: np.ndarray) -> torch.Tensor:

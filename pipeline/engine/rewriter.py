@@ -48,6 +48,8 @@ class Rewriter:
         static: Sequence[Segment] = (),
     ) -> None:
         self._dynamic_mb, self._static = settings.cache.dynamic_mb, static
+        if device.type == "cuda" and device.index is not None:
+            torch.cuda.set_device(device)  # Triton and graphs use the current one
         checkpoint = Checkpoint(settings.model)
         checkpoint.mention_unused_defaults(settings.sampling)
         self.max_context = checkpoint.max_context
@@ -60,7 +62,14 @@ class Rewriter:
 
         self.model = assemble(checkpoint, device)
         vocabulary = self.model.vocabulary
-        self.capacity = choose_capacity(settings.workers, self.model.shape, vocabulary, self.max_context, memory_share)
+        self.capacity = choose_capacity(
+            settings.workers,
+            self.model.shape,
+            vocabulary,
+            self.max_context,
+            memory_share,
+            is_int8=bool(settings.model.quantize),
+        )
         self.runner = Runner(self.model, self.capacity.pages)
         rows, pass_tokens = self.capacity.rows, self.capacity.pass_tokens
         self.runner.record_graphs(rows, 2 * pass_tokens, rows + pass_tokens, self.max_context)
@@ -105,6 +114,8 @@ class Rewriter:
         prepared = self.codec.prepare(rows, range(len(rows)), keys)
         tickets = {at: ticket for at, ticket in enumerate(prepared) if isinstance(ticket, Ticket)}
         done = {at: refused for at, refused in enumerate(prepared) if isinstance(refused, Completion)}
+        if self.model.shape.device.type == "cuda":
+            torch.cuda.set_device(self.model.shape.device)  # another engine may have taken its turn
         try:
             loop.add(longest_first(tickets.values()))
             while loop.busy:

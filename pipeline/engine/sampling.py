@@ -14,8 +14,9 @@ from .penalties import Penalties
 from .planning import Plan
 
 _BLOCK = 256
-_LIKELY_NUCLEUS = 128
-_CHUNK_LOGITS = 1 << 26  # logits handled at once: bounds the memory of their float32 copies
+_LIKELY_NUCLEUS = 512
+_UNDECIDED = -2
+_CHUNK_LOGITS = 1 << 25  # logits handled at once: bounds the memory of their float32 copies
 
 
 def row_key(seed: int, file: str, row: int, piece: int = 0) -> int:
@@ -39,58 +40,78 @@ class Sampler:
             self._penalties.begin(slots)
 
     def sample(self, logits: torch.Tensor, plan: Plan, history: History, keys: np.ndarray) -> np.ndarray:
-        """A token for each of the plan's samples, or -1 where the logits aren't numbers. One transfer to the host."""
+        """A token for each of the plan's samples, or -1 where the logits aren't numbers.
+
+        One transfer to the host, and a second only where a nucleus is too wide for the head that is tried first.
+        """
         if not len(logits):
+            if logits.is_cuda:
+                torch.cuda.synchronize(logits.device)  # or the step would be timed as if it were free
             return np.zeros(0, np.int64)
-        if self._penalties:
-            logits = self._penalties.apply(logits.float(), plan, history)
-        if not self._settings.temperature:
+        if not self._settings.temperature and not self._penalties:
             return greedy(logits)
+        seen = self._penalties.seen_by(plan, history) if self._penalties else None
         positions = plan.step.positions[plan.step.sampled] + 1 - history.prompt_lengths[plan.sample_slots]
         mixed = _mix(torch.from_numpy(positions).long()).numpy()
         states = to_device(keys[plan.sample_slots].view(np.int64) ^ mixed, logits.device)
-        size = max(1, _CHUNK_LOGITS // logits.shape[1])
-        drawn = [
-            draw(distribution(part, self._settings), own)
-            for part, own in zip(logits.split(size), states.split(size), strict=True)
-        ]
-        return torch.cat(drawn).cpu().numpy()
+        drawn = self._choose(logits, seen, states, _LIKELY_NUCLEUS)
+        if len(wide := np.flatnonzero(drawn == _UNDECIDED)):
+            at = to_device(wide, logits.device)
+            drawn[wide] = self._choose(logits[at], None if seen is None else seen[at], states[at], None)
+        return drawn
+
+    def _choose(
+        self, logits: torch.Tensor, seen: torch.Tensor | None, states: torch.Tensor, head: int | None
+    ) -> np.ndarray:
+        chosen, size = [], max(1, _CHUNK_LOGITS // logits.shape[1])
+        for part in (slice(start, start + size) for start in range(0, len(logits), size)):
+            own = (
+                self._penalties.apply(logits[part], seen[part])
+                if self._penalties and seen is not None
+                else logits[part]
+            )
+            if self._settings.temperature:
+                chosen.append(draw(distribution(own, self._settings, head), states[part]))
+            else:
+                chosen.append(_best(own))
+        return torch.cat(chosen).cpu().numpy()
 
 
 def greedy(logits: torch.Tensor) -> np.ndarray:
+    return _best(logits).cpu().numpy()
+
+
+def _best(logits: torch.Tensor) -> torch.Tensor:
     if logits.is_cpu and logits.dtype == torch.float32:
         scores = logits.numpy()  # numpy's argmax is vectorised and ten times faster than torch's
         tokens = scores.argmax(-1)
-        return np.where(np.isfinite(scores[np.arange(len(scores)), tokens]), tokens, -1)
+        return torch.from_numpy(np.where(np.isfinite(scores[np.arange(len(scores)), tokens]), tokens, -1))
     best, indices = logits.max(-1)
-    return indices.where(best.isfinite(), -1).cpu().numpy()
+    return indices.where(best.isfinite(), -1)
 
 
-def distribution(logits: torch.Tensor, settings: Sampling) -> torch.Tensor:
-    """Temperature, then top-k, then nucleus, as in transformers. Ties at a border stay in. Not normalised."""
+def distribution(logits: torch.Tensor, settings: Sampling, head: int | None = None) -> torch.Tensor:
+    """Temperature, then top-k, then nucleus, as in transformers. Ties at a border stay in. Not normalised.
+
+    Sorting a whole vocabulary costs more than a small model. With `head`, only so many tokens are, and a row whose
+    nucleus is wider comes back as zeros.
+    """
     logits = logits.float()
     probs = ((logits - logits.amax(-1, keepdim=True)) / max(settings.temperature, 1e-30)).softmax(-1)
     if 0 < settings.top_k < probs.shape[1]:
         top = probs.topk(settings.top_k).values
         mass = probs.masked_fill(probs < top[:, -1:], 0).sum(-1, keepdim=True)
         least = _nucleus_border(top / mass, top, settings.top_p) if settings.top_p < 1 else top[:, -1:]
+    elif settings.top_p < 1 and head and head < probs.shape[1]:
+        top = probs.topk(head).values
+        is_wider = top.cumsum(-1)[:, -1:] < settings.top_p
+        least = _nucleus_border(top, top, settings.top_p).masked_fill(is_wider, torch.inf)
     elif settings.top_p < 1:
-        top = _head_with_mass(probs, settings.top_p)
+        top = probs.sort(descending=True).values
         least = _nucleus_border(top, top, settings.top_p)
     else:
         return probs
     return probs.masked_fill(probs < least, 0)
-
-
-def _head_with_mass(probs: torch.Tensor, mass: float) -> torch.Tensor:
-    """The largest probabilities in order, enough to hold `mass`. Sorting them all costs a CPU more than the model."""
-    count = _LIKELY_NUCLEUS
-    while probs.is_cpu and count < probs.shape[1]:
-        top = probs.topk(count).values
-        if (top.sum(-1) > mass).all():
-            return top
-        count *= 16
-    return probs.sort(descending=True).values
 
 
 def _nucleus_border(shares: torch.Tensor, values: torch.Tensor, top_p: float) -> torch.Tensor:
@@ -111,7 +132,7 @@ def draw(weights: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
     waits = -((bits + 0.5) / 2**23).log()
     best, block = (blocks.sum(-1) / waits[:, _BLOCK:]).max(-1)
     within = (blocks[torch.arange(len(blocks), device=weights.device), block] / waits[:, :_BLOCK]).argmax(-1)
-    return (block * _BLOCK + within).where(best.isfinite(), -1)
+    return (block * _BLOCK + within).where(best.isfinite(), -1).where(best != 0, _UNDECIDED)
 
 
 def _mix(value: torch.Tensor) -> torch.Tensor:

@@ -17,6 +17,8 @@ class Unpackable(Exception):
 def install(model: Any) -> None:
     """From now on the model must be called with `paged=` an Attention."""
     AttentionInterface.register(_NAME, _attend)
+    # It reads the tokens on the host, which a CUDA graph can't, to warn of padding that we never have.
+    model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
     model.set_attn_implementation({"text_config": _NAME} if hasattr(model.config, "text_config") else _NAME)
 
 

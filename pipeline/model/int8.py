@@ -50,7 +50,7 @@ class Int8Linear(nn.Module):
         if sums.is_cpu:
             output = rounding.rescale(sums, scales, self._scales, self._bias)
         else:
-            output = torch.addcmul(self._bias, sums * scales[:, None], self._scales)
+            output = sums.float().mul_(scales[:, None]).mul_(self._scales).add_(self._bias)
         return output.to(inputs.dtype).view(*inputs.shape[:-1], self._outputs)
 
 

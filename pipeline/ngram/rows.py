@@ -13,7 +13,7 @@ import numpy as np
 from . import arrays
 from .passages import BORDER, START, Passages, frame
 
-_HELD_OUT_SHARE = 16  # one row in so many, at most
+_HELD_OUT_SHARE = 16  # one row in about so many, at most
 _MOST_HELD_OUT = 32  # for all the shards that join a cache together
 
 
@@ -25,8 +25,8 @@ class KnownRow(NamedTuple):
 
 def shard_passages(rows: Sequence[KnownRow]) -> Passages:
     """With candidates for holding out at the end; `join_shards` decides on them."""
-    step = max(_HELD_OUT_SHARE, len(rows) // _MOST_HELD_OUT)
-    held = {at for at in range(step - 1, len(rows), step) if len(rows[at].prompt)}
+    drawn = [at for at, row in enumerate(rows) if zlib.crc32(row.prompt.tobytes()) % _HELD_OUT_SHARE == 1]
+    held = set(drawn[:_MOST_HELD_OUT])  # by its prompt, so that the size of shards doesn't matter
     others = [row for at, row in enumerate(rows) if at not in held]
     return Passages.join([_indexed(others), *(_held_out(rows[at]) for at in sorted(held))])
 

@@ -11,6 +11,7 @@ from ..batch.folder import OutputFolder
 from ..cluster.start import connect
 from ..config.job import Job, load_job
 from ..domain.fetching import open_segments
+from ..domain.material import is_too_old, materials_in
 from ..domain.revision import Change, Draft, publish, segments_of
 from ..domain.spreading import Spread
 from ..domain.store import Store
@@ -62,9 +63,12 @@ def build_cache(
         spread = _ray_when_needed(stack, address)
         gatherer = Gatherer(found_runs, files, model, store, spread)
         version = publish(store, Change("build", gatherer.gather, compact=True, leave_out=unwanted), spread, approve)
-    draft, comparison = drafts[-1]
-    standing = version or draft.base
-    assert standing is not None
+        draft, comparison = drafts[-1]
+        standing = version or draft.base
+        assert standing is not None
+        if any(is_too_old(source, store.limits(standing)) for source in standing.sources):
+            # How long text is kept is not for the replay to decide.
+            standing = publish(store, Change("ageing out", lambda _: []), spread) or standing
     kept = {source.id for source in standing.sources}
     return {
         "cache": store.root.url,
@@ -95,7 +99,9 @@ def _source_ids(version: Version | None, name: str) -> set[str]:
 
 def _comparison(store: Store, draft: Draft) -> Comparison | None:
     current = open_segments(store.pinned(draft.base)) if draft.base else []
-    newest_last = [*(segment.passages for segment in current), *(material.passages for material in draft.added)]
+    entries, limits = draft.base.segments if draft.base else (), store.limits(draft.base)
+    old = [material for pair in zip(entries, current, strict=True) for material in materials_in(*pair)]
+    newest_last = [passages for source, passages in [*old, *draft.added] if not is_too_old(source, limits)]
     return compare(newest_last, current, segments_of(store, draft), store.settings.dynamic_mb)
 
 

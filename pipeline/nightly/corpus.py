@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import JobError, brief, listing
+from ..errors import JobError, listing
 from ..ngram.passages import BORDER, Passages
-from ..storage.files import locate
+from ..storage.files import failing_as, locate
 from ..storage.listing import Listed, list_files
 from .access import PinnedModel, tokenizer_of
 
@@ -33,14 +33,12 @@ def find_corpus(paths: Sequence[str]) -> list[CorpusFile]:
     """Each text once, however many files hold it."""
     files: dict[str, CorpusFile] = {}
     for path in paths:
-        try:
-            listed = sorted(list_files(path), key=lambda file: file.name)
-            with ThreadPoolExecutor(8) as threads:
-                found = list(threads.map(_inspect, listed))
-        except FileNotFoundError:
-            raise JobError(f"The corpus {path} doesn't exist, and matches no file.") from None
-        except OSError as error:
-            raise JobError(f"Can't read the corpus {path}: {brief(error)}") from error
+        with failing_as(JobError, f"read the corpus {path}"), ThreadPoolExecutor(8) as threads:
+            try:
+                listed = sorted(list_files(path), key=lambda file: file.name)
+            except FileNotFoundError:
+                raise JobError(f"The corpus {path} doesn't exist, and matches no file.") from None
+            found = list(threads.map(_inspect, listed))
         others = listing((file.name for file, text in zip(listed, found, strict=True) if text is None), 5)
         if not any(found):
             raise JobError(

@@ -10,26 +10,26 @@ from ..domain.material import Material, lacking_shards, material_of
 from ..domain.revision import FULL, Change, publish
 from ..domain.spreading import spread_here
 from ..domain.versions import Source, Version
-from ..errors import JobError, RedraftError, brief
+from ..errors import JobError, RedraftError
 from ..ngram.llamacpp import LONGEST_CONTEXT, read_cache, write_cache
-from ..storage.files import locate
+from ..storage.files import failing_as, locate
 from .access import describe, open_store, required_version, tokenizer_of
 
 
 def import_file(job: Job, url: str) -> dict[str, Any]:
     file = locate(url)
-    try:
+    with failing_as(JobError, f"read {url}"):
         data = file.read()
-    except OSError as error:
-        raise JobError(f"Can't read {url}: {brief(error)}") from error
     store, model = open_store(job, writes=True)
     try:
         passages = read_cache(data, len(tokenizer_of(model)))
     except ValueError as error:
         raise JobError(f"{url} is not a llama.cpp n-gram cache for this model: {error}.") from error
+    if current := store.newest():
+        open_segments(store.pinned(current))
     source = Source(id=hashlib.sha256(data).hexdigest()[:32], kind="import", label=file.url, written_at=time.time())
     material = material_of(source, passages)
-    if material.size > FULL * store.limits(store.newest()).most_bytes:
+    if material.size > FULL * store.limits(current).most_bytes:
         raise JobError(f"{url} would take {material.size / 2**20:,.1f} MB, more than fits. Raise cache.max_mb.")
 
     def gather(base: Version | None) -> list[Material]:
@@ -46,8 +46,6 @@ def export_file(job: Job, url: str, *, dynamic: bool) -> dict[str, Any]:
     parts = [segment.passages for segment in open_segments(store.pinned(version))]
     data, records = write_cache(parts, list(range(1, LONGEST_CONTEXT + 1)) if dynamic else [2])
     file = locate(url)
-    try:
+    with failing_as(RedraftError, f"write {url}"):
         file.publish(data)
-    except OSError as error:
-        raise RedraftError(f"Can't write {url}: {brief(error)}") from error
     return {"version": version.number, "file": file.url, "records": records, "bytes": len(data)}

@@ -19,7 +19,7 @@ from ..errors import JobError, RedraftError
 from ..model.prompts import PromptEncoder
 from ..ngram.passages import Passages
 from ..ngram.rows import KnownRow, shard_passages
-from ..storage.files import locate
+from ..storage.files import failing_as, locate
 from ..storage.schemas import field_paths, values_at
 from .access import PinnedModel, tokenizer_of
 
@@ -50,9 +50,10 @@ def find_runs(urls: Sequence[str]) -> list[FinishedRun]:
     runs: dict[str, FinishedRun] = {}
     for url in urls:
         place = locate(url)
-        is_glob = glob.has_magic(place.path) and not place.fs.exists(place.path)
-        paths = sorted(place.fs.glob(place.path)) if is_glob else [place.path]
-        folders = [OutputFolder(place._replace(path=path).url) for path in paths]
+        with failing_as(JobError, f"list {url}"):
+            is_glob = glob.has_magic(place.path) and not place.fs.exists(place.path)
+            paths = sorted(place.fs.glob(place.path)) if is_glob else [place.path]
+        folders = [OutputFolder(place.at(path).url) for path in paths]
         found = [(folder, manifest) for folder in folders if (manifest := folder.read_manifest())]
         if not found:
             raise JobError(f"There is no Redraft run in {url}. Name a folder that was given as output.path.")

@@ -1,5 +1,6 @@
 """`redraft cache list`, `show`, `rollback` and `prune`."""
 
+import logging
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -7,12 +8,14 @@ from typing import Any
 
 from ..batch.folder import OutputFolder
 from ..config.job import Job
-from ..domain.fetching import check, open_segments
+from ..domain.fetching import open_segments
 from ..domain.store import Store, writing
 from ..domain.versions import NewerFormat, UnusableCache, Version
 from ..errors import JobError, RedraftError, listing
 from ..storage.files import locate
 from .access import describe, open_store, refuse_other_tokenizers, required_version
+
+log = logging.getLogger(__name__)
 
 _ABANDONED_SECONDS = 24 * 3600  # a command's pin or unlisted file this old belongs to one that was killed
 
@@ -21,7 +24,7 @@ def list_versions(job: Job) -> dict[str, Any]:
     store, _ = open_store(job)
     versions, pins = _all_versions(store), store.pins().values()
     if versions:
-        check(store.pinned(versions[-1]))
+        open_segments(store.pinned(versions[-1]))
     else:
         refuse_other_tokenizers(store)
     return {
@@ -53,6 +56,8 @@ def rollback(job: Job, to: int | None) -> dict[str, Any]:
         wanted = "earlier version with other content" if to is None else f"version {to}"
         raise JobError(f"{store.root.url} has no {wanted}. Its versions are: {listing(map(str, numbers))}.")
     with store.holding(target.number):
+        if store.read(target.number) is None:
+            raise JobError(f"Version {target.number} has just been pruned.")
         open_segments(store.pinned(target))
         version = None
         while version is None:
@@ -60,7 +65,11 @@ def rollback(job: Job, to: int | None) -> dict[str, Any]:
             newest = _unless_damaged(store, after)
             note = f"rollback to {target.number}"
             lineage = newest.lineage if newest else ()
-            version = store.create(after, lineage, target.segments, target.left_out, target.limits, note)
+            left_out = {*target.left_out, *(newest.left_out if newest else ())}
+            returning = {source.id: source.label for source in target.sources if source.id in left_out}
+            version = store.create(after, lineage, target.segments, [*left_out - returning.keys()], target.limits, note)
+    if returning:
+        log.warning(f"This brings back what was left out: {listing(returning.values())}.")
     return {"cache": store.root.url, **describe(version), "restored": target.number}
 
 
@@ -70,11 +79,12 @@ def prune(job: Job, keep: int, release: Sequence[str], dry_run: bool) -> dict[st
     numbers, pins = store.numbers(), store.pins()
     versions = {number: _unless_damaged(store, number) for number in numbers}
     if newest := store.read(numbers[-1]):
-        check(store.pinned(newest))  # or the last whole version might go
+        open_segments(store.pinned(newest))  # or the last whole version might go
     released = {locate(url).url for url in release}
-    if unknown := released - {pin["output"] for pin in pins.values()}:
+    outputs = {holder: pin["output"] and locate(pin["output"]).url for holder, pin in pins.items()}
+    if unknown := released - set(outputs.values()):
         raise JobError(f"--release {min(unknown)}: that run pins no version. `redraft cache list` shows those that do.")
-    stale = {holder for holder, pin in pins.items() if pin["output"] in released or _has_ended(holder, pin)}
+    stale = {holder for holder, pin in pins.items() if outputs[holder] in released or _has_ended(holder, pin)}
     pinned = {pin["version"] for holder, pin in pins.items() if holder not in stale}
     doomed = [number for number in numbers[:-keep] if number not in pinned]
     with writing(store.root):

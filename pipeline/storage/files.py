@@ -4,7 +4,8 @@ import os
 import re
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from ..config.credentials import refuse_credentials
-from ..errors import JobError, brief
+from ..errors import JobError, RedraftError, brief
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 _TEMPORARY = re.compile(r"\..+\.[0-9a-f]{32}\.tmp")
@@ -21,9 +22,14 @@ _TEMPORARY = re.compile(r"\..+\.[0-9a-f]{32}\.tmp")
 class Location(NamedTuple):
     fs: Any
     path: str
+    # Some drivers drop the host from a path. This has the typed scheme and host, and what the path has in their place.
+    origin: tuple[str, str] | None = None
+
+    def at(self, path: str) -> "Location":
+        return self._replace(path=path)
 
     def join(self, name: str) -> "Location":
-        return Location(self.fs, f"{self.path.rstrip('/')}/{name}")
+        return self.at(f"{self.path.rstrip('/')}/{name}")
 
     @property
     def is_local(self) -> bool:
@@ -31,6 +37,8 @@ class Location(NamedTuple):
 
     @property
     def url(self) -> str:
+        if self.origin:
+            return self.origin[0] + self.path.removeprefix(self.origin[1])
         return self.path if self.is_local else self.fs.unstrip_protocol(self.path)
 
     def read(self) -> bytes:
@@ -101,7 +109,22 @@ def locate(url: str) -> Location:
         raise JobError(f"Can't open {url}: its driver is missing. {fix if extra else brief(error)}") from error
     except ValueError as error:
         raise JobError(f"Can't open {url}: {brief(error)}") from error
-    return Location(fs, path.rstrip("/"))
+    place, (scheme, _, rest) = Location(fs, path.rstrip("/")), url.partition("://")
+    host, slash, tail = rest.rstrip("/").partition("/")
+    if place.is_local or "::" in url or f"://{host}" in place.url or not place.path.endswith(slash + tail):
+        return place
+    return place._replace(origin=(f"{scheme}://{host}", place.path.removesuffix(slash + tail)))
+
+
+@contextmanager
+def failing_as(kind: type[RedraftError], action: str) -> Iterator[None]:
+    """Words any failure of storage for the user. Drivers raise more than OSError, as when credentials are missing."""
+    try:
+        yield
+    except RedraftError:
+        raise
+    except Exception as error:
+        raise kind(f"Can't {action}: {brief(error)}") from error
 
 
 def stamp_of(info: dict[str, Any]) -> str:

@@ -31,11 +31,11 @@ def list_files(url: str) -> list[Listed]:
         raise FileNotFoundError(url)
     found: dict[str, Listed] = {}
     for path, info in matches.items():
-        match, name = Location(place.fs, path), path[len(root) :].lstrip("/")
+        match, name = place.at(path), path[len(root) :].lstrip("/")
         if _is_side_file(name):
             continue
         if info["type"] != "file" and place.fs.isdir(path):
-            found |= {file.name: file for file in _walk(match, Location(place.fs, root)) if file.name not in found}
+            found |= {file.name: file for file in _walk(match, place.at(root)) if file.name not in found}
         else:
             found[name] = _listed(match, name, info, named=True)
     return list(found.values())
@@ -46,7 +46,7 @@ def _walk(folder: Location, root: Location) -> Iterator[Listed]:
     for path, info in entries:
         name = path[len(root.path) :].lstrip("/")
         if name and not path.endswith("/") and not _is_side_file(name):
-            yield _listed(Location(folder.fs, path), name, info, named=False)
+            yield _listed(folder.at(path), name, info, named=False)
 
 
 def _local_entries(folder: Location) -> Iterator[tuple[str, dict[str, Any]]]:

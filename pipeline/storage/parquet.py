@@ -37,6 +37,15 @@ def read_footer(file: Location, size: int) -> Footer:
         raise NotParquet(f"its footer is damaged ({error})") from error
 
 
+def extremes(metadata: Any, field: pa.Field) -> pa.Array:
+    """A plain column's least and greatest value in each row group, where the footer has them."""
+    columns = [at for at in range(metadata.num_columns) if metadata.schema.column(at).path == field.name]
+    found = [
+        metadata.row_group(group).column(at).statistics for group in range(metadata.num_row_groups) for at in columns
+    ]
+    return pa.array([value for own in found if own and own.has_min_max for value in (own.min, own.max)], field.type)
+
+
 def to_bytes(table: pa.Table, footer: Callable[[], dict[bytes, bytes]]) -> bytes:
     """`footer` is asked once the rows are encoded. Its entries stay out of the schema, so all parts share one."""
     sink = pa.BufferOutputStream()

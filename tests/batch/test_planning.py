@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 
+import fsspec
 import pyarrow as pa
 import pytest
 from hypothesis import given
@@ -223,6 +224,8 @@ class TestResuming:
         ({"gpus": 0.5}, [(2, 2)], (4, 0.5, 0.5)),
         ({"count": 3}, [(16, 1)], (3, 4, 0.25)),
         ({"gpus": 0, "count": 2}, [(8, 1)], (2, 4, 0)),
+        ({}, [(8, 0)], (8, 1, 0)),
+        ({}, [(64, 0)], (16, 4, 0)),
         ({"count": 3}, [(2, 0)], (3, 0.666, 0)),
     ],
 )
@@ -236,3 +239,59 @@ def test_workers_that_cannot_fit_are_refused():
         choose_layout(Workers(gpus=1), [Node(8, 0, 64e9)], 1, 9)
     with pytest.raises(JobError, match="don't fit on 2 GPUs"):
         choose_layout(Workers(gpus=1, count=3), [Node(8, 2, 64e9)], 1, 9)
+
+
+def test_parquet_named_after_its_compression_is_input(tmp_path, job_with):
+    for name in "a.parquet.gzip", "b.snappy.parquet", "c.parquet.bak":
+        write(tmp_path / "in" / name, text=["x"])
+    assert [file.name for file in plan(job_with()).files] == ["a.parquet.gzip", "b.snappy.parquet"]
+
+
+@pytest.mark.parametrize(
+    ("small", "large", "other"),
+    [
+        (pa.array([7]), pa.array([2**53 + 1]), pa.array([0.5])),
+        (pa.array([7], pa.uint64()), pa.array([2**63 + 1], pa.uint64()), pa.array([-1])),
+        (pa.array([7], pa.timestamp("us")), pa.array([2**57], pa.timestamp("us")), pa.array([7], pa.timestamp("ns"))),
+    ],
+)
+def test_a_common_type_that_would_lose_values_is_refused_before_any_work(tmp_path, job_with, small, large, other):
+    write(tmp_path / "in" / "a.parquet", text=["x"], id=small)
+    write(tmp_path / "in" / "b.parquet", text=["x"], id=other)
+    assert plan(job_with()).rows == 2
+    write(tmp_path / "in" / "a.parquet", text=["x"], id=large)
+    with pytest.raises(JobError, match=r"'id'.*can't hold.*a\.parquet"):
+        plan(job_with())
+
+
+def test_a_branch_that_has_moved_does_not_change_a_resumed_run(tmp_path, job_with, monkeypatch):
+    write(tmp_path / "in" / "a.parquet", text=["x"])
+    heads = {"main": "first"}
+
+    def download(name, file, revision):
+        (folder := tmp_path / heads.get(revision, revision)).mkdir(exist_ok=True)
+        (folder / file).write_text("{}")
+        return folder / file
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    on_branch = {"model.name": "some/model", "model.revision": "main"}
+    store_plan(job_with(on_branch))
+    heads["main"] = "second"
+    assert plan(job_with(on_branch)).settings[0].decisive["model.revision"] == "first"
+    with pytest.raises(JobError, match=r"model\.revision: was 'first', now 'second'"):
+        plan(job_with(on_branch | {"model.revision": "second"}))
+
+
+@pytest.mark.parametrize(
+    ("typed", "stripped"), [("host:8020", ""), ("box@account.example", "box"), ("bucket", "bucket")]
+)
+def test_a_files_url_keeps_the_host_that_its_driver_drops(typed, stripped):
+    class Dropping(fsspec.AbstractFileSystem):
+        protocol = "dropping"
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return path.replace(f"dropping://{typed}", stripped)
+
+    fsspec.register_implementation("dropping", Dropping, clobber=True)
+    assert locate(f"dropping://{typed}/in/").join("a.parquet").url == f"dropping://{typed}/in/a.parquet"

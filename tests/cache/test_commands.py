@@ -9,8 +9,10 @@ import uuid
 from pathlib import Path
 
 import pytest
+from botocore.exceptions import NoCredentialsError
 
 from pipeline import Job, JobError
+from pipeline.nightly.gate import Comparison
 
 from ..tiny import make_tokenizer, save_model
 from .conftest import add, contents, names_in
@@ -35,6 +37,7 @@ def test_build_compacts_and_list_and_show_tell(store, command):
 def test_a_run_that_is_left_out_stays_out(store, command):
     assert command("build", "--leave-out", "/runs/b")["removed"] == ["/runs/b"]
     assert names_in(add(store, "b")) == ["a", "c"]
+    assert command("rollback", "--to", 1) and names_in(add(store, "c")) == names_in(add(store, "b")) == ["a", "c"]
     assert "/runs/a, /runs/c" in command("build", "--leave-out", "/runs/z", status=2)["error"]
 
 
@@ -46,7 +49,7 @@ def test_rollback_is_a_new_version_with_an_old_list(store, command):
 
 
 def test_prune_spares_what_is_pinned_and_what_may_be_about_to_be_published(store, command, tmp_path):
-    store.pin(uuid.uuid4().hex, 1, str(tmp_path / "elsewhere"))
+    store.pin(uuid.uuid4().hex, 1, f"file://{tmp_path}/elsewhere/")
     command("build")
     fresh, abandoned = (Path(store.segments.join(store.put(b"x", "segment").name).path) for _ in range(2))
     os.utime(abandoned, (0, time.time() - 2 * 86400))
@@ -132,3 +135,26 @@ def test_the_nightly_job_shares_its_cache_with_a_job():
         daily.cache.domain,
         daily.model,
     )
+
+
+def test_old_text_goes_even_when_the_new_version_is_turned_down(store_with, command, monkeypatch):
+    store = store_with()
+    add(store, "old", days_old=40), add(store, "new")
+    monkeypatch.setattr("pipeline.nightly.build.compare", lambda *_: Comparison(9, 3.0, 2.0, True))
+    built = command("build", "--set=cache.max_age_days=30")
+    assert (built["published"], built["removed"], names_in(store.newest())) == (False, ["/runs/old"], ["new"])
+
+
+def test_storage_without_credentials_is_refused_in_words(command, bucket, monkeypatch):
+    def refuse(*_, **__):
+        raise NoCredentialsError
+
+    monkeypatch.setattr("s3fs.S3FileSystem._call_s3", refuse)
+    for arguments in (
+        ["list", f"--set=cache.url={bucket}"],
+        ["list", f"--model={bucket}/model"],
+        ["build", f"--corpus={bucket}/text"],
+        ["build", f"--from={bucket}/runs/*"],
+        ["import", f"--from={bucket}/file"],
+    ):
+        assert bucket in command(*arguments, status=2)["error"]

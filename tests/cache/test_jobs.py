@@ -60,7 +60,7 @@ def test_the_next_job_gains_without_a_second_command(tmp_path, cached, command):
 
     again = command("build", "--from", tmp_path / "first")
     assert again["tokens"] == command("list")["versions"][0]["tokens"] and not again["added"]
-    assert again["held_out"]["rows"] == 4
+    assert again["held_out"]["rows"] > 0
 
     tiny = command("build", "--set=cache.max_mb=0.002")
     assert not tiny["published"] and tiny["version"] == 2 and tiny["held_out"]["is_worse"]

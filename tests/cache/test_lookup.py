@@ -105,7 +105,7 @@ def test_each_row_is_indexed_or_held_out_whole(sizes):
     shards = [make_rows(seed, 50, size) for seed, size in enumerate(sizes)]
     joined = join_shards([shard_passages(rows) for rows in shards])
     held, every = held_out_rows(joined), [row for rows in shards for row in rows]
-    assert len(held) == min(32, sum(size // 16 for size in sizes)) and len(joined.sizes) == len(every)
+    assert min(32, len(every) // 50) <= len(held) <= 32 and len(joined.sizes) == len(every)
     indexed = (joined.sizes - joined.leads).sum()
     assert indexed + sum(len(row.output) for row in held) == sum(len(row.output) for row in every)
     assert {(row.prompt.tobytes(), row.output.tobytes()) for row in held} <= {

@@ -11,7 +11,7 @@ from scipy import optimize, stats
 from pipeline.config.sections import Sampling
 from pipeline.engine.sampling import distribution, draw, greedy, row_key
 
-from ..tiny import chat_tokens, stock
+from ..tiny import TEXTS, chat_tokens, stock
 from .harness import Oracle, decode, load, prompts_of
 
 
@@ -82,3 +82,12 @@ def test_scores_that_are_no_numbers_give_no_token(dtype, broken):
     logits = torch.tensor([[0, broken, 1], [0, 1, 30]], dtype=dtype)
     assert greedy(logits).tolist() == [-1, 2]
     assert draw(distribution(logits, Sampling(temperature=1)), torch.arange(2)).tolist() == [-1, 2]
+
+
+def test_a_nucleus_wider_than_the_head_gives_the_same_tokens(llama, monkeypatch):
+    rewriter = load(llama, temperature=1.5, top_p=0.8, repetition_penalty=1.3, max_new_tokens=30)
+    expected = [done.tokens for done in decode(rewriter, TEXTS)]
+    for head in 2, 100:
+        monkeypatch.setattr("pipeline.engine.sampling._LIKELY_NUCLEUS", head)
+        monkeypatch.setattr("pipeline.engine.sampling._CHUNK_LOGITS", 1000)
+        assert [done.tokens for done in decode(rewriter, TEXTS)] == expected

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pipeline import JobError
 from pipeline.config.sections import Sampling, Workers
 from pipeline.drafting.protocol import History
 from pipeline.engine import capacity
@@ -117,6 +118,8 @@ def test_the_kv_pool_keeps_to_free_memory_and_to_the_workers_share(monkeypatch, 
     shape = KVShape(32, 32, 8, 128, torch.bfloat16, torch.device("cuda"))
     pool_gb = capacity.choose_capacity(Workers(), shape, 32000, 8192, share).pages * shape.page_bytes / 2**30
     assert most_gb / 3 < pool_gb < most_gb
+    with pytest.raises(JobError, match=r"Raise workers\.gpus"):
+        capacity.choose_capacity(Workers(), shape, 32000, 8192, 0.125)
 
 
 @needs_gpu

@@ -79,14 +79,15 @@ def cuda_recorder() -> Recorder:
 
 def _record(pool: Any, stream: torch.cuda.Stream, work: Callable[[], None]) -> Callable[[], None]:
     stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        work()  # compiles, and sets up cuBLAS for this stream
-        # A model that reads a value on the host, as some routers do, must fail here and not halfway into a capture.
-        torch.cuda.set_sync_debug_mode("error")
-        try:
+    try:
+        with torch.cuda.stream(stream):
+            work()  # compiles, and sets up cuBLAS for this stream
+            # A model that reads a value on the host, as some routers do, must fail here and not within a capture.
+            torch.cuda.set_sync_debug_mode("error")
             work()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.current_stream().wait_stream(stream)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
         work()
