@@ -43,6 +43,8 @@ def _find(segment: np.ndarray, pattern: np.ndarray, matches: np.ndarray, count: 
         if end > first:
             low, high = min(low, first * STRIDE), max(high, (end - 1) * STRIDE + 1)
             step = (high - low + MOST_MATCHES - 1) // MOST_MATCHES
+            for rank in range(low, high, step):
+                prefetch(segment[ORDER] + rank * TOKEN)
             _fetch(segment, low, high, step)
     for rank in range(low, high, step):
         length = _length(segment, rank, pattern)
@@ -56,6 +58,8 @@ def _rank(segment: np.ndarray, pattern: np.ndarray) -> int:
     """How many places sort before `pattern`."""
     key = _key_rank(segment, pattern, 0)
     low, high = max(0, (key - 1) * STRIDE + 1), min(key * STRIDE, segment[PLACES])
+    for rank in range(low, high + 16, 16):
+        prefetch(segment[ORDER] + rank * TOKEN)
     _fetch(segment, low + 3, high, 4)
     while low < high:
         if high - low < 4:

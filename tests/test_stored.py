@@ -1,0 +1,57 @@
+"""What earlier releases stored must open. Never regenerate a folder under stored/; add one for each new format."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import transformers
+
+from pipeline import Job, status
+from pipeline.batch import preparation
+from pipeline.batch.checkpoint import Pinned
+from pipeline.batch.folder import OutputFolder
+from pipeline.config.sections import Cache, Speculation
+from pipeline.domain.fetching import open_segments
+from pipeline.domain.store import Store
+from pipeline.drafting.registry import make_chain
+from pipeline.drafting.replay import replay
+from pipeline.model.tokenizer import fingerprint
+from pipeline.ngram.levels import Levels
+from pipeline.ngram.passages import START
+from pipeline.ngram.rows import KnownRow, decode_shard, join_shards
+
+FORMATS = sorted((Path(__file__).parent / "stored").iterdir())
+
+
+@pytest.fixture(params=FORMATS, ids=lambda folder: folder.name)
+def stored(request, tmp_path):
+    """An unfinished run of two shards with its input and tokenizer, and the cache that both shards made."""
+    return shutil.copytree(request.param, tmp_path / "stored")
+
+
+def test_an_unfinished_run_opens_and_resumes(stored, monkeypatch):
+    summary = status(stored / "run")
+    assert (summary["rows"], summary["rows_done"], summary["complete"]) == (24, 12, False)
+    assert pq.read_table(stored / "run").num_rows == 12
+
+    manifest = OutputFolder(str(stored / "run")).read_manifest()
+    revision = manifest.settings[0].decisive["model.revision"]
+    monkeypatch.setattr(preparation, "pin", lambda *_: Pinned(revision, "float32", 1))  # the weights aren't kept
+    job = Job(**manifest.job | {"input": {"paths": [stored / "input"]}, "output": {"path": stored / "run"}})
+    prepared = preparation.prepare(job, restart=False)
+    assert (list(prepared.finished), prepared.most_shards) == ([0], 1)
+
+
+def test_a_cache_is_found_by_its_tokenizer_and_drafts_the_runs_rows(stored):
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(stored / "tokenizer.json"))
+    store, folder = Store(Cache(url=str(stored / "caches")), fingerprint(tokenizer)), OutputFolder(str(stored / "run"))
+    static = open_segments(store.pinned(store.newest()))
+    passages = join_shards([decode_shard(folder.tokens_file(0).read(), folder.read_manifest().run_id)], 0)
+    rows = []
+    for tokens in np.split(passages.tokens, passages.starts[1:-1]):
+        start = tokens.tolist().index(START)
+        rows.append(KnownRow(tokens[1:start][::-1], 0, tokens[start + 1 :]))
+    result = replay(make_chain(Speculation(), 1, Levels(0, static)), rows, 0.05)
+    assert len(rows) == 12 and result.accepted["static"] > result.tokens / 2
