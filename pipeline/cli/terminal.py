@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ..batch.messages import Progress
 
 _LOG_EVERY_SECONDS = 15
+_LOADING = "Loading the model (a first run also compiles)"
 
 errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -63,7 +64,7 @@ def progress_display() -> Iterator[Callable[["Progress"], None]]:
         task = display.add_task("Starting", total=None, speed="")
 
         def show(progress: "Progress") -> None:
-            phase = "Loading the model" if progress.seconds is None else "Rewriting"
+            phase = _LOADING if progress.seconds is None else "Rewriting"
             display.update(
                 task, description=phase, total=progress.rows, completed=progress.rows_done, speed=_speed(progress)
             )
@@ -78,7 +79,7 @@ def _line_printer() -> Callable[["Progress"], None]:
         nonlocal shown_at, was_loading
         loading = progress.seconds is None
         if loading and not was_loading:
-            errors.print("Loading the model")
+            errors.print(_LOADING)
         elif not loading and (was_loading or time.monotonic() - shown_at > _LOG_EVERY_SECONDS):
             errors.print(f"Rewriting: {progress.rows_done:,}/{progress.rows:,} rows {_speed(progress)}".rstrip())
             shown_at = time.monotonic()

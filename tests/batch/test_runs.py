@@ -1,5 +1,7 @@
 """Whole runs through the Python API, on one embedded Ray."""
 
+import subprocess
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -124,6 +126,17 @@ def test_input_without_rows_gives_a_readable_output(tmp_path, job_with):
     write(tmp_path / "in" / "a.parquet", text=pa.array([], pa.string()))
     assert run(job_with())["complete"]
     assert pq.read_table(tmp_path / "out", columns=["text", "output"]).num_rows == 0
+
+
+def test_the_command_joins_a_running_cluster(tmp_path, llama):
+    import ray
+
+    write(tmp_path / "in" / "a.parquet", text=sentences(3))
+    address, before = ray.get_runtime_context().gcs_address, len(ray._private.state.actors())
+    options = {"input": tmp_path / "in", "output": tmp_path / "out", "model": llama, "prompt": "{text}"}
+    command = [sys.executable, "-m", "pipeline", "run", "--set=workers.count=1", f"--address={address}"]
+    subprocess.run([*command, *(f"--{name}={value}" for name, value in options.items())], check=True)
+    assert status(tmp_path / "out")["complete"] and len(ray._private.state.actors()) == before + 1
 
 
 def test_a_killed_worker_is_replaced(tmp_path, job_with):
