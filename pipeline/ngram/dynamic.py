@@ -14,14 +14,13 @@ from .passages import BORDER, DEPTH, Passages, passage_size, write_passage
 
 _LENGTHS = (4, 2, 1)
 _MOST_LINKS = 8
-_HEADS_A_TOKEN = 2
-_BYTES_A_TOKEN = TOKEN * (1 + len(_LENGTHS) + _HEADS_A_TOKEN)
+_BYTES_A_TOKEN = TOKEN * (1 + 2 * len(_LENGTHS))
 
 
 class Dynamic(NamedTuple):
     tokens: np.ndarray
     links: np.ndarray  # [tokens, lengths] the place before, or 0
-    heads: np.ndarray  # by hash
+    heads: np.ndarray  # [hashes, lengths] the newest place
     end: np.ndarray  # [1]
 
 
@@ -30,7 +29,7 @@ def new_dynamic(most_bytes: float) -> Dynamic:
     size = max(DEPTH + 1, min(int(most_bytes / _BYTES_A_TOKEN), 2**30))
     tokens, links = np.zeros(size, np.int32), np.zeros((size, len(_LENGTHS)), np.int32)
     tokens[: DEPTH + 1] = tokens[-1] = BORDER
-    return Dynamic(tokens, links, np.zeros(size * _HEADS_A_TOKEN, np.int32), np.array([DEPTH]))
+    return Dynamic(tokens, links, np.zeros(links.shape, np.int32), np.array([DEPTH]))
 
 
 def add_passages(dynamic: Dynamic, passages: Passages) -> None:
@@ -60,7 +59,7 @@ def add_row(dynamic: Dynamic, tokens: np.ndarray, source_start: int, prompt_leng
 def find_in_dynamic(dynamic: Dynamic, pattern: np.ndarray, matches: np.ndarray) -> int:
     count, base = 0, address_of(dynamic.tokens)
     for chain, least in enumerate(_LENGTHS):
-        place = dynamic.heads[_head(dynamic, address_of(pattern), TOKEN, least)]
+        place = dynamic.heads[_head(dynamic, address_of(pattern), TOKEN, least), chain]
         for _ in range(_MOST_LINKS):
             if not place:
                 break
@@ -88,7 +87,7 @@ def _link(dynamic: Dynamic, first: int, end: int) -> None:
     for place in range(first, end):
         for chain, length in enumerate(_LENGTHS):
             head = _head(dynamic, address_of(dynamic.tokens) + (place - 1) * TOKEN, -TOKEN, length)
-            dynamic.links[place, chain], dynamic.heads[head] = dynamic.heads[head], place
+            dynamic.links[place, chain], dynamic.heads[head, chain] = dynamic.heads[head, chain], place
 
 
 @hot

@@ -82,7 +82,7 @@ def test_ranges_sorted_apart_give_the_same_segment(corpus, ranges):
 def test_the_dynamic_level_keeps_to_its_bytes_and_never_reports_a_false_match(corpus, most_bytes):
     rows, dynamic = make_rows(*corpus), new_dynamic(most_bytes)
     add_passages(dynamic, passages_of(rows))
-    assert sum(array.nbytes for array in dynamic[:3]) <= max(most_bytes, 420)
+    assert sum(array.nbytes for array in dynamic[:3]) <= max(most_bytes, 480)
     for row in rows[:4] + rows[-4:]:
         pattern = pattern_of(row, len(row.output) - 1)
         places, lengths = found(find_in_dynamic, dynamic, pattern, dynamic.tokens)
@@ -93,7 +93,7 @@ def test_the_dynamic_level_keeps_to_its_bytes_and_never_reports_a_false_match(co
 
 def test_the_dynamic_level_forgets_the_oldest_first():
     rows = [KnownRow(np.array([1], np.int32), 0, np.arange(n, n + 20, dtype=np.int32)) for n in range(100, 2100, 20)]
-    dynamic = new_dynamic(24 * 23 * 30)
+    dynamic = new_dynamic(28 * 23 * 30)
     add_passages(dynamic, passages_of(rows))
     known = [len(found(find_in_dynamic, dynamic, pattern_of(row, 9), dynamic.tokens)[0]) > 0 for row in rows]
     assert known == sorted(known) and 27 <= sum(known) <= 30
