@@ -141,7 +141,7 @@ def main() -> None:
     arguments = options.parse_args()
     if DEVICE == "cpu" and arguments.shapes != ["toy"]:
         sys.exit("torch sees no GPU. To try this script without one, use --shapes toy.")
-    tests = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).parents[1] / "tests" / "gpu")]
+    tests = [sys.executable, "-m", "pytest", "-q", "-o", "addopts=", str(Path(__file__).parents[1] / "tests" / "gpu")]
     status = 0 if arguments.no_tests else subprocess.run(tests).returncode
     for shape in arguments.shapes:
         with tempfile.TemporaryDirectory() as folder:

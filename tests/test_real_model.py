@@ -1,7 +1,6 @@
 """SmolLM2-135M-Instruct, end to end."""
 
 import json
-import os
 import subprocess
 from pathlib import Path
 
@@ -14,13 +13,6 @@ from pipeline import Engine, Job
 from .batch.test_command import REDRAFT
 from .conftest import SHARED, SMOL
 from .tiny import chat_tokens, generate, stock
-
-
-@pytest.fixture(autouse=True)
-def two_threads():
-    torch.set_num_threads(min(2, os.cpu_count()))
-    yield
-    torch.set_num_threads(1)
 
 
 def test_the_quickstart_gives_the_text_of_generate(tmp_path):
@@ -37,9 +29,12 @@ def test_the_quickstart_gives_the_text_of_generate(tmp_path):
 @pytest.mark.skipif(not SHARED.exists(), reason="needs ../shared")
 @pytest.mark.parametrize("workload", ["proofread", "rename", "plain"])
 def test_each_token_is_the_stock_models_best_with_speculation_on_and_off(workload):
-    """One stock pass over a finished row scores all its tokens, in a fraction of the time that `generate` takes."""
+    """One stock pass over a finished row scores all its tokens, in a fraction of the time that `generate` takes.
+
+    benchmarks/equality.py compares more rows with `generate` itself.
+    """
     task = json.loads((SHARED / "workloads" / "prompts.json").read_text())[workload]
-    rows = pq.read_table(SHARED / "workloads" / f"{workload}.parquet").to_pylist()[:32]
+    rows = pq.read_table(SHARED / "workloads" / f"{workload}.parquet").to_pylist()[:12]
     options = {"fields": ["text", *rows[0]], "sampling": {"max_new_tokens": task["max_new_tokens"]}, "device": "cpu"}
     drafted = Engine(SMOL, task["prompt"], **options).generate(rows)
     plain = Engine(SMOL, task["prompt"], speculation={"strategies": ["none"]}, **options).generate(rows)

@@ -41,10 +41,12 @@ class TokenSharing:
         except OSError as error:
             log.warning(f"Can't store a shard's tokens for others to learn from: {brief(error)}")
 
-    def learn(self, shards: Sequence[int]) -> None:
-        """Start to read `shards`, and take in those that have arrived. Call it between steps."""
+    def ask_for(self, shards: Sequence[int]) -> None:
         if self._is_on and self._loop.strategies:
             self._arriving += [self._background.submit(self._read, shard) for shard in shards]
+
+    def take_in(self) -> None:
+        """Add the shards that have been read to the dynamic level. Call it between steps."""
         while self._arriving and self._arriving[0].done():
             if not (arrived := self._arriving.popleft()).exception():
                 self._add(arrived.result())

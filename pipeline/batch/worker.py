@@ -91,7 +91,7 @@ class Worker:
 
         `landed` names shards of other workers, to learn from.
         """
-        self._sharing.learn(landed)
+        self._sharing.ask_for(landed)
         for order in orders:
             self._reading.append(self._background.submit(self._read, order))
             self._rows_done[order.shard] = 0
@@ -100,6 +100,7 @@ class Worker:
         while self._reading or self._loop.busy:
             while self._reading and (self._reading[0].done() or not self._loop.busy):
                 self._start(self._reading.popleft())
+            self._sharing.take_in()
             if self._loop.busy:
                 tokens += sum(map(self._finish, self._loop.step()))
             if (
