@@ -1,4 +1,5 @@
 import os
+import threading
 import uuid
 from functools import cache
 from pathlib import Path
@@ -49,19 +50,26 @@ def own_node_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def s3():
     """An S3 server on loopback. Ray must start after it, so that workers inherit its address."""
-    from moto.server import ThreadedMotoServer
+    from moto.server import DomainDispatcherApplication, create_backend_app
+    from werkzeug.serving import make_server
 
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
+    application, lock = DomainDispatcherApplication(create_backend_app), threading.Lock()
+
+    def one_at_a_time(*request):  # makes a conditional write atomic, as it is on S3
+        with lock:
+            return application(*request)
+
+    server = make_server("127.0.0.1", 0, one_at_a_time, threaded=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("AWS_") and "METADATA" not in name]:
             patch.delenv(name)
-        patch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*server.get_host_and_port()))
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
         patch.setenv("AWS_ACCESS_KEY_ID", "tests")
         patch.setenv("AWS_SECRET_ACCESS_KEY", S3_SECRET)
         patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
         yield
-    server.stop()
+    server.shutdown()
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pyarrow as pa
 from ..config.fields import PromptTemplates
 from ..config.job import Job
 from ..errors import JobError, listing, suggest
-from ..storage.files import locate
+from ..storage.files import failing_as, locate
 from ..storage.parquet import extremes, read_footer
 from ..storage.schemas import common_type, field_paths, holds_text, is_string
 from .parts import result_fields
@@ -95,21 +95,25 @@ def require_fit(file: InputFile, kept: pa.Schema, *, keeps_all: bool) -> None:
 
 def require_exact_values(files: Sequence[InputFile], kept: pa.Schema) -> None:
     """A wider type can still lack some values, as a double lacks large ids. The footers' extremes show them."""
-    for file in files:
-        widened = [
-            field
-            for field in file.schema
-            if field.name in kept.names and field.type != kept.field(field.name).type
-            if pa.types.is_integer(field.type) or pa.types.is_temporal(field.type)
+    wider = {name: kind for name, (_, kind) in field_paths(kept).items()}
+    widened = {
+        id(file.schema): [
+            pa.field(name, kind)
+            for name, (_, kind) in field_paths(file.schema).items()
+            if wider.get(name, kind) != kind and (pa.types.is_integer(kind) or pa.types.is_temporal(kind))
         ]
-        for field in widened if file.rows else ():
-            wider = kept.field(field.name).type
+        for file in _one_for_each_schema(files)
+    }
+    for file in files:
+        for field in widened[id(file.schema)] if file.rows else ():
+            with failing_as(JobError, f"read {file.url}"):
+                values = extremes(read_footer(locate(file.url), file.size).metadata, field)
             try:
-                extremes(read_footer(locate(file.url), file.size).metadata, field).cast(wider)
+                values.cast(wider[field.name])
             except pa.ArrowInvalid:
                 raise JobError(
-                    f"The column '{field.name}' is {wider} in other files, which can't hold its {field.type} values "
-                    f"in {file.url}. Give it one type, or leave it out with output.keep_columns."
+                    f"The column '{field.name}' is {wider[field.name]} in other files, which can't hold its "
+                    f"{field.type} values in {file.url}. Give it one type, or leave it out with output.keep_columns."
                 ) from None
 
 

@@ -12,7 +12,8 @@ from ..cluster.layout import Layout, Seat, choose_layout
 from ..cluster.start import Cluster, connect
 from ..config.job import Job
 from ..domain.spreading import spread_here
-from ..errors import JobError, RedraftError, brief
+from ..errors import JobError, RedraftError
+from ..storage.files import failing_as
 from .caching import RunCache
 from .manifest import Manifest
 from .messages import Briefing, Progress
@@ -93,7 +94,7 @@ def _compute(
         try:
             dispatcher.run(on_progress)
         except BaseException:
-            with suppress(OSError):
+            with suppress(Exception):
                 folder.write_statistics(manifest.run_id, [*prepared.finished.values(), *dispatcher.receipts])
             raise
     return _conclude(prepared, manifest, cache, dispatcher.receipts, ready - started, time.monotonic() - ready)
@@ -106,10 +107,8 @@ def _build_worker(briefing: Briefing, seat: Seat) -> Any:
 
 
 def _store_plan(prepared: Preparation, manifest: Manifest) -> None:
-    try:
+    with failing_as(JobError, f"write to the output folder {prepared.folder.url}"):
         prepared.folder.mark_incomplete()
-    except OSError as error:
-        raise JobError(f"Can't write to the output folder {prepared.folder.url}: {brief(error)}") from error
     prepared.folder.write_manifest(manifest, is_first=prepared.stored is None)
 
 
@@ -127,12 +126,10 @@ def _conclude(
 ) -> dict[str, Any]:
     folder, shards = prepared.folder, [*prepared.finished.values(), *receipts]
     published = cache.conclude(shards)
-    try:
+    with failing_as(RedraftError, f"mark {folder.url} as complete, though every shard is stored"):
         if not folder.is_marked_complete() or not folder.has_statistics():
             folder.write_statistics(manifest.run_id, shards)
             folder.mark_complete()
-    except OSError as error:
-        raise RedraftError(f"Every shard is stored, but {folder.url} refused the last write: {brief(error)}") from error
     return {
         **summarise(folder, manifest, shards),
         "cache_version_published": published,

@@ -46,7 +46,7 @@ class OutputFolder:
                 for name in self._root.names()
                 if not name.startswith(".") and name not in ("_redraft", "lost+found")
             ]
-        except OSError as error:
+        except Exception as error:  # each storage driver has its own
             raise JobError(f"Can't use {self.url} as the output folder: {brief(error)}") from error
         if others:
             raise JobError(
@@ -57,7 +57,7 @@ class OutputFolder:
     def write_manifest(self, manifest: Manifest, *, is_first: bool) -> None:
         try:
             self._manifest.publish(manifest.model_dump_json().encode(), exclusive=is_first)
-        except OSError as error:
+        except Exception as error:  # each storage driver has its own
             if is_first and self._manifest.fs.isfile(self._manifest.path):
                 raise JobError(
                     f"Another run has just started in {self.url}. Wait for it, or choose another folder."
@@ -145,6 +145,8 @@ class OutputFolder:
                 f"{part.url} is damaged: {error}. Delete it, and run the job to make it again."
             ) from error
         label = json.loads(footer.get(FOOTER_KEY, b"{}"))
+        if label.get("format", FORMAT) > FORMAT:
+            raise JobError(f"{part.url} has format {label['format']}, not {FORMAT}. Upgrade Redraft.")
         if label.get("run_id") != manifest.run_id or label["stats"]["shard"] != shard:
             raise RedraftError(f"{part.url} is not this run's part. Move it away, and run the job again.")
         return label["stats"]

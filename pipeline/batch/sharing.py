@@ -38,7 +38,7 @@ class TokenSharing:
         ]
         try:
             self._folder.tokens_file(shard).publish(encode_shard(shard_passages(rows), self._run_id))
-        except OSError as error:
+        except Exception as error:  # each storage driver has its own
             log.warning(f"Can't store a shard's tokens for others to learn from: {brief(error)}")
 
     def ask_for(self, shards: Sequence[int]) -> None:

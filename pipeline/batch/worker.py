@@ -21,7 +21,8 @@ from ..engine.completion import Completion
 from ..engine.rewriter import Rewriter, longest_first
 from ..engine.rows import Finished
 from ..engine.sampling import row_key
-from ..errors import RedraftError, brief
+from ..errors import RedraftError
+from ..storage.files import failing_as
 from ..storage.parquet import to_bytes
 from .checkpoint import localise
 from .folder import OutputFolder
@@ -187,10 +188,9 @@ class Worker:
             )
             return footer_of(self._briefing.run_id, stats)
 
-        try:
-            self._folder.publish_part(shard.order.shard, to_bytes(table, footer))
-        except OSError as error:
-            raise RedraftError(f"Can't write to {self._folder.url}: {brief(error)}") from error
+        data = to_bytes(table, footer)
+        with failing_as(RedraftError, f"write to {self._folder.url}"):
+            self._folder.publish_part(shard.order.shard, data)
         return stats
 
     def _peak_memory(self) -> int:

@@ -29,13 +29,13 @@ def bench(
 ) -> dict[str, Any]:
     """Time one worker on a sample of the job's rows, and return what `redraft bench --json` prints. Writes nothing."""
     job = job if isinstance(job, Job) else load_job(job, None, ["output"])
-    request = make_request(job, strategies, batch_sizes, rows, repeats, expected)
+    request = make_request(job, strategies, batch_sizes, rows, repeats)
     sample = take_sample(job, rows, expected)
     revision = pin(job.model, None).revision
     model, pinned = localise(job.model, revision), chosen_version(job, revision)
     static, cache_version = open_static(pinned)
-    if pinned and any(source.label == job.output.path for source in pinned.version.sources):
-        log.warning("The cache holds this job's own outputs, which flatters speculation. Set an earlier cache.version.")
+    if static:
+        log.info(f"Drafting from cache version {cache_version}. If it was built from these rows, it flatters them.")
 
     from .trials import run_trials  # imports torch, which a refusal shouldn't wait for
 

@@ -16,14 +16,11 @@ _MOST_ROWS_IN_FLIGHT = 65536
 class Request:
     speculations: dict[str, Speculation]  # by label, plain decoding first
     batch_sizes: tuple[int, ...]  # empty: what the job would use
-    rows: int
     repeats: int
-    expected: str | None
 
 
 def make_request(
     job: Job, strategies: Sequence[str] | None, batch_sizes: Sequence[int] | None, rows: int, repeats: int,
-    expected: str | None,
 ) -> Request:  # fmt: skip
     """An entry of `strategies` is a name, or a chain of names joined by `+`."""
     if isinstance(strategies, str):
@@ -36,7 +33,7 @@ def make_request(
         strategies = [label(job.speculation) if job.speculation.chain() else "auto"]
     chosen = (_speculation(job, [name.strip() for name in chain.split("+")]) for chain in [PLAIN, *strategies])
     sizes = batch_sizes or ([] if job.workers.batch_size == "auto" else [job.workers.batch_size])
-    return Request({label(entry): entry for entry in chosen}, tuple(sorted(set(sizes))), rows, repeats, expected)
+    return Request({label(entry): entry for entry in chosen}, tuple(sorted(set(sizes))), repeats)
 
 
 def label(speculation: Speculation) -> str:

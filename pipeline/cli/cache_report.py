@@ -17,7 +17,8 @@ def describe_version(result: Result) -> str:
 
 
 def describe_build(result: Result) -> str:
-    lines = [("Published. " if result["published"] else "Kept the current version. ") + describe_version(result)]
+    kept = "Only removed what is too old. " if result["only_aged_out"] else "Kept the current version. "
+    lines = [("Published. " if result["published"] else kept) + describe_version(result)]
     lines += [f"  {key:9}{listing(result[key], 5)}" for key in ("added", "removed") if result[key]]
     if skipped := [f"{label} ({why})" for label, why in result["skipped"].items()]:
         lines.append(f"  skipped  {listing(skipped, 5)}")

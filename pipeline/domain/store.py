@@ -12,7 +12,7 @@ from typing import Any
 from ..config.sections import Cache
 from ..errors import RedraftError, listing
 from ..storage.files import Location, failing_as, locate
-from .versions import Limits, PinnedVersion, SegmentEntry, StoredFile, UnusableCache, Version
+from .versions import FORMAT, Limits, NewerFormat, PinnedVersion, SegmentEntry, StoredFile, UnusableCache, Version
 
 _VERSION = re.compile(r"(\d{8})\.json")
 _PIN = re.compile(r"([0-9a-f]{32})\.json")
@@ -120,7 +120,7 @@ class Store:
 
     def pin(self, holder: str, number: int, output: str | None) -> None:
         """Keep a version from being pruned. `output` is the holder's folder, or None for a cache command."""
-        values = {"format": 1, "version": number, "output": output, "pinned_at": time.time()}
+        values = {"format": FORMAT, "version": number, "output": output, "pinned_at": time.time()}
         with writing(self._pins):
             self._pins.join(f"{holder}.json").publish(json.dumps(values).encode())
 
@@ -140,6 +140,8 @@ class Store:
                 pin = json.loads(file.read())
             except FileNotFoundError:
                 return None
+            if pin["format"] > FORMAT:
+                raise NewerFormat(f"{file.url} has format {pin['format']}. Upgrade Redraft.")
             return {key: pin[key] for key in ("version", "output", "pinned_at")}
 
     @contextmanager

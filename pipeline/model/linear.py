@@ -11,7 +11,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from .cpu.panels import PanelLinear
-from .cpu.simd import UNROLL
+from .cpu.simd import HAS_AVX2, UNROLL
 
 # Makes a layer from its weight [outputs, inputs] and bias.
 LinearMaker = Callable[[torch.Tensor, torch.Tensor | None], nn.Module]
@@ -40,7 +40,7 @@ class OneDnnLinear(nn.Module):
 
 
 def fastest_cpu_linear() -> LinearMaker:
-    return OneDnnLinear if _onednn_is_clearly_faster() else _panels_where_possible
+    return OneDnnLinear if not HAS_AVX2 and _onednn_is_clearly_faster() else _panels_where_possible
 
 
 def _panels_where_possible(weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Module:

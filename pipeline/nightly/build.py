@@ -66,13 +66,16 @@ def build_cache(
         draft, comparison = drafts[-1]
         standing = version or draft.base
         assert standing is not None
-        if any(is_too_old(source, store.limits(standing)) for source in standing.sources):
-            # How long text is kept is not for the replay to decide.
-            standing = publish(store, Change("ageing out", lambda _: []), spread) or standing
+        aged_out = any(is_too_old(source, store.limits(standing)) for source in standing.sources)
+        if aged_out:
+            # How long text is kept is not for the replay to decide. A lower size limit is.
+            settings = job.cache.model_copy(update={"max_mb": standing.limits.max_mb})
+            standing = publish(Store(settings, store.tokenizer), Change("ageing out", lambda _: []), spread) or standing
     kept = {source.id for source in standing.sources}
     return {
         "cache": store.root.url,
         "published": version is not None,
+        "only_aged_out": aged_out and version is None,
         **describe(standing),
         "added": [source.label for source, _ in draft.added if source.id in kept and version],
         "removed": sorted({old.label for old in (draft.base.sources if draft.base else ()) if old.id not in kept}),

@@ -80,8 +80,8 @@ def prune(job: Job, keep: int, release: Sequence[str], dry_run: bool) -> dict[st
     versions = {number: _unless_damaged(store, number) for number in numbers}
     if newest := store.read(numbers[-1]):
         open_segments(store.pinned(newest))  # or the last whole version might go
-    released = {locate(url).url for url in release}
-    outputs = {holder: pin["output"] and locate(pin["output"]).url for holder, pin in pins.items()}
+    released = set(map(_normalised, release))
+    outputs = {holder: pin["output"] and _normalised(pin["output"]) for holder, pin in pins.items()}
     if unknown := released - set(outputs.values()):
         raise JobError(f"--release {min(unknown)}: that run pins no version. `redraft cache list` shows those that do.")
     stale = {holder for holder, pin in pins.items() if outputs[holder] in released or _has_ended(holder, pin)}
@@ -126,6 +126,13 @@ def _previous(store: Store, numbers: Sequence[int]) -> Version | None:
         before = int(newest.note.split()[-1])
     earlier = (_unless_damaged(store, number) for number in reversed(numbers) if number < before)
     return next((old for old in earlier if old and not (newest and old.segments == newest.segments)), None)
+
+
+def _normalised(url: str) -> str:
+    try:
+        return locate(url).url
+    except JobError:  # this machine lacks its driver
+        return url.rstrip("/")
 
 
 def _has_ended(holder: str, pin: dict[str, Any]) -> bool:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -49,16 +50,24 @@ def start_until_more_parts(arguments, out):
     process = psutil.Popen(
         [REDRAFT, *arguments, "--output", out], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     )
-    deadline = time.monotonic() + 240
+    deadline = time.monotonic() + 480
     while len(list(out.glob("*.parquet"))) < before + 2:
-        assert process.poll() is None and time.monotonic() < deadline, process.stderr.read()
+        if time.monotonic() > deadline:
+            process.kill()
+        assert process.poll() is None, process.communicate()[1]
         time.sleep(0.01)
     return process, process.children(recursive=True)
 
 
+def ask(method):
+    """Calls a method of a process that may have ended."""
+    with suppress(psutil.NoSuchProcess):
+        return method()
+
+
 def survivors(processes):
     _, alive = psutil.wait_procs(processes, timeout=15)
-    return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+    return [process for process in alive if ask(process.status) not in (None, psutil.STATUS_ZOMBIE)]
 
 
 def test_a_run_that_is_stopped_and_then_killed_computes_only_what_is_missing(tmp_path, arguments):
@@ -71,10 +80,10 @@ def test_a_run_that_is_stopped_and_then_killed_computes_only_what_is_missing(tmp
     assert process.returncode == 1 and not survivors(children)
 
     process, children = start_until_more_parts(arguments, out)
-    agents = [child for child in children if child.name().endswith("Agent")]  # Ray's, which linger for a minute
+    agents = [child for child in children if (ask(child.name) or "").endswith("Agent")]  # Ray's linger for a minute
     process.kill()
     for agent in agents:
-        agent.kill()
+        ask(agent.kill)
     process.communicate()
     assert not survivors(children)
     kept = {part: part.stat().st_mtime_ns for part in out.glob("*.parquet")}

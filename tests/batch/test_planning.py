@@ -251,6 +251,7 @@ def test_parquet_named_after_its_compression_is_input(tmp_path, job_with):
     ("small", "large", "other"),
     [
         (pa.array([7]), pa.array([2**53 + 1]), pa.array([0.5])),
+        (pa.array([{"n": 7}]), pa.array([{"n": 2**53 + 1}]), pa.array([{"n": 0.5}])),
         (pa.array([7], pa.uint64()), pa.array([2**63 + 1], pa.uint64()), pa.array([-1])),
         (pa.array([7], pa.timestamp("us")), pa.array([2**57], pa.timestamp("us")), pa.array([7], pa.timestamp("ns"))),
     ],
@@ -260,7 +261,7 @@ def test_a_common_type_that_would_lose_values_is_refused_before_any_work(tmp_pat
     write(tmp_path / "in" / "b.parquet", text=["x"], id=other)
     assert plan(job_with()).rows == 2
     write(tmp_path / "in" / "a.parquet", text=["x"], id=large)
-    with pytest.raises(JobError, match=r"'id'.*can't hold.*a\.parquet"):
+    with pytest.raises(JobError, match=r"'id(\.n)?'.*can't hold.*a\.parquet"):
         plan(job_with())
 
 

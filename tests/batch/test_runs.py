@@ -145,7 +145,7 @@ def test_a_killed_worker_is_replaced(tmp_path, job_with):
 
     def kill_the_worker():
         deadline = time.monotonic() + 120
-        while not parts(out) and time.monotonic() < deadline:
+        while len(parts(out)) < 4 and time.monotonic() < deadline:
             time.sleep(0.01)
         for child in psutil.Process().children(recursive=True):
             with suppress(psutil.NoSuchProcess):

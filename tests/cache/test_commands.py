@@ -141,8 +141,9 @@ def test_old_text_goes_even_when_the_new_version_is_turned_down(store_with, comm
     store = store_with()
     add(store, "old", days_old=40), add(store, "new")
     monkeypatch.setattr("pipeline.nightly.build.compare", lambda *_: Comparison(9, 3.0, 2.0, True))
-    built = command("build", "--set=cache.max_age_days=30")
+    built = command("build", "--set=cache.max_age_days=30", "--set=cache.max_mb=0.001")
     assert (built["published"], built["removed"], names_in(store.newest())) == (False, ["/runs/old"], ["new"])
+    assert (built["only_aged_out"], built["tokens"], built["max_mb"]) == (True, 600, 1024)
 
 
 def test_storage_without_credentials_is_refused_in_words(command, bucket, monkeypatch):

@@ -13,6 +13,7 @@ from numba.extending import intrinsic
 
 # What numba compiles for, and keys its cache by.
 _FEATURES = codegen.get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+HAS_AVX2 = "+avx2" in _FEATURES
 HAS_AVX512 = "+avx512f" in _FEATURES
 HAS_VNNI = "+avx512vnni" in _FEATURES
 
