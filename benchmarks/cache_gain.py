@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pipeline import Job, build_cache
-from pipeline.config.sections import Speculation
+from pipeline.config.speculation import Speculation
 from pipeline.domain.fetching import open_segments
 from pipeline.drafting.registry import make_chain
 from pipeline.drafting.replay import LEAST_CHANCE, replay

@@ -16,7 +16,8 @@ import numpy as np
 import psutil
 
 from pipeline.cluster.start import connect
-from pipeline.config.sections import Cache, Speculation
+from pipeline.config.sections import Cache
+from pipeline.config.speculation import Speculation
 from pipeline.domain.fetching import open_segments
 from pipeline.domain.material import material_of
 from pipeline.domain.revision import Change, publish

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.config.sections import Speculation
+from pipeline.config.speculation import Speculation
 from pipeline.drafting.protocol import History
 from pipeline.engine.capacity import Capacity
 from pipeline.engine.cost import Load, StepCost

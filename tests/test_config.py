@@ -49,28 +49,6 @@ def test_a_bad_value_is_refused_with_its_key(assignment, message):
         job_with(assignment)
 
 
-@pytest.mark.parametrize(
-    "assignment",
-    [
-        "chunking.max_tokens=100",
-        "limits.max_failed_fraction=0.01",
-        "workers.max=4",
-        "input.on_changed=redo",
-        "speculation.draft_model=small",
-        "speculation.min_acceptance_rate=0.5",
-        "speculation.strategies=[nasd]",
-        "speculation.strategies=[{name: suffix, p_split: 0.1}]",
-    ],
-)
-def test_a_feature_that_is_not_built_is_refused(assignment):
-    with pytest.raises(JobError, match="yet"):
-        job_with(assignment)
-
-
-def test_such_a_feature_may_be_left_off():
-    assert job_with("chunking.max_tokens=null", "speculation.min_acceptance_rate=0.0", "workers.max=null") == job_with()
-
-
 def test_each_missing_key_is_named():
     with pytest.raises(JobError, match=r"(?s)model\.name is required.*--model.*output\.path is required"):
         Job(input={"paths": ["in"]}, prompt={"user": "{text}"})

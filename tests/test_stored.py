@@ -12,7 +12,8 @@ from pipeline import Job, status
 from pipeline.batch import preparation
 from pipeline.batch.checkpoint import Pinned
 from pipeline.batch.folder import OutputFolder
-from pipeline.config.sections import Cache, Speculation
+from pipeline.config.sections import Cache
+from pipeline.config.speculation import Speculation
 from pipeline.domain.fetching import open_segments
 from pipeline.domain.store import Store
 from pipeline.drafting.registry import make_chain

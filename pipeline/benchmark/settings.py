@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..config.job import Job
-from ..config.sections import Speculation
+from ..config.speculation import Speculation
 from ..errors import JobError
 
 PLAIN = "none"

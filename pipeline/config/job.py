@@ -5,9 +5,12 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from .documents import Checks, Chunking
 from .reading import read_job_file, with_absolute_paths, with_overrides
-from .sections import Cache, Input, Model, Output, Prompt, Sampling, Section, Speculation, Workers
-from .validation import refusing_invalid, without_planned
+from .sections import Cache, Input, Limits, Model, Output, Prompt, Sampling, Workers
+from .speculation import Speculation
+from .validation import refusing_invalid, without_empty_sections
+from .values import Section
 
 NOWHERE = "memory://nowhere"
 _STAND_INS: dict[str, dict[str, Any]] = {
@@ -23,11 +26,13 @@ class EngineSettings(Section):
     sampling: Sampling = Sampling()
     speculation: Speculation = Speculation()
     cache: Cache = Cache()
+    chunking: Chunking = Chunking()
+    checks: Checks = Checks()
     workers: Workers = Workers()
 
     def __init__(self, /, **sections: Any) -> None:
         with refusing_invalid():
-            super().__init__(**with_absolute_paths(without_planned(sections), Path.cwd()))
+            super().__init__(**with_absolute_paths(without_empty_sections(sections), Path.cwd()))
 
 
 class Job(EngineSettings):
@@ -35,6 +40,7 @@ class Job(EngineSettings):
 
     input: Input
     output: Output
+    limits: Limits = Limits()
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None) -> Self:

@@ -87,12 +87,24 @@ def with_absolute_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any]
         is_folder = isinstance(name, os.PathLike) or str(name).startswith((".", "~")) or os.path.isdir(base / str(name))
         return anchor(name) if is_folder else name
 
+    def anchor_entries(entries: Any) -> Any:
+        if isinstance(entries, list | tuple):
+            return [anchor_entries(entry) for entry in entries]
+        if not isinstance(entries, Mapping):
+            return entries
+        return with_absolute_paths({"speculation": entries}, base)["speculation"]
+
     changes = {}
     for section, key, resolve in (
         ("input", "paths", anchor),
         ("output", "path", anchor),
         ("cache", "url", anchor),
+        ("cache", "lookup_static", anchor),
+        ("cache", "lookup_dynamic", anchor),
         ("model", "name", anchor_model),
+        ("speculation", "draft_model", anchor_model),
+        ("speculation", "eagle3_head", anchor_model),
+        ("speculation", "strategies", anchor_entries),
     ):
         if isinstance(values.get(section), Mapping) and key in values[section]:
             refuse_credentials(values[section][key])

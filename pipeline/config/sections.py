@@ -3,38 +3,13 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
-STRATEGIES = ("auto", "none", "suffix")
-PLANNED_STRATEGIES = (
-    "ngram-simple",
-    "ngram-map-k",
-    "ngram-map-k4v",
-    "ngram-mod",
-    "ngram-cache",
-    "nasd",
-    "draft",
-    "eagle3",
-)
-
-
-def _not_a_switch(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("must be a number")
-    return value
-
-
-def _one_or_many(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+from .values import Auto, Count, Fraction, Number, Section, Text, Texts, Whole
 
 
 def _off_is_null(value: Any) -> Any:
     return None if value is False or value in ("none", "off") else value
-
-
-def _encodable(text: str) -> str:
-    text.encode()
-    return text
 
 
 def _one_gpu_at_most(gpus: float) -> float:
@@ -43,25 +18,12 @@ def _one_gpu_at_most(gpus: float) -> float:
     return gpus
 
 
-Auto = Literal["auto"]
-Whole = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, lt=2**63)]
-Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, lt=2**31)]
-Number = Annotated[float, BeforeValidator(_not_a_switch), Field(allow_inf_nan=False)]
-Fraction = Annotated[Number, Field(ge=0, le=1)]
-Text = Annotated[str, Field(min_length=1), AfterValidator(_encodable)]
-Texts = Annotated[tuple[Text, ...], BeforeValidator(_one_or_many)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
-
-
 class Input(Section):
     paths: Annotated[Texts, Field(min_length=1)]
     text_column: Text = "text"
     limit: Annotated[Whole, Field(ge=1)] | None = None
     on_new: Literal["add", "ignore", "refuse"] = "add"
-    on_changed: Literal["refuse"] = "refuse"
+    on_changed: Literal["refuse", "redo", "keep"] = "refuse"
     on_too_long: Literal["mark", "truncate"] = "mark"
 
 
@@ -84,7 +46,7 @@ class Prompt(Section):
     system: Text | None = None
     user: Text
     thinking: bool = False
-    template_kwargs: dict[str, JsonValue] = {}
+    template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _thinking_has_one_key(self) -> Self:
@@ -105,69 +67,6 @@ class Sampling(Section):
     stop_loops: bool = True
 
 
-class DraftSettings(Section):
-    """What a strategy can be told. None leaves the choice to the strategy."""
-
-    n_max: Annotated[Whole, Field(le=1024)] | None = None
-    n_min: Whole = 0
-    p_min: Fraction | None = None
-
-    @model_validator(mode="after")
-    def _lengths_agree(self) -> Self:
-        if self.n_max is not None and self.n_min > self.n_max:
-            raise ValueError(f"n_min ({self.n_min}) is above n_max ({self.n_max}), so nothing could be drafted")
-        return self
-
-
-def _strategy_name(name: str) -> str:
-    name = name.lower()
-    if name in PLANNED_STRATEGIES:
-        raise ValueError(f"names a strategy that this version doesn't have yet; use {', '.join(STRATEGIES)}")
-    if name not in STRATEGIES:
-        raise ValueError(f"must be one of {', '.join(STRATEGIES)}")
-    return name
-
-
-class Strategy(DraftSettings):
-    name: Annotated[str, AfterValidator(_strategy_name)]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
-
-
-def _budget_switch(value: Any) -> Any:
-    # YAML reads a bare `off` as false.
-    return ("auto" if value else "off") if isinstance(value, bool) else value
-
-
-class Speculation(DraftSettings):
-    strategies: Annotated[tuple[Strategy, ...], BeforeValidator(_one_or_many), Field(min_length=1)] = (
-        Strategy(name="auto"),
-    )
-    budget: Annotated[Literal["auto", "off"], BeforeValidator(_budget_switch)] = "auto"
-
-    @model_validator(mode="after")
-    def _chain_is_sound(self) -> Self:
-        if len(self.strategies) > 1 and any(entry.name == "none" for entry in self.strategies):
-            raise ValueError("'none' turns speculation off, so it can't be chained with other strategies")
-        for entry in self.chain():
-            if entry.n_max is not None and entry.n_min > entry.n_max:
-                raise ValueError(f"for '{entry.name}', n_min ({entry.n_min}) is above n_max ({entry.n_max})")
-        return self
-
-    def chain(self) -> list[Strategy]:
-        """The strategies in order, each with the section's settings where it has none of its own."""
-        return [
-            entry.model_copy(
-                update={key: getattr(self, key) for key in DraftSettings.model_fields.keys() - entry.model_fields_set}
-            )
-            for entry in self.strategies
-            if entry.name != "none"
-        ]
-
-
 def _folder_name(name: str) -> str:
     if not re.fullmatch(r"\w[\w .-]{0,99}", name) or name.endswith((".", " ")):
         raise ValueError("must be a plain name such as contracts-eu: letters, digits, '_', '-', '.' and spaces")
@@ -182,6 +81,8 @@ class Cache(Section):
     max_mb: Annotated[Number, Field(gt=0, le=16000)] = 1024  # places in a segment are 32 bits
     max_age_days: Annotated[Number, Field(gt=0)] | None = 180
     dynamic_mb: Annotated[Number, Field(ge=0, le=16000)] = 32
+    lookup_static: Text | None = None  # llama.cpp's cache files
+    lookup_dynamic: Text | None = None
 
     @model_validator(mode="after")
     def _a_version_needs_a_store(self) -> Self:
@@ -192,7 +93,22 @@ class Cache(Section):
 
 class Workers(Section):
     count: Auto | Count = "auto"
+    max: Count | None = None
     gpus: Auto | Annotated[Number, Field(ge=0), AfterValidator(_one_gpu_at_most)] = "auto"
     batch_size: Auto | Annotated[Count, Field(le=65536)] = "auto"
     shard_rows: Auto | Count = "auto"
     kv_cache_mb: Auto | Annotated[Number, Field(gt=0)] = "auto"
+    wait_seconds: Annotated[Number, Field(gt=0)] = 600  # for a node that can hold a worker
+    stall_seconds: Annotated[Number, Field(gt=0)] = 300  # without progress, after which a worker counts as hung
+
+    @model_validator(mode="after")
+    def _counts_agree(self) -> Self:
+        if self.count != "auto" and self.max is not None and self.count > self.max:
+            raise ValueError(f"count ({self.count}) is above max ({self.max})")
+        return self
+
+
+class Limits(Section):
+    max_failed_fraction: Fraction = 0.01
+    max_cut_fraction: Fraction = 0.25
+    max_worker_hours: Annotated[Number, Field(gt=0)] | None = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..config.sections import DraftSettings, Speculation
+from ..config.speculation import DraftSettings, Speculation
 from ..ngram.levels import Levels
 from .chain import Chain
 from .protocol import Drafter

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..compiling import hot
-from ..config.sections import DraftSettings
+from ..config.speculation import DraftSettings
 from ..ngram.context import find_in_context
 from ..ngram.dynamic import Dynamic, find_in_dynamic
 from ..ngram.levels import Levels

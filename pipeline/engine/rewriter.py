@@ -11,7 +11,7 @@ import torch
 
 from ..config.fields import PromptTemplates
 from ..config.job import EngineSettings
-from ..config.sections import Speculation
+from ..config.speculation import Speculation
 from ..drafting.chain import Chain
 from ..drafting.registry import make_chain
 from ..errors import JobError

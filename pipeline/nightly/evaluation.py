@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..config.job import NOWHERE, Job
-from ..config.sections import Speculation
+from ..config.speculation import Speculation
 from ..domain.fetching import open_segments
 from ..drafting.registry import make_chain
 from ..drafting.replay import LEAST_CHANCE, replay

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..config.sections import Speculation
+from ..config.speculation import Speculation
 from ..drafting.registry import make_chain
 from ..drafting.replay import LEAST_CHANCE, replay
 from ..ngram.levels import Levels

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.config.sections import Speculation
+from pipeline.config.speculation import Speculation
 from pipeline.drafting.registry import make_chain
 from pipeline.drafting.replay import replay
 from pipeline.ngram.levels import Levels

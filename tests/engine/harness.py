@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 from pipeline import Engine
-from pipeline.config.sections import Speculation
+from pipeline.config.speculation import Speculation
 from pipeline.drafting.chain import Chain
 from pipeline.drafting.protocol import NO_LEVEL
 from pipeline.engine.sampling import row_key

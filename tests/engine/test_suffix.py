@@ -1,6 +1,6 @@
 import numpy as np
 
-from pipeline.config.sections import Speculation
+from pipeline.config.speculation import Speculation
 from pipeline.drafting.protocol import CONTEXT, DYNAMIC, STATIC
 from pipeline.drafting.registry import make_chain
 from pipeline.engine.rows import Request, Rows

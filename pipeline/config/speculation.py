@@ -1,0 +1,154 @@
+"""The `speculation` section: a chain of strategies, each with its settings."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from ..errors import suggest
+from .strategies import AUTO, NAMES, REGISTRY
+from .values import Count, Fraction, Section, Text, Whole
+
+_MOST_NODES = 1024
+_Length = Annotated[Whole, Field(le=_MOST_NODES)]
+_Size = Annotated[Count, Field(le=_MOST_NODES)]
+
+
+class DraftSettings(Section):
+    """What a strategy can be told. None leaves the choice to the strategy."""
+
+    n_max: _Length | None = None
+    n_min: Whole = 0
+    p_min: Fraction | None = None
+    p_split: Fraction | None = None
+    min_acceptance_rate: Fraction = 0.0
+    ngram_size_n: _Size | None = None
+    ngram_size_m: _Size | None = None
+    min_hits: Count | None = None
+    filler_top_k: Annotated[Count, Field(le=64)] | None = None
+    storage: Literal["one-level", "multi-level"] | None = None
+    stop_if_unknown: bool | None = None
+    draft_model: Text | None = None
+    eagle3_head: Text | None = None
+
+    @property
+    def given(self) -> dict[str, Any]:
+        keys = (key for key in DraftSettings.model_fields if key in self.model_fields_set)
+        return {key: value for key in keys if (value := getattr(self, key)) is not None}
+
+    @model_validator(mode="after")
+    def _lengths_agree(self) -> Self:
+        if self.n_max is not None and self.n_min > self.n_max:
+            raise ValueError(f"n_min ({self.n_min}) is above n_max ({self.n_max}), so nothing could be drafted")
+        return self
+
+
+def _strategy_name(typed: str) -> str:
+    name = typed.strip().lower().replace("_", "-")
+    if name not in NAMES:
+        raise ValueError(f"must be one of {', '.join(NAMES)}{suggest(name, NAMES).replace(' Did', '; did')}")
+    return name
+
+
+class Strategy(DraftSettings):
+    name: Annotated[str, AfterValidator(_strategy_name)]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    def parts(self) -> list["Strategy"]:
+        """The registered strategies that this entry stands for, each with its defaults filled in."""
+        if self.name != "auto":
+            return [self._as(self.name)]
+        return [self._as(name) for name in AUTO if not (needs := REGISTRY[name].needs) or getattr(self, needs)]
+
+    def uses(self, key: str) -> bool:
+        registered = [REGISTRY[part.name] for part in self.parts()]
+        return key == "min_acceptance_rate" or any(key in own.defaults or key == own.needs for own in registered)
+
+    @property
+    def model(self) -> str | None:
+        """For a registered strategy: the model that it drafts with."""
+        needs = REGISTRY[self.name].needs
+        return getattr(self, needs) if needs else None
+
+    def _as(self, name: str) -> "Strategy":
+        values = REGISTRY[name].defaults | self.given
+        # A default length gives way to the one that was asked for.
+        if values["n_max"] is not None and "n_max" not in self.given:
+            values["n_max"] = max(values["n_max"], values["n_min"])
+        if values["n_max"] is not None and "n_min" not in self.given:
+            values["n_min"] = min(values["n_max"], values["n_min"])
+        return self.model_copy(update={**values, "name": name})
+
+
+def _entries(value: Any) -> Any:
+    return [value] if isinstance(value, str | Mapping) else value
+
+
+def _budget_switch(value: Any) -> Any:
+    # YAML reads a bare `off` as false.
+    return ("auto" if value else "off") if isinstance(value, bool) else value
+
+
+class Speculation(DraftSettings):
+    strategies: Annotated[tuple[Strategy, ...], BeforeValidator(_entries), Field(min_length=1)] = (
+        Strategy(name="auto"),
+    )
+    budget: Annotated[Literal["auto", "off"], BeforeValidator(_budget_switch)] = "auto"
+
+    @model_validator(mode="after")
+    def _chain_is_sound(self) -> Self:
+        if len(self.strategies) > 1 and any(entry.name == "none" for entry in self.strategies):
+            raise ValueError("'none' turns speculation off, so it can't be chained with other strategies")
+        for part in self.parts():
+            if part.n_max is not None and part.n_min > part.n_max:
+                raise ValueError(f"for '{part.name}', n_min ({part.n_min}) is above n_max ({part.n_max})")
+            if (needs := REGISTRY[part.name].needs) and not part.model:
+                raise ValueError(f"'{part.name}' needs {needs}: a hub name, a folder or a URL")
+        return self
+
+    def chain(self) -> list[Strategy]:
+        """The entries in order, each with the section's settings where it has none of its own."""
+        entries = [entry for entry in self.strategies if entry.name != "none"]
+        return [entry.model_copy(update=self.given | entry.given) for entry in entries]
+
+    def parts(self) -> list[Strategy]:
+        return [part for entry in self.chain() for part in entry.parts()]
+
+    def remarks(self) -> list[str]:
+        """Settings that do nothing here, or keep a strategy from drafting."""
+        chain, names = self.chain(), ", ".join(entry.name for entry in self.strategies)
+        remarks = [
+            f"speculation.{key} has no effect, since [{names}] doesn't use it.{_users_of(key)}"
+            for key in _changed(self)
+            if not any(entry.uses(key) for entry in chain)
+        ]
+        for own, entry in zip(self.strategies, chain, strict=False):
+            unused = [key for key in _changed(own) if not entry.uses(key)]
+            remarks += [f"{key} has no effect on '{entry.name}'.{_users_of(key)}" for key in unused]
+        return remarks + [
+            f"'{part.name}' never drafts, since {reason}." for part in self.parts() if (reason := _silencer(part))
+        ]
+
+
+def _changed(settings: DraftSettings) -> list[str]:
+    return [key for key, value in settings.given.items() if value != DraftSettings.model_fields[key].default]
+
+
+def _users_of(key: str) -> str:
+    users = [name for name, own in REGISTRY.items() if key in own.defaults or key == own.needs]
+    return f" It is for {', '.join(users)}." if users else ""
+
+
+def _silencer(part: Strategy) -> str | None:
+    n, m = part.ngram_size_n or 0, part.ngram_size_m if part.uses("ngram_size_m") else None
+    if part.n_max == 0:
+        return "n_max is 0"
+    if m and m < part.n_min:
+        return f"ngram_size_m ({m}) is below n_min ({part.n_min})"
+    if m and m < n and part.name == "ngram-simple":
+        return f"ngram_size_m ({m}) is below ngram_size_n ({n})"
+    return None
