@@ -23,7 +23,7 @@ from pipeline.domain.material import material_of
 from pipeline.domain.revision import Change, publish
 from pipeline.domain.store import Store
 from pipeline.domain.versions import PinnedVersion, Source
-from pipeline.drafting.protocol import History
+from pipeline.drafting.protocol import History, Terms
 from pipeline.drafting.registry import make_chain
 from pipeline.ngram.levels import Levels
 from pipeline.ngram.matches import MOST_MATCHES
@@ -96,7 +96,7 @@ def lookup_times(levels: Levels, seed: int) -> tuple[float, float]:
         history = History(batch.copy(), lengths, prompts, starts)
         chain.begin(history, slots)
         started = time.perf_counter()
-        chain.draft(history, slots, depths, 0.0)
+        chain.draft(history, slots, depths, Terms())
         seconds.append(time.perf_counter() - started)
     return 1e6 * search, 1e6 * median(seconds) / BATCH
 

@@ -49,6 +49,8 @@ class GpuCost(StepCost):
 class Replay:
     """Stands in for the model and the sampler. Packing a step for the device counts as host work; replaying doesn't."""
 
+    takes_the_best = True
+
     def __init__(self, answers: np.ndarray) -> None:
         self._answers = answers  # [rows, positions], by a request's key
         self.seconds, self.rows = 0.0, 0
@@ -92,7 +94,10 @@ def microseconds_a_row(rewriter: Rewriter, rows: Sequence[KnownRow], **speculati
         answers[at, len(prompt) : len(prompt) + len(output)] = output
     settings, cost = Speculation.model_validate(speculation), GpuCost()
     replay: Any = Replay(answers)
-    chain, capacity = rewriter.new_chain(settings, ROWS), Capacity(ROWS, PASS_TOKENS, ROWS * (longest // 8 + 8))
+    chain, capacity = (
+        rewriter.speculator.new_chain(settings, ROWS),
+        Capacity(ROWS, PASS_TOKENS, ROWS * (longest // 8 + 8)),
+    )
     budget = cost if chain.names and settings.budget == "auto" else None
     loop = DecodeLoop(replay, capacity, replay, rewriter.rules, chain, budget, rewriter.prefix, rewriter.max_context)
     waiting = [Request(at, row.prompt, len(row.output), at) for at, row in enumerate(rows)]

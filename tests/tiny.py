@@ -105,6 +105,18 @@ def save_model(folder, family="llama", tokenizer=None, seed=0, **changes):
     return folder
 
 
+def save_relative(folder, original, *, noise=0.0, extra_tokens=0, **changes):
+    """A copy of a model, with slightly other weights, a padded vocabulary or other settings."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(original, **changes)
+    torch.manual_seed(1)
+    model.resize_token_embeddings(model.config.vocab_size + extra_tokens, mean_resizing=False)
+    for parameter in model.parameters():
+        parameter.data += noise * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    stock(original)[1].save_pretrained(folder)
+    return folder
+
+
 @cache
 def stock(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)

@@ -9,6 +9,7 @@ import click
 
 from ..config.job import load_job
 from ..config.reading import parse_assignment
+from .llamacpp import job_with_flags
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document on standard output.")
 
@@ -61,7 +62,7 @@ def _with_job_options(optional: tuple[str, ...], command: Callable[..., None]) -
         }
         overrides = {key: value for key, value in short_forms.items() if value is not None}
         overrides |= dict(map(parse_assignment, assignments))
-        command(job=load_job(job_file, overrides, optional), **rest)
+        command(job=job_with_flags(lambda flags: load_job(job_file, overrides | flags, optional)), **rest)
 
     for option in reversed(_JOB_OPTIONS):
         with_job = option(with_job)

@@ -1,7 +1,7 @@
 """The `speculation` section: a chain of strategies, each with its settings."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -43,6 +43,24 @@ class DraftSettings(Section):
         return self
 
 
+class Settled(NamedTuple):
+    """A registered strategy with its defaults filled in. Only the settings that it uses have a meaning."""
+
+    name: str
+    model: str | None  # that it drafts with
+    min_acceptance_rate: float
+    n_max: int
+    n_min: int
+    p_min: float = 0.0
+    p_split: float = 1.0
+    ngram_size_n: int = 0
+    ngram_size_m: int = 0
+    min_hits: int = 1
+    filler_top_k: int = 1
+    storage: str = ""
+    stop_if_unknown: bool = True
+
+
 def _strategy_name(typed: str) -> str:
     name = typed.strip().lower().replace("_", "-")
     if name not in NAMES:
@@ -58,8 +76,8 @@ class Strategy(DraftSettings):
     def _from_name(cls, value: Any) -> Any:
         return {"name": value} if isinstance(value, str) else value
 
-    def parts(self) -> list["Strategy"]:
-        """The registered strategies that this entry stands for, each with its defaults filled in."""
+    def parts(self) -> list[Settled]:
+        """The registered strategies that this entry stands for."""
         if self.name != "auto":
             return [self._as(self.name)]
         return [self._as(name) for name in AUTO if not (needs := REGISTRY[name].needs) or getattr(self, needs)]
@@ -68,20 +86,17 @@ class Strategy(DraftSettings):
         registered = [REGISTRY[part.name] for part in self.parts()]
         return key == "min_acceptance_rate" or any(key in own.defaults or key == own.needs for own in registered)
 
-    @property
-    def model(self) -> str | None:
-        """For a registered strategy: the model that it drafts with."""
-        needs = REGISTRY[self.name].needs
-        return getattr(self, needs) if needs else None
-
-    def _as(self, name: str) -> "Strategy":
-        values = REGISTRY[name].defaults | self.given
+    def _as(self, name: str) -> Settled:
+        registered = REGISTRY[name]
+        given = {key: value for key, value in self.given.items() if key in registered.defaults}
+        values = registered.defaults | given
         # A default length gives way to the one that was asked for.
-        if values["n_max"] is not None and "n_max" not in self.given:
-            values["n_max"] = max(values["n_max"], values["n_min"])
-        if values["n_max"] is not None and "n_min" not in self.given:
+        if "n_max" not in given:
+            values["n_max"] = max(values["n_max"] or values["ngram_size_m"], given.get("n_min", 0))
+        if "n_min" not in given:
             values["n_min"] = min(values["n_max"], values["n_min"])
-        return self.model_copy(update={**values, "name": name})
+        model = getattr(self, registered.needs) if registered.needs else None
+        return Settled(name, model, self.min_acceptance_rate, **values)
 
 
 def _entries(value: Any) -> Any:
@@ -104,10 +119,13 @@ class Speculation(DraftSettings):
         if len(self.strategies) > 1 and any(entry.name == "none" for entry in self.strategies):
             raise ValueError("'none' turns speculation off, so it can't be chained with other strategies")
         for part in self.parts():
-            if part.n_max is not None and part.n_min > part.n_max:
+            if part.n_min > part.n_max:
                 raise ValueError(f"for '{part.name}', n_min ({part.n_min}) is above n_max ({part.n_max})")
             if (needs := REGISTRY[part.name].needs) and not part.model:
                 raise ValueError(f"'{part.name}' needs {needs}: a hub name, a folder or a URL")
+        models = [(part.name, part.model) for part in self.parts() if part.model]
+        if len(set(models)) < len(models):
+            raise ValueError("two entries of strategies draft with the same model; keep one")
         return self
 
     def chain(self) -> list[Strategy]:
@@ -115,7 +133,7 @@ class Speculation(DraftSettings):
         entries = [entry for entry in self.strategies if entry.name != "none"]
         return [entry.model_copy(update=self.given | entry.given) for entry in entries]
 
-    def parts(self) -> list[Strategy]:
+    def parts(self) -> list[Settled]:
         return [part for entry in self.chain() for part in entry.parts()]
 
     def remarks(self) -> list[str]:
@@ -143,8 +161,8 @@ def _users_of(key: str) -> str:
     return f" It is for {', '.join(users)}." if users else ""
 
 
-def _silencer(part: Strategy) -> str | None:
-    n, m = part.ngram_size_n or 0, part.ngram_size_m if part.uses("ngram_size_m") else None
+def _silencer(part: Settled) -> str | None:
+    n, m = part.ngram_size_n, part.ngram_size_m
     if part.n_max == 0:
         return "n_max is 0"
     if m and m < part.n_min:

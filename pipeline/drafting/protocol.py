@@ -1,8 +1,14 @@
 """What the engine asks of a speculation strategy."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
+
+from ..ngram.levels import Levels
+
+if TYPE_CHECKING:
+    import torch
 
 LEVELS = ("context", "dynamic", "static")  # the cache levels that a draft token can come from
 CONTEXT, DYNAMIC, STATIC = range(3)
@@ -39,20 +45,64 @@ def empty_drafts(rows: int, nodes: int) -> Drafts:
     )
 
 
+def widened(by_position: np.ndarray, history: History) -> np.ndarray:
+    """An array of [slots, positions, ...] with room for every position of `history`, which grows with its rows."""
+    missing = history.tokens.shape[1] - by_position.shape[1]
+    return (
+        np.pad(by_position, [(0, 0), (0, missing), *[(0, 0)] * (by_position.ndim - 2)]) if missing > 0 else by_position
+    )
+
+
+class Resources(NamedTuple):
+    """What a strategy is made with, besides its settings."""
+
+    slots: int
+    levels: Levels
+    vocabulary: int
+    assistant: Any = None  # what its `load` returned, if it drafts with a model
+
+
+class Terms(NamedTuple):
+    """What drafting is worth in this step, in output tokens. Without a budget, all is free."""
+
+    floor: float = 0.0  # a token with a lower chance won't be verified, so it need not be made
+    token_price: float = 0.0  # of verifying one token: the chance at which that just pays
+    second_price: float = 0.0
+    # The tokens that the job's sampling would choose from logits, in these slots, after these draft tokens
+    # [samples, depth]. None where that is simply the best one.
+    mimic: "Callable[[torch.Tensor, np.ndarray, np.ndarray], np.ndarray] | None" = None
+
+
+class Kept(NamedTuple):
+    """The tokens of a pass that are now part of their rows, row after row, each at its row's next position."""
+
+    counts: np.ndarray  # [rows]
+    first_positions: np.ndarray  # [rows]
+    indices: np.ndarray  # into the pass's tokens
+
+
+class Pass(Protocol):
+    """The target's last pass."""
+
+    def kept(self) -> Kept: ...
+
+    def top_tokens(self, count: int) -> np.ndarray:
+        """[added tokens, count]: the target's best at the position of each, row after row."""
+
+
 class Drafter(Protocol):
     """A strategy. Each method is called once for the whole batch; a wrong draft costs time, never text."""
 
-    name: str
     most_nodes: int
 
     def begin(self, history: History, slots: np.ndarray) -> None:
         """New rows have taken these slots."""
 
-    def draft(self, history: History, slots: np.ndarray, depths: np.ndarray, floor: float, drafts: Drafts) -> None:
-        """Write row i's tree, at most `depths[i]` deep, into `drafts`. Leave rows with a depth of 0 untouched.
+    def draft(self, history: History, slots: np.ndarray, depths: np.ndarray, terms: Terms, drafts: Drafts) -> None:
+        """Write row i's tree, at most `depths[i]` deep, into `drafts`. Leave rows with a depth of 0 untouched."""
 
-        A token whose chance is below `floor` won't be verified, so it need not be made.
+    def observe(self, history: History, slots: np.ndarray, added: np.ndarray, target: Pass | None) -> None:
+        """The rows of the last `draft` call have each grown by `added` tokens, whether or not drafts were sent.
+
+        A replay has no `target`.
         """
-
-    def observe(self, history: History, slots: np.ndarray, added: np.ndarray) -> None:
-        """The rows of the last `draft` call have each grown by `added` tokens, whether or not drafts were sent."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..ngram.rows import KnownRow
 from .chain import Chain
-from .protocol import LEVELS, Drafts, History
+from .protocol import LEVELS, Drafts, History, Terms
 
 LEAST_CHANCE = 0.25  # about what pays in a small batch
 
@@ -25,18 +25,18 @@ class Replayed(NamedTuple):
 
 def replay(chain: Chain, rows: Sequence[KnownRow], least_chance: float) -> Replayed:
     """One row at a time, verifying each draft token whose chance is at least `least_chance`."""
-    slot, steps = np.zeros(1, np.int32), 0
+    slot, steps, terms = np.zeros(1, np.int32), 0, Terms(floor=least_chance)
     drafted, accepted = np.zeros((2, len(LEVELS) + 1), np.int64)
     for prompt, source_start, output in rows:
         tokens = np.concatenate([prompt, output], dtype=np.int32)
         history = History(tokens[None].copy(), *np.array([[len(prompt)], [len(prompt)], [source_start]], np.int32))
         chain.begin(history, slot)
         while (length := int(history.lengths[0])) < len(tokens):
-            drafts, _ = chain.draft(history, slot, np.array([len(tokens) - length - 1], np.int32), least_chance)
+            drafts, _ = chain.draft(history, slot, np.array([len(tokens) - length - 1], np.int32), terms)
             added = 1 + _verify(drafts, tokens[length:], least_chance, drafted, accepted)
             history.tokens[0, length : length + added] = tokens[length : length + added]
             history.lengths[0] += added
-            chain.observe(history, slot, np.array([added], np.int32))
+            chain.observe(history, slot, np.array([added], np.int32), None)
             steps += 1
         chain.finish(history, slot)
     by_level = (dict(zip(LEVELS, counts.tolist(), strict=False)) for counts in (drafted, accepted))

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..compiling import hot
-from ..config.speculation import DraftSettings
+from ..config.speculation import Settled
 from ..ngram.context import find_in_context
 from ..ngram.dynamic import Dynamic, find_in_dynamic
-from ..ngram.levels import Levels
 from ..ngram.matches import (
     FOLLOWER,
     LENGTH,
@@ -28,10 +27,8 @@ from ..ngram.passages import DEPTH, write_pattern
 from ..ngram.static import find_in_static
 from .calibration import STANDINGS, VOICES, chance_of, is_new_offer, new_calibration, record
 from .offers import NEAR, make_offer, rank_of
-from .protocol import CONTEXT, DYNAMIC, STATIC, Drafts, History
+from .protocol import CONTEXT, DYNAMIC, STATIC, Drafts, History, Pass, Resources, Terms
 
-_N_MAX = 32
-_P_MIN = 0.05
 _FOUND_AGAIN = 3  # a match this long moves the cursor, wherever it is
 _TRAIL_LENGTH = 6  # a match this long starts a trail
 _UNSURE = 0.6  # below this chance, levels whose matches have run out are searched again
@@ -63,13 +60,11 @@ class _Search(NamedTuple):
     branches: np.ndarray  # [n_max, 3] by depth: the runner-up's token, chance and level
 
 
-class SuffixDrafter:
-    name = "suffix"
-
-    def __init__(self, settings: DraftSettings, slots: int, levels: Levels) -> None:
-        self.most_nodes = nodes = max(_N_MAX, settings.n_min) if settings.n_max is None else settings.n_max
-        self._n_min = settings.n_min
-        self._p_min = _P_MIN if settings.p_min is None else settings.p_min
+class Suffix:
+    def __init__(self, settings: Settled, resources: Resources) -> None:
+        slots, levels = resources.slots, resources.levels
+        self.most_nodes = nodes = settings.n_max
+        self._n_min, self._p_min = settings.n_min, settings.p_min
         self._levels, self._calibration = levels, new_calibration()
         self._rows = _Rows(
             cursors=np.zeros(slots, np.int32),
@@ -95,11 +90,11 @@ class SuffixDrafter:
         self._rows.trails[slots] = 0
         self._rows.hit_rates[slots] = 0.6
 
-    def draft(self, history: History, slots: np.ndarray, depths: np.ndarray, floor: float, drafts: Drafts) -> None:
-        p_min = max(self._p_min, floor if self._n_min <= 1 else 0.0)
+    def draft(self, history: History, slots: np.ndarray, depths: np.ndarray, terms: Terms, drafts: Drafts) -> None:
+        p_min = max(self._p_min, terms.floor if self._n_min <= 1 else 0.0)
         _draft(history, slots, depths, drafts, self._rows, self._search, self._calibration, self._n_min, p_min)
 
-    def observe(self, history: History, slots: np.ndarray, added: np.ndarray) -> None:
+    def observe(self, history: History, slots: np.ndarray, added: np.ndarray, target: Pass | None) -> None:
         _observe(history, slots, added, self._rows, self._calibration)
 
 

@@ -4,7 +4,7 @@ import numba
 import numpy as np
 
 from ..compiling import hot
-from ..drafting.protocol import Drafts
+from ..drafting.protocol import Drafts, Terms
 from .cost import Load, StepCost
 
 _BINS = 64
@@ -17,29 +17,32 @@ class DraftBudget:
 
     def __init__(self, cost: StepCost) -> None:
         self._cost = cost
-        self._drafted = self._accepted = 0.0  # recent means for one row in one step
+        self._drafted = self._accepted = self._drafting_seconds = 0.0  # recent means for one row in one step
         self._rows_seen = 0
-        self.floor = 0.0  # a chance so low that the next step is unlikely to verify it
 
-    def least_chance(self, drafts: Drafts, load: Load, rows: int, most_tokens: int) -> float:
-        """The bar for a draft token's chance, in a step of `rows` rows that has `load` without drafts."""
-        sent, expected = _above_each_bar(drafts.counts, drafts.chances)
-        seconds = self._cost.with_extra(load, sent, load.context / rows)
+    def terms(self, load: Load, rows: int) -> Terms:
+        """For a step of `rows` rows that has `load` without drafts."""
         usual = np.array([0, 1, max(1, round(load.samples * (1 + self._drafted)))])
         without, with_one, with_usual = self._cost.with_extra(load, usual, load.context / rows).tolist()
         token_seconds = (with_usual - without) / usual[2]
         row_step_seconds = self._cost.overhead(load) / rows + token_seconds * (1 + self._drafted)
-        worth = row_step_seconds / (1 + self._accepted)  # of an accepted token, in seconds
-        self.floor = _FLOOR_MARGIN * min(1.0, (with_one - without) / max(worth, 1e-12))
-        gains = expected * worth - seconds
+        worth = max(1e-12, (row_step_seconds + self._drafting_seconds) / (1 + self._accepted))  # of a token, in seconds
+        price = min(1.0, (with_one - without) / worth)
+        return Terms(floor=_FLOOR_MARGIN * price, token_price=price, second_price=1 / worth)
+
+    def least_chance(self, drafts: Drafts, load: Load, rows: int, terms: Terms, most_tokens: int) -> float:
+        """The bar for a draft token's chance in that step."""
+        sent, expected = _above_each_bar(drafts.counts, drafts.chances)
+        gains = expected - terms.second_price * self._cost.with_extra(load, sent, load.context / rows)
         return 1 - int(np.where(sent <= most_tokens, gains, -np.inf).argmax()) / _BINS
 
-    def observe(self, rows: int, drafted: int, accepted: int) -> None:
+    def observe(self, rows: int, drafted: int, accepted: int, drafting_seconds: float = 0.0) -> None:
         if rows:
             self._rows_seen += rows
             share = min(1.0, rows * max(_SMOOTHING, 1 / self._rows_seen))
             self._drafted += share * (drafted / rows - self._drafted)
             self._accepted += share * (accepted / rows - self._accepted)
+            self._drafting_seconds += share * (drafting_seconds / rows - self._drafting_seconds)
 
 
 @numba.njit(cache=True)

@@ -25,10 +25,11 @@ class Capacity:
 
 
 def choose_capacity(
-    settings: Workers, shape: KVShape, vocabulary: int, max_context: int, memory_share: float, *, is_int8: bool = False
-) -> Capacity:
+    settings: Workers, shape: KVShape, vocabulary: int, max_context: int, memory_share: float, *, is_int8: bool = False,
+    drafting_page_bytes: int = 0,
+) -> Capacity:  # fmt: skip
     """Call this with the weights in place. `memory_share` is this worker's part of the device's memory."""
-    on_cpu = shape.device.type == "cpu"
+    on_cpu, page_bytes = shape.device.type == "cpu", shape.page_bytes + drafting_page_bytes
     rows = (64 if on_cpu else 512) if settings.batch_size == "auto" else settings.batch_size
     pass_tokens = max(512 if on_cpu else 2048, rows)
     if settings.kv_cache_mb != "auto":
@@ -38,15 +39,19 @@ def choose_capacity(
         # An int8 head has its sums and their rescaled copy besides.
         logit_bytes = (rows + pass_tokens) * vocabulary * (2 * shape.dtype.itemsize + (18 if is_int8 else 4))
         memory = gpu_memory_left(shape.device, memory_share, logit_bytes)
-        if memory < shape.page_bytes * pages_for(min(max_context, _LEAST_TOKENS)):
+        if memory < page_bytes * pages_for(min(max_context, _LEAST_TOKENS)):
             raise JobError(
                 "The model's weights leave no room for a KV cache in the worker's GPU memory. "
                 "Raise workers.gpus, lower workers.count, or use a smaller model or a larger GPU."
             )
     else:
-        memory = 0.5 * memory_share * _host_memory_left()
-    pages = min(int(memory // shape.page_bytes), (rows + 1) * (pages_for(max_context) + 1))
+        memory = 0.5 * memory_left(shape.device, memory_share)
+    pages = min(int(memory // page_bytes), (rows + 1) * (pages_for(max_context) + 1))
     return Capacity(rows, pass_tokens, max(pages, 2))
+
+
+def memory_left(device: torch.device, share: float) -> float:
+    return gpu_memory_left(device, share, 0) if device.type == "cuda" else share * _host_memory_left()
 
 
 def _host_memory_left() -> int:

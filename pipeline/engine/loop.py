@@ -4,18 +4,20 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 import torch
 
 from ..drafting.chain import Chain
-from ..drafting.protocol import Drafts
+from ..drafting.protocol import Drafts, Terms
 from ..model.step import PAGE, Step, pages_for
 from .budget import DraftBudget, prune
 from .capacity import Capacity
 from .cost import StepCost, load_of
 from .endings import EndRules
+from .outcome import Outcome
 from .planning import Plan, plan_step
 from .rows import SOUND_ENDINGS, Ending, Finished, Request, Rows
 from .sampling import Sampler
@@ -56,7 +58,7 @@ class DecodeLoop:
         self._rows = Rows(capacity.rows, len(chain.names))
         self._scheduler = Scheduler(capacity.rows, capacity.pages, max_context, np.array(prefix, np.int32))
         self._waiting: deque[Request] = deque()
-        self.strategies, self.levels = chain.names, chain.levels
+        self.strategies, self.levels, self.notes, self.pauses = chain.names, chain.levels, chain.notes, chain.pauses
         self.longest_row = min(max_context, (capacity.pages - pages_for(len(prefix))) * PAGE)
 
     @property
@@ -77,15 +79,16 @@ class DecodeLoop:
         started = time.perf_counter()
         self._admit(started)
         schedule = self._schedule()
-        drafts, authors = self._draft(schedule)
+        drafts, authors, drafting_seconds = self._draft(schedule)
         plan = plan_step(self._rows.history, self._scheduler.ledger, schedule, drafts)
         planned = time.perf_counter()
-        drawn = self._forward(plan)
-        if drawn is None:
+        sampled = self._forward(plan)
+        if sampled is None:
             return []
         forwarded = time.perf_counter()
-        endings = self._commit(schedule, plan, drawn, drafts, authors, forwarded)
-        self._account(plan, (planned - started, forwarded - planned, time.perf_counter() - forwarded))
+        endings, added = self._commit(schedule, plan, *sampled, drafts, authors, forwarded)
+        phase_seconds = planned - started, forwarded - planned, time.perf_counter() - forwarded
+        self._account(plan, added, phase_seconds, drafting_seconds)
         return self._retire(schedule.slots[endings != 0], endings[endings != 0])
 
     def _admit(self, now: float) -> None:
@@ -102,24 +105,31 @@ class DecodeLoop:
             self._target.copy_pages(*schedule.copies)
         return schedule
 
-    def _draft(self, schedule: Schedule) -> tuple[Drafts, np.ndarray]:
+    def _draft(self, schedule: Schedule) -> tuple[Drafts, np.ndarray, float]:
+        """The drafts that are to be verified, their authors, and the seconds that the strategies took."""
         history, slots = self._rows.history, schedule.slots
         # The last token before a row's limit is sampled, never computed.
         depths = (self._rows.limits[slots] - history.lengths[slots] - 1) * schedule.samples
-        drafts, authors = self._chain.draft(history, slots, depths, self._budget.floor if self._budget else 0.0)
-        bar = -1.0
-        if self._budget:
-            load = load_of(self._scheduler.ledger.computed[slots], schedule.chunks, int(schedule.samples.sum()))
-            bar = self._budget.least_chance(drafts, load, len(slots), self._pass_tokens)
+        load = load_of(self._scheduler.ledger.computed[slots], schedule.chunks, int(schedule.samples.sum()))
+        terms = self._budget.terms(load, len(slots)) if self._budget else Terms()
+        if not self._sampler.takes_the_best:
+            terms = terms._replace(mimic=partial(self._sampler.mimic, history, self._rows.keys))
+        started = time.perf_counter()
+        drafts, authors = self._chain.draft(history, slots, depths, terms)
+        seconds = time.perf_counter() - started
         if drafts.counts.any():
+            bar = (
+                self._budget.least_chance(drafts, load, len(slots), terms, self._pass_tokens) if self._budget else -1.0
+            )
             prune(drafts, bar, self._rules.is_end, self._pass_tokens)
             self._scheduler.reserve_drafts(history, slots, drafts.counts)
-        return drafts, authors
+        return drafts, authors, seconds
 
-    def _forward(self, plan: Plan) -> np.ndarray | None:
-        """The sampled tokens, or None if the step must be made again, smaller. No row has advanced by then."""
+    def _forward(self, plan: Plan) -> tuple[torch.Tensor, np.ndarray] | None:
+        """The logits and their samples, or None if the step must be made again, smaller. No row has advanced by then."""
         try:
-            return self._sampler.sample(self._target.forward(plan.step), plan, self._rows.history, self._rows.keys)
+            logits = self._target.forward(plan.step)
+            return logits, self._sampler.sample(logits, plan, self._rows.history, self._rows.keys)
         except torch.OutOfMemoryError:
             if self._pass_tokens == 1:
                 raise
@@ -129,28 +139,28 @@ class DecodeLoop:
         return None
 
     def _commit(
-        self, schedule: Schedule, plan: Plan, drawn: np.ndarray, drafts: Drafts, authors: np.ndarray, now: float
-    ) -> np.ndarray:
-        rows, slots = self._rows, schedule.slots
+        self, schedule: Schedule, plan: Plan, logits: torch.Tensor, drawn: np.ndarray, drafts: Drafts,
+        authors: np.ndarray, now: float,
+    ) -> tuple[np.ndarray, np.ndarray]:  # fmt: skip
+        """Each row's ending, and the tokens that it gained."""
+        rows, slots, computed = self._rows, schedule.slots, self._scheduler.ledger.computed
         paths = verify(plan, drawn, rows.history)
         endings = self._rules.cut(rows.history, rows.limits, slots, paths.counts)
-        computed = self._scheduler.ledger.computed
         commit(
             slots, schedule.chunks, plan.sample_starts, paths, drafts, authors, rows.history, computed, rows.tally, now
         )
-        self._chain.observe(rows.history, slots, paths.counts)
-        if self._budget:
-            sampling = int(schedule.samples.sum())
-            self._budget.observe(sampling, int(drafts.counts.sum()), int(paths.counts.sum()) - sampling)
-        return endings
+        self._chain.observe(rows.history, slots, paths.counts, Outcome(plan, schedule.chunks, paths, logits))
+        return endings, paths.counts
 
-    def _account(self, plan: Plan, phase_seconds: tuple[float, float, float]) -> None:
+    def _account(self, plan: Plan, added: np.ndarray, phase_seconds: Sequence[float], drafting_seconds: float) -> None:
         """Divide the step's time among its rows by their tokens, and learn from it."""
         step = plan.step
         counts = step.row_starts[1:] - step.row_starts[:-1]
         self._rows.tally.phase_seconds[plan.slots] += np.outer(counts / len(step.tokens), phase_seconds)
-        if self._cost:
-            self._cost.add_step(load_of(step.row_cached, counts, len(step.sampled)), sum(phase_seconds))
+        if self._cost and self._budget:
+            load, rows = load_of(step.row_cached, counts, len(step.sampled)), np.count_nonzero(added)
+            self._cost.add_step(load, sum(phase_seconds) - drafting_seconds)
+            self._budget.observe(rows, load.samples - rows, int(added.sum()) - rows, drafting_seconds)
 
     def _retire(self, slots: np.ndarray, endings: np.ndarray) -> list[Finished]:
         if not len(slots):

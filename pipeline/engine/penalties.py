@@ -28,14 +28,20 @@ class Penalties:
 
     def seen_by(self, plan: Plan, history: History) -> torch.Tensor:
         """[samples, vocabulary] marks of where each token has stood."""
+        step = plan.step
+        ancestors = _draft_ancestors(step.tokens, step.subtree_ends, step.sampled, plan.sample_starts)
+        return self._seen_with(history, plan.slots, plan.sample_slots, ancestors)
+
+    def seen_after(self, history: History, slots: np.ndarray, paths: np.ndarray) -> torch.Tensor:
+        """The same, after the draft tokens `paths` [samples, depth]."""
+        return self._seen_with(history, np.unique(slots), slots, np.stack([np.indices(paths.shape)[0], paths]))
+
+    def _seen_with(self, history: History, rows: np.ndarray, slots: np.ndarray, drafted: np.ndarray) -> torch.Tensor:
         for mark, ends in (_IN_PROMPT, history.prompt_lengths), (_IN_OUTPUT, history.lengths):
-            slots, tokens = self._index(_tokens_between(history.tokens, plan.slots, self._noted, ends))
-            self._seen[slots, tokens] = self._marks[mark]
-            self._noted[plan.slots] = np.maximum(self._noted, ends)[plan.slots]
-        seen, step = self._seen[self._index(plan.sample_slots)], plan.step
-        samples, tokens = self._index(
-            _draft_ancestors(step.tokens, step.subtree_ends, step.sampled, plan.sample_starts)
-        )
+            own, tokens = self._index(_tokens_between(history.tokens, rows, self._noted, ends))
+            self._seen[own, tokens] = self._marks[mark]
+            self._noted[rows] = np.maximum(self._noted, ends)[rows]
+        seen, (samples, tokens) = self._seen[self._index(slots)], self._index(drafted)
         seen[samples, tokens] = self._marks[_IN_OUTPUT]
         return seen
 

@@ -12,8 +12,8 @@ import torch
 from ..config.fields import PromptTemplates
 from ..config.job import EngineSettings
 from ..config.speculation import Speculation
+from ..drafting.assistants import Room
 from ..drafting.chain import Chain
-from ..drafting.registry import make_chain
 from ..errors import JobError
 from ..model.assembly import assemble
 from ..model.loading import Checkpoint
@@ -21,8 +21,6 @@ from ..model.outputs import OutputDecoder
 from ..model.prompts import PromptEncoder
 from ..model.runner import Runner
 from ..model.step import PAGE, pages_for
-from ..ngram.levels import Levels
-from ..ngram.segment import Segment
 from .capacity import choose_capacity
 from .codec import Limits, RowCodec, Ticket
 from .completion import Completion
@@ -31,6 +29,7 @@ from .loop import DecodeLoop
 from .probing import probe_cost
 from .rows import Request
 from .sampling import Sampler
+from .speculator import Caches, Speculator
 
 
 class Rewriter:
@@ -45,9 +44,10 @@ class Rewriter:
         today: date,
         truncate: bool = False,
         memory_share: float = 1.0,
-        static: Sequence[Segment] = (),
+        caches: Caches | None = None,
+        alternatives: Sequence[Speculation] = (),
     ) -> None:
-        self._dynamic_mb, self._static = settings.cache.dynamic_mb, static
+        """`alternatives` are the speculations that loops will be made with, if not the job's own."""
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)  # Triton and graphs use the current one
         checkpoint = Checkpoint(settings.model)
@@ -60,7 +60,10 @@ class Rewriter:
                 "Shorten the prompt, or raise model.max_context."
             )
 
+        speculations = alternatives or [settings.speculation]
+        self.speculator = Speculator(speculations, checkpoint, settings.cache.dynamic_mb, caches or Caches())
         self.model = assemble(checkpoint, device)
+        self.speculator.load(self.model, memory_share)
         vocabulary = self.model.vocabulary
         self.capacity = choose_capacity(
             settings.workers,
@@ -69,13 +72,15 @@ class Rewriter:
             self.max_context,
             memory_share,
             is_int8=bool(settings.model.quantize),
+            drafting_page_bytes=self.speculator.page_bytes,
         )
         self.runner = Runner(self.model, self.capacity.pages)
         rows, pass_tokens = self.capacity.rows, self.capacity.pass_tokens
+        self.prefix = encoder.prefix if 4 * pages_for(len(encoder.prefix)) <= self.capacity.pages else []
+        self.speculator.settle(Room(rows, pass_tokens, self.capacity.pages, self.max_context, self.prefix))
         self.runner.record_graphs(rows, 2 * pass_tokens, rows + pass_tokens, self.max_context)
         self._cost = probe_cost(self.runner, pass_tokens, self.max_context)
-        self.prefix = encoder.prefix if 4 * pages_for(len(encoder.prefix)) <= self.capacity.pages else []
-        self.runner.store_prefix(self.prefix, pass_tokens)
+        self.runner.store_prefix(self.prefix, pass_tokens, self.speculator.see_prefix)
 
         self._sampling = settings.sampling
         decoder = OutputDecoder(
@@ -96,18 +101,16 @@ class Rewriter:
             keep_reasoning=settings.prompt.thinking,
         )
         self.codec = RowCodec(templates, encoder, decoder, limits, vocabulary)
-        self._warm_up(settings.speculation)
+        for speculation in speculations:
+            self._warm_up(speculation)
 
     def new_loop(self, speculation: Speculation, rows: int | None = None, chain: Chain | None = None) -> DecodeLoop:
         """A loop that has learnt nothing from earlier output. `rows` and `chain` replace the job's own."""
         capacity = self.capacity if rows is None else replace(self.capacity, rows=rows)
         sampler = Sampler(self._sampling, capacity.rows, self.model.vocabulary, self.model.shape.device)
-        chain = chain or self.new_chain(speculation, capacity.rows)
+        chain = chain or self.speculator.new_chain(speculation, capacity.rows)
         cost = copy.deepcopy(self._cost) if chain.names and speculation.budget == "auto" else None
         return DecodeLoop(self.runner, capacity, sampler, self.rules, chain, cost, self.prefix, self.max_context)
-
-    def new_chain(self, speculation: Speculation, rows: int) -> Chain:
-        return make_chain(speculation, rows, Levels(self._dynamic_mb, self._static))
 
     def rewrite(self, loop: DecodeLoop, rows: Sequence[Mapping[str, Any]], keys: Sequence[int]) -> list[Completion]:
         """Run `rows` to their ends on an idle loop."""

@@ -34,6 +34,7 @@ class Sampler:
             self._penalties = Penalties(
                 settings.repetition_penalty, settings.presence_penalty, slots, vocabulary, device
             )
+        self.takes_the_best = not settings.temperature and not self._penalties
 
     def begin(self, slots: np.ndarray) -> None:
         if self._penalties:
@@ -48,12 +49,24 @@ class Sampler:
             if logits.is_cuda:
                 torch.cuda.synchronize(logits.device)  # or the step would be timed as if it were free
             return np.zeros(0, np.int64)
-        if not self._settings.temperature and not self._penalties:
+        if self.takes_the_best:
             return greedy(logits)
         seen = self._penalties.seen_by(plan, history) if self._penalties else None
         positions = plan.step.positions[plan.step.sampled] + 1 - history.prompt_lengths[plan.sample_slots]
-        mixed = _mix(torch.from_numpy(positions).long()).numpy()
-        states = to_device(keys[plan.sample_slots].view(np.int64) ^ mixed, logits.device)
+        return self._sample(logits, seen, keys[plan.sample_slots], positions)
+
+    def mimic(
+        self, history: History, keys: np.ndarray, logits: torch.Tensor, slots: np.ndarray, paths: np.ndarray
+    ) -> np.ndarray:
+        """What `sample` would choose from another model's logits, after the draft tokens `paths` [samples, depth]."""
+        seen = self._penalties.seen_after(history, slots, paths) if self._penalties else None
+        positions = history.lengths[slots] + paths.shape[1] - history.prompt_lengths[slots]
+        return self._sample(logits, seen, keys[slots], positions)
+
+    def _sample(
+        self, logits: torch.Tensor, seen: torch.Tensor | None, keys: np.ndarray, positions: np.ndarray
+    ) -> np.ndarray:
+        states = to_device(keys.view(np.int64) ^ _mix(torch.from_numpy(positions).long()).numpy(), logits.device)
         drawn = self._choose(logits, seen, states, _LIKELY_NUCLEUS)
         if len(wide := np.flatnonzero(drawn == _UNDECIDED)):
             at = to_device(wide, logits.device)

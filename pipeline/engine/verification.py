@@ -14,7 +14,8 @@ from .rows import Tally
 class Paths(NamedTuple):
     """For each row, the samples that it follows from its root. All but the last matched a draft node."""
 
-    counts: np.ndarray  # [rows]
+    counts: np.ndarray  # [rows] lowered where a row ends within its path
+    matched: np.ndarray  # [rows] the counts before that
     samples: np.ndarray  # [samples]; a row's begin at its `sample_starts`
 
 
@@ -28,7 +29,7 @@ def verify(plan: Plan, drawn: np.ndarray, history: History) -> Paths:
 def _follow(
     tokens: np.ndarray, subtree_ends: np.ndarray, sampled: np.ndarray, sample_starts: np.ndarray, slots: np.ndarray,
     drawn: np.ndarray, history: History,
-) -> tuple[np.ndarray, np.ndarray]:  # fmt: skip
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:  # fmt: skip
     counts, path = np.zeros(len(slots), np.int32), np.empty(len(sampled), np.int32)
     for row, slot in enumerate(slots):
         first = sample = sample_starts[row]
@@ -43,7 +44,7 @@ def _follow(
             if child == subtree_ends[node]:
                 break
             sample += child - node
-    return counts, path
+    return counts, counts.copy(), path
 
 
 @hot
@@ -61,7 +62,9 @@ def commit(
             tally.first_token_at[slot] = now
         tally.steps[slot] += 1
         for node in range(drafts.counts[row]):
-            _count(tally, slot, authors[row], drafts.levels[row, node], 0)
+            # A row that ended within a right draft has not rejected the rest of it.
+            if paths.counts[row] == paths.matched[row] or drafts.depths[row, node] < paths.counts[row]:
+                _count(tally, slot, authors[row], drafts.levels[row, node], 0)
         for depth in range(1, paths.counts[row]):
             node = paths.samples[sample_starts[row] + depth] - sample_starts[row] - 1
             _count(tally, slot, authors[row], drafts.levels[row, node], 1)

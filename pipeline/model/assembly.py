@@ -38,7 +38,7 @@ def assemble(checkpoint: Checkpoint, device: torch.device) -> PackedModel:
     except Exception as error:  # an unknown architecture can fail in any way
         raise checkpoint.refusal(f"on packed rows {brief(error)}") from error
 
-    kernels = _with_checked_attention(kernels_for(shape), shape, scorings)
+    kernels = checked_kernels(shape, scorings)
     if checkpoint.quantize:
         kernels = kernels._replace(linear=int8_linear(shape.device))
     try:
@@ -90,7 +90,8 @@ def _survey(model: Any, layers: int) -> tuple[KVShape, list[Scoring]]:
     return KVShape(layers, heads, kv_heads, head_dim, model.dtype, model.device), surveyor.scorings
 
 
-def _with_checked_attention(kernels: Kernels, shape: KVShape, scorings: list[Scoring]) -> Kernels:
+def checked_kernels(shape: KVShape, scorings: list[Scoring]) -> Kernels:
+    kernels = kernels_for(shape)
     try:
         if kernels.attention is not ReferenceAttention:
             check_attention(kernels.attention, shape, scorings)

@@ -37,6 +37,12 @@ class KVCache:
         else:
             self.keys = _zeros((*outer, PAGE, shape.head_dim), shape)
 
+    def store(self, layer: int, places: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+        """`key` and `value` are [tokens, kv_heads, head_dim]."""
+        pages, offsets = places // PAGE, places % PAGE
+        self.keys[layer][pages, :, offsets] = key.to(self.shape.dtype)
+        self.values[layer][pages, :, offsets] = value.to(self.shape.dtype)
+
     def copy_pages(self, sources: np.ndarray, targets: np.ndarray) -> None:
         source, target = to_device(np.array([sources, targets], np.int64), self.shape.device)
         for pool in self.keys, self.values:

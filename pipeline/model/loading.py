@@ -16,15 +16,22 @@ _UNSTATED_CONTEXT = 4096
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention", "attention"}
 
 
+def local_device(gpus: float | str) -> torch.device:
+    """For a model that runs in this process, given `workers.gpus`."""
+    if gpus not in ("auto", 0) and not torch.cuda.is_available():
+        raise JobError(f"workers.gpus is {gpus}, but torch sees no GPU. Set it to 0 or auto.")
+    return torch.device("cuda" if gpus != 0 and torch.cuda.is_available() else "cpu")
+
+
 class Checkpoint:
     """A model's configuration and tokenizer. Its weights are read only on request."""
 
     def __init__(self, settings: Model) -> None:
         self.name = settings.name
         self.quantize = settings.quantize
-        self._settings = settings
+        self.settings = settings
         self._options = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
-        with explaining(self._settings, "configuration"):
+        with explaining(self.settings, "configuration"):
             self.config = transformers.AutoConfig.from_pretrained(self.name, **self._options)
         self.text_config = self.config.get_text_config()
         self._refuse_unpackable()
@@ -45,8 +52,8 @@ class Checkpoint:
 
     def load_weights(self, device: torch.device) -> Any:
         """The stock model with its plainest attention, which honours soft caps."""
-        dtype = "float32" if self._settings.dtype == "auto" and device.type == "cpu" else self._settings.dtype
-        with explaining(self._settings, "weights"):
+        dtype = "float32" if self.settings.dtype == "auto" and device.type == "cpu" else self.settings.dtype
+        with explaining(self.settings, "weights"):
             model, report = transformers.AutoModelForCausalLM.from_pretrained(
                 self.name, dtype=dtype, attn_implementation="eager", output_loading_info=True, **self._options
             )
@@ -56,6 +63,11 @@ class Checkpoint:
                 "Use a complete causal language model."
             )
         return model.to(device).eval().requires_grad_(False)
+
+    def count_parameters(self) -> int:
+        trusts = self.settings.trust_remote_code
+        with explaining(self.settings, "configuration"), torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(self.config, trust_remote_code=trusts).num_parameters()
 
     def mention_unused_defaults(self, sampling: Sampling) -> None:
         keys = ["temperature", "top_k", "top_p"] if self.generation.do_sample else []
@@ -79,7 +91,7 @@ class Checkpoint:
             raise self.refusal(f"its {', '.join(sorted(others))} layers can't share a pass with other rows")
 
     def _usable_context(self) -> int:
-        config, asked = self.text_config, self._settings.max_context
+        config, asked = self.text_config, self.settings.max_context
         most, why = getattr(config, "max_position_embeddings", None), "the model's context"
         rope = getattr(config, "rope_parameters", None) or {}
         for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from .attention import Scoring
 from .kv import KVCache
-from .step import PAGE, Step, pages_for
+from .step import Step, pages_for
 
 
 class _Row(NamedTuple):
@@ -21,16 +21,14 @@ class _Row(NamedTuple):
 class ReferenceAttention:
     def __init__(self, cache: KVCache, step: Step) -> None:
         self._cache = cache
-        places = torch.as_tensor(step.places, dtype=torch.long, device=cache.shape.device)
-        self._pages, self._offsets = places // PAGE, places % PAGE
+        self._places = torch.as_tensor(step.places, dtype=torch.long, device=cache.shape.device)
         self._rows = [_plan_row(step, row, cache.shape.device) for row in range(len(step.row_cached))]
 
     def attend(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
         keys, values = self._cache.keys[layer], self._cache.values[layer]
-        keys[self._pages, :, self._offsets] = key.to(keys.dtype)
-        values[self._pages, :, self._offsets] = value.to(values.dtype)
+        self._cache.store(layer, self._places, key, value)
         output = torch.empty(query.shape, dtype=values.dtype, device=query.device)
         for row in self._rows:
             length = row.visible.shape[1]

@@ -47,9 +47,12 @@ class Runner:
     def copy_pages(self, sources: np.ndarray, targets: np.ndarray) -> None:
         self._cache.copy_pages(sources, targets)
 
-    def store_prefix(self, prefix: Sequence[int], pass_tokens: int) -> None:
-        """Compute `prefix` into the first pages."""
+    def store_prefix(
+        self, prefix: Sequence[int], pass_tokens: int, after_pass: Callable[[int], None] = lambda _: None
+    ) -> None:
+        """Compute `prefix` into the first pages. `after_pass` is told each pass's number of tokens."""
         pages = np.arange(pages_for(len(prefix)))[None]
         for start in range(0, len(prefix), pass_tokens):
             step = chain_step([prefix[start : start + pass_tokens]], [start], pages)
             self.forward(step._replace(sampled=step.sampled[:0]))
+            after_pass(len(step.tokens))

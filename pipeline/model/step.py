@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numba
 import numpy as np
 import torch
 
@@ -35,22 +36,35 @@ def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(array).to(device, non_blocking=True)
 
 
+def runs(starts: np.ndarray | int, counts: np.ndarray) -> np.ndarray:
+    """`counts[i]` numbers from `starts[i]` upwards, for each i in turn."""
+    return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+
+
+def step_of(
+    tokens: np.ndarray, counts: np.ndarray, cached: np.ndarray, row_pages: np.ndarray, sampled: np.ndarray,
+    positions: np.ndarray | None = None,
+) -> Step:  # fmt: skip
+    """Rows that each add `counts` tokens to their `cached` ones: chains, or with `positions`, trees."""
+    starts, in_row = np.concatenate([[0], np.cumsum(counts)]), runs(cached, counts)
+    owners = np.repeat(np.arange(len(counts)), counts)
+    places = row_pages[owners, in_row // PAGE] * PAGE + in_row % PAGE
+    ends = starts[owners + 1] if positions is None else _subtree_ends(positions, starts[owners + 1])
+    arrays = tokens, in_row if positions is None else positions, places, ends, starts, cached, row_pages, sampled
+    return Step(*(np.ascontiguousarray(array, np.int32) for array in arrays))
+
+
 def chain_step(rows: Sequence[Sequence[int]], cached: Sequence[int], row_pages: np.ndarray) -> Step:
     """A step without drafts that samples everywhere, for checks and measurements."""
-    counts = [len(row) for row in rows]
-    starts = np.cumsum([0, *counts], dtype=np.int32)
-    owners = np.repeat(np.arange(len(rows)), counts)
-    positions = np.concatenate(
-        [np.arange(at, at + count, dtype=np.int32) for at, count in zip(cached, counts, strict=True)]
-    )
-    row_pages = np.ascontiguousarray(row_pages, dtype=np.int32)
-    return Step(
-        tokens=np.concatenate(rows).astype(np.int32),
-        positions=positions,
-        places=row_pages[owners, positions // PAGE] * PAGE + positions % PAGE,
-        subtree_ends=starts[owners + 1],
-        row_starts=starts,
-        row_cached=np.array(cached, np.int32),
-        row_pages=row_pages,
-        sampled=np.arange(starts[-1], dtype=np.int32),
-    )
+    tokens, counts = np.concatenate(rows), np.array([len(row) for row in rows])
+    return step_of(tokens, counts, np.array(cached), row_pages, np.arange(len(tokens)))
+
+
+@numba.njit(cache=True)
+def _subtree_ends(positions: np.ndarray, row_ends: np.ndarray) -> np.ndarray:
+    ends = np.empty_like(row_ends)
+    for at in range(len(ends) - 1, -1, -1):
+        ends[at] = at + 1
+        while ends[at] < row_ends[at] and positions[ends[at]] > positions[at]:
+            ends[at] = ends[ends[at]]
+    return ends

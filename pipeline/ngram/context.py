@@ -20,3 +20,12 @@ def find_in_context(tokens: np.ndarray, matches: np.ndarray) -> int:
                 length += 1
             count = add_match(matches, count, address_of(tokens) + (end + 1) * TOKEN, length)
     return count
+
+
+@hot
+def repeats_end(tokens: np.ndarray, follower: int, length: int) -> bool:
+    """Whether the `length` tokens before `follower` equal the last of `tokens`."""
+    back = 1
+    while back <= length and tokens[follower - back] == tokens[len(tokens) - back]:
+        back += 1
+    return back > length

@@ -73,6 +73,24 @@ def find_in_dynamic(dynamic: Dynamic, pattern: np.ndarray, matches: np.ndarray) 
 
 
 @hot
+def recent_followers(dynamic: Dynamic, pattern: np.ndarray, followers: np.ndarray) -> int:
+    """Fill `followers` with the newest places after `pattern`, and return how many."""
+    chain = count = 0
+    while _LENGTHS[chain] > len(pattern):
+        chain += 1
+    base = address_of(dynamic.tokens)
+    place = dynamic.heads[_head(dynamic, address_of(pattern), TOKEN, _LENGTHS[chain]), chain]
+    for _ in range(len(followers)):
+        if not place:
+            break
+        if match_length(base + place * TOKEN, pattern) == len(pattern) and dynamic.tokens[place] >= 0:
+            followers[count] = base + place * TOKEN
+            count += 1
+        place = dynamic.links[place, chain]
+    return count
+
+
+@hot
 def _make_room(dynamic: Dynamic, size: int) -> int:
     """Where a passage goes, or 0 if it is larger than the ring."""
     if DEPTH + size >= len(dynamic.tokens):

@@ -3,6 +3,7 @@
 Places whose last tokens differ sort apart, so ranges of last tokens can be sorted separately and put end to end.
 """
 
+from itertools import pairwise
 import numba
 import numpy as np
 
@@ -22,7 +23,7 @@ def plan_ranges(tokens: np.ndarray, passages: Passages, ranges: int) -> list[tup
     ends = np.cumsum(_count_places(tokens, passages.sizes, passages.leads))
     cuts = np.searchsorted(ends, ends[-1] * np.arange(1, ranges) / ranges, side="right")
     borders = [int(border) - _SHIFT for border in np.unique([0, *cuts, len(ends)])]
-    return list(zip(borders, borders[1:], strict=False))  # noqa: RUF007
+    return list(pairwise(borders))
 
 
 @numba.njit(cache=True)

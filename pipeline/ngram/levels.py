@@ -1,13 +1,26 @@
 """The levels that outlive a row."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
-from .dynamic import new_dynamic
+from .counted import Counted, count_imported
+from .dynamic import add_passages, new_dynamic
+from .passages import Passages
 from .segment import Segment, address_table
 
 
 class Levels:
-    def __init__(self, dynamic_mb: float, static: Sequence[Segment] = ()) -> None:
+    """The dynamic level starts with `earlier`."""
+
+    def __init__(self, dynamic_mb: float, static: Sequence[Segment] = (), earlier: Sequence[Passages] = ()) -> None:
         self.dynamic = new_dynamic(dynamic_mb * 2**20)
         self.static = address_table(static)
         self._segments = tuple(static)  # keeps their addresses valid
+        self._earlier = earlier
+        for passages in earlier:
+            add_passages(self.dynamic, passages)
+
+    @cached_property
+    def imported_counts(self) -> tuple[Counted, Counted]:
+        """Of the dynamic level, and of the static one."""
+        return count_imported(self._earlier), count_imported([segment.passages for segment in self._segments])

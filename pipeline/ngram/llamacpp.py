@@ -1,5 +1,6 @@
 """llama.cpp's n-gram cache files. A record, all int32: 4 context tokens (-1 if unused), k, k followers with counts."""
 
+from itertools import pairwise
 import numba
 import numpy as np
 
@@ -38,7 +39,7 @@ def write_cache(parts: list[Passages], lengths: list[int]) -> tuple[bytes, int]:
 def _chunks(passages: Passages) -> list[Passages]:
     starts = passages.starts
     borders = np.unique([0, *np.searchsorted(starts, np.arange(0, starts[-1], _CHUNK)), len(passages.sizes)])
-    return [passages.cut(first, end) for first, end in zip(borders, borders[1:], strict=False)]  # noqa: RUF007
+    return [passages.cut(first, end) for first, end in pairwise(borders)]
 
 
 def _totals(ngrams: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

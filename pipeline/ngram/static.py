@@ -29,6 +29,21 @@ def find_in_static(segments: np.ndarray, pattern: np.ndarray, matches: np.ndarra
 
 
 @hot
+def sample_followers(segment: np.ndarray, pattern: np.ndarray, followers: np.ndarray) -> tuple[int, int]:
+    """Fill `followers` with an even sample of the places after `pattern`. Returns its size, and each one's weight."""
+    low = high = 0
+    for _ in range(2):  # the second time, for the next pattern in their order
+        low, high = high, _rank(segment, pattern)
+        pattern[-1] += 1
+    pattern[-1] -= 2
+    step, count = max(1, (high - low + len(followers) - 1) // len(followers)), 0
+    for rank in range(low, high, step):
+        followers[count] = _follower(segment, rank)
+        count += 1
+    return count, step
+
+
+@hot
 def _find(segment: np.ndarray, pattern: np.ndarray, matches: np.ndarray, count: int) -> int:
     places = segment[PLACES]
     at = _rank(segment, pattern)

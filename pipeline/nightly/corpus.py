@@ -1,5 +1,6 @@
 """Plain text files as material for a cache."""
 
+from itertools import pairwise
 import codecs
 import hashlib
 import logging
@@ -66,7 +67,7 @@ def _inspect(file: Listed) -> CorpusFile | None:
                 return None
             digest.update(data)
             borders.append(borders[-1] + len(data))
-    ranges = tuple(zip(borders, borders[1:], strict=False))  # noqa: RUF007
+    ranges = tuple(pairwise(borders))
     return CorpusFile(digest.hexdigest()[:32], file.location.url, encoding, ranges) if ranges else None
 
 

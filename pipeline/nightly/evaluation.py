@@ -33,7 +33,8 @@ def evaluate(job: Job, outputs: Sequence[str], most_rows: int) -> dict[str, Any]
     if seen:
         log.warning("The cache holds these very rows, which flatters the static level. Set an earlier cache.version.")
     results = []
-    for strategy in job.speculation.chain() or Speculation().chain():
+    lookups = [entry for entry in job.speculation.chain() if not entry.parts()[0].model]  # a replay runs no model
+    for strategy in lookups or Speculation().chain():
         levels = {"context": Levels(0), "dynamic": Levels(job.cache.dynamic_mb)}
         levels |= {} if static is None else {"static": Levels(job.cache.dynamic_mb, static)}
         for count, own in enumerate(levels.values(), 1):

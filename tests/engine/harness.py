@@ -1,12 +1,13 @@
 """Runs the decode loop with a drafter that knows the answers, so that long drafts and side branches get accepted."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 
 from pipeline import Engine
 from pipeline.config.speculation import Speculation
-from pipeline.drafting.chain import Chain
+from pipeline.drafting.chain import Chain, Link
 from pipeline.drafting.protocol import NO_LEVEL
 from pipeline.engine.sampling import row_key
 
@@ -14,7 +15,6 @@ from pipeline.engine.sampling import row_key
 class Oracle:
     """Drafts the known continuation of each prompt, with mistakes and wrong sibling branches at the given rates."""
 
-    name = "oracle"
     most_nodes = 40
 
     def __init__(self, answers, *, depth=9, mistakes=0.0, branches=0.0, seed=0):
@@ -24,10 +24,10 @@ class Oracle:
     def begin(self, history, slots):
         pass
 
-    def observe(self, history, slots, added):
+    def observe(self, history, slots, added, target):
         pass
 
-    def draft(self, history, slots, depths, floor, drafts):
+    def draft(self, history, slots, depths, terms, drafts):
         for row in np.flatnonzero(depths):
             slot = slots[row]
             prompt = tuple(history.tokens[slot, : history.prompt_lengths[slot]].tolist())
@@ -62,9 +62,11 @@ def prompts_of(rewriter, texts):
     return [tuple(ticket.request.prompt.tolist()) for ticket in tickets]
 
 
-def decode(rewriter, texts, drafter=None, *, rows=8, pass_tokens=None, seed=0, strategies="none", budget="off"):
-    speculation = Speculation(strategies=strategies, budget=budget)
-    loop = rewriter.new_loop(speculation, rows, Chain([drafter], rows) if drafter else None)
+def decode(rewriter, texts, drafter=None, *, rows=8, pass_tokens=None, seed=0, limit=None, **speculation):
+    speculation = Speculation(**{"strategies": "none", "budget": "off", **speculation})
+    if limit:
+        rewriter.codec._limits = replace(rewriter.codec._limits, max_new_tokens=limit)
+    loop = rewriter.new_loop(speculation, rows, Chain([Link("oracle", drafter)], rows) if drafter else None)
     if pass_tokens:
         loop._pass_tokens = pass_tokens
     return rewriter.rewrite(

@@ -17,7 +17,8 @@ def tokens_sent(cost, rows):
     """For each row, out of a chain of 16 whose chances fall by a fifth at each token."""
     drafts = empty_drafts(rows, 16)
     drafts.counts[:], drafts.depths[:], drafts.chances[:] = 16, np.arange(1, 17), 0.8 ** np.arange(1, 17)
-    bar = DraftBudget(cost).least_chance(drafts, Load(rows, rows, 0, 0), rows, 10_000)
+    budget, load = DraftBudget(cost), Load(rows, rows, 0, 0)
+    bar = budget.least_chance(drafts, load, rows, budget.terms(load, rows), 10_000)
     prune(drafts, bar, np.zeros(1, bool), 10_000)
     return drafts.counts.mean()
 

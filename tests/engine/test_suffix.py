@@ -1,51 +1,6 @@
-import numpy as np
-
-from pipeline.config.speculation import Speculation
 from pipeline.drafting.protocol import CONTEXT, DYNAMIC, STATIC
-from pipeline.drafting.registry import make_chain
-from pipeline.engine.rows import Request, Rows
-from pipeline.ngram.levels import Levels
-from pipeline.ngram.passages import Passages, frame
-from pipeline.ngram.segment import Segment, encode_segment
 
-INSTRUCTION, SOURCE, TURN = [1, 2, 3], list(range(100, 160)), [4, 5]
-
-
-class Row:
-    """One row whose output the test dictates. `earlier` has the sources and outputs of the static level."""
-
-    def __init__(self, source=SOURCE, earlier=(), **settings):
-        passages = Passages.of([frame(np.array(source), np.array(output)) for source, output in earlier])
-        levels = Levels(1, [Segment.decode(encode_segment("tokenizer", passages))])
-        self.rows, self.chain = Rows(1, 1), make_chain(Speculation(**{"n_max": 4, "p_min": 0, **settings}), 1, levels)
-        self.start(source)
-
-    def finish(self):
-        self.chain.finish(self.rows.history, self.slots)
-        return self
-
-    def start(self, source):
-        self.rows.retire(self.rows.live, self.rows.live, 0)
-        self.slots = self.rows.admit(
-            [Request(0, np.array([*INSTRUCTION, *source, *TURN], np.int32), 500)], len(INSTRUCTION), 0
-        )
-        self.chain.begin(self.rows.history, self.slots)
-        return self
-
-    def draft(self):
-        drafts, _ = self.chain.draft(self.rows.history, self.slots, np.array([100], np.int32), 0.0)
-        self.levels, self.depths = drafts.levels[0].tolist(), drafts.depths[0, : drafts.counts[0]].tolist()
-        self.chances = drafts.chances[0, : drafts.counts[0]].tolist()
-        return drafts.tokens[0, : drafts.counts[0]].tolist()
-
-    def write(self, tokens):
-        history = self.rows.history
-        for token in tokens:
-            self.draft()
-            history.tokens[0, history.lengths[0]] = token
-            history.lengths[0] += 1
-            self.chain.observe(history, self.slots, np.ones(1, np.int32))
-        return self
+from .dictation import SOURCE, Row
 
 
 def test_the_first_guess_is_the_start_of_the_document():

@@ -1,0 +1,35 @@
+"""The `redraft train-draft` command."""
+
+from typing import Any
+
+import click
+
+from ..config.job import Job
+from .options import json_option, takes_job
+from .terminal import print_result
+
+
+@click.command("train-draft")
+@takes_job("input", "output", "prompt")
+@click.option("--from", "runs", multiple=True, metavar="OUTPUT", help="A finished run, or a glob; may be repeated.")
+@click.option("--to", required=True, metavar="PATH", help="The head's folder.")
+@click.option("--epochs", default=8, show_default=True, help="Passes over the rows.")
+@click.option("--rows", default=50_000, show_default=True, help="Learn from at most so many.")
+@click.option("--restart", is_flag=True, help="Replace the head or the training that the folder holds.")
+@json_option
+def train_draft(job: Job, as_json: bool, **options: Any) -> None:
+    """Train an EAGLE-3 head on finished runs.
+
+    It runs in this process. If it is stopped, the same command goes on from its last checkpoint.
+    """
+    from ..training import command
+
+    print_result(command.train_draft(job, **options), as_json, _describe)
+
+
+def _describe(result: dict[str, Any]) -> str:
+    lines = [f"Trained on {result['rows']:,} rows ({result['tokens']:,} tokens) for {result['epochs']} epochs."]
+    if result["accuracy_by_depth"]:
+        shares = ", ".join(f"{share:.0%}" for share in result["accuracy_by_depth"])
+        lines.append(f"Right guesses by depth, on {result['held_out_rows']} held-out rows: {shares}.")
+    return "\n".join([*lines, "", "For the job file:", "", "speculation:", f"  eagle3_head: {result['head']}"])

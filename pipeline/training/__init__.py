@@ -1,0 +1,1 @@
+"""`redraft train-draft`: an EAGLE-3 head from a domain's finished runs."""
