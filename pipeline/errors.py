@@ -1,7 +1,8 @@
 """Errors that a user can act on, and helpers to word them."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 
 class RedraftError(Exception):
@@ -14,6 +15,14 @@ class JobError(RedraftError):
     """The job, its arguments or its input was refused before any work."""
 
     exit_status = 2
+
+
+class Unfinished(RedraftError):
+    """Work has ended short of its goal, with a `result` that says how far it got."""
+
+    def __init__(self, message: str, result: Mapping[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.result = dict(result or {})
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -2,117 +2,100 @@
 
 import logging
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 
-from ..cluster.pool import Answer, Pool, Ready
+from ..cluster.metrics import Metrics
+from ..cluster.pool import Answer, Lost, Place, Ready
 from ..errors import RedraftError
+from .amendments import Task
+from .backlog import Backlog
+from .crew import Crew
 from .gossip import Gossip
+from .isolation import Group
 from .manifest import Manifest
 from .messages import Order, Progress, Report
-from .statistics import ShardStats
+from .statistics import STATUSES, ShardStats
 
 log = logging.getLogger(__name__)
 
-_MOST_ATTEMPTS = 3
-_PLACEMENT_SECONDS = 600
+_MOST_PLACES_OF_DEATH = 3  # of one shard, outside any of its rows
 
 
 class Dispatcher:
-    def __init__(self, pool: Pool, manifest: Manifest, shards: Iterable[int], workers: int) -> None:
-        self._pool, self._manifest, self._workers = pool, manifest, workers
-        self._rows = manifest.rows
-        self._queue = deque(sorted(shards))
-        self._queued_rows = sum(map(manifest.shard_rows, self._queue))
-        self._held: dict[str, dict[int, int]] = {}  # by ready worker: the rows left in each of its shards
+    def __init__(self, crew: Crew, manifest: Manifest, tasks: Mapping[int, Task], metrics: Metrics) -> None:
+        self._crew, self._manifest, self._tasks, self._metrics = crew, manifest, tasks, metrics
+        self.backlog = Backlog({shard: task.rows for shard, task in tasks.items()})
+        self._rows, self._output_tokens = manifest.rows, 0
         self._gossip = Gossip()
-        self._attempts: Counter[int] = Counter()
-        self._failed_starts = self._output_tokens = 0
+        self._trying: dict[str, Group] = {}  # by worker: the rows that it has announced
+        self._places_of_death: dict[int, set[Place | None]] = defaultdict(set)
         self._warned: set[str] = set()
-        self.receipts: list[ShardStats] = []
         self._first_ready_at: float | None = None
-        self._placed_at = time.monotonic()
 
-    def wait_for_first_worker(self, on_progress: Callable[[Progress], None]) -> None:
-        """Start the workers. None is given a shard before `run`."""
-        for _ in range(self._workers):
-            self._pool.add_worker()
-        while not self._held:
-            self._handle_next(on_progress)
-        self._first_ready_at = time.monotonic()
+    def turns(self) -> Iterator[list[ShardStats]]:
+        """The receipts of each turn, at least one turn a second. No shard is dealt until one has shown a ready worker."""
+        while not self.backlog.is_done:
+            receipts = []
+            for event in self._crew.events(len(self.backlog.held), self.backlog.waiting):
+                match event:
+                    case Ready(worker):
+                        self._first_ready_at = self._first_ready_at or time.monotonic()
+                        self.backlog.held[worker] = {}
+                        self._crew.call(worker, [], [])
+                    case Answer(worker, report):
+                        receipts += report.receipts
+                        self._take_report(worker, report)
+                    case Lost():
+                        self._take_back(event)
+            yield receipts
 
-    def run(self, on_progress: Callable[[Progress], None]) -> None:
-        while self._queue or any(self._held.values()):
-            self._handle_next(on_progress)
-
-    def _handle_next(self, on_progress: Callable[[Progress], None]) -> None:
-        event = self._pool.next_event(timeout=1)
-        if isinstance(event, Ready):
-            self._held[event.worker] = {}
-            self._pool.call(event.worker, "advance", [], [])
-        elif isinstance(event, Answer):
-            self._take_report(event.worker, event.value)
-        elif event:
-            self._replace(event.worker, event.cause)
-        if self._pool.any_placed():
-            self._placed_at = time.monotonic()
-        elif time.monotonic() - self._placed_at > _PLACEMENT_SECONDS:
-            raise RedraftError(f"Ray found no room for a worker in {_PLACEMENT_SECONDS} s. Check `ray status`.")
-        on_progress(self._progress())
+    def progress(self) -> Progress:
+        seconds = None if self._first_ready_at is None else time.monotonic() - self._first_ready_at
+        left = self.backlog.rows_left
+        self._metrics.show_state(len(self._crew), left)
+        return Progress(self._rows, self._rows - left, self._output_tokens, seconds)
 
     def _take_report(self, worker: str, report: Report) -> None:
-        self.receipts += report.receipts
         self._gossip.note(worker, report)
         self._output_tokens += report.output_tokens
-        self._held[worker] = {
-            shard: self._manifest.shard_rows(shard) - done for shard, done in report.rows_done.items()
-        }
+        self._trying[worker] = report.trying
+        self.backlog.note_done(worker, report.rows_done)
+        for stats in report.receipts:
+            tokens = {kind: stats[f"{kind}_tokens"] for kind in ("prompt", "output", "drafted", "accepted")}
+            self._metrics.count_stored({status: stats[f"rows_{status}"] for status in STATUSES}, tokens)
         for warning in report.warnings:
             if warning not in self._warned:
                 self._warned.add(warning)
                 log.warning(warning)
-        orders = self._deal(self._held[worker], report.wants_rows)
-        if self._held[worker]:
-            self._pool.call(worker, "advance", orders, self._gossip.news_for(worker))
+        suspects_first = self._crew.may_try_a_suspect(worker)
+        dealt = self.backlog.deal(worker, report.wants_rows, len(self._crew), suspects_first=suspects_first)
+        if self.backlog.held[worker]:
+            self._crew.call(worker, list(map(self._order, dealt)), self._gossip.news_for(worker))
         else:
-            del self._held[worker]
-            self._pool.release(worker)
+            del self.backlog.held[worker]
+            self._crew.release(worker)
 
-    def _deal(self, held: dict[int, int], wanted: int) -> list[Order]:
-        """Shards in ascending order, but no more than a fair share of what is left: other workers may be loading."""
-        orders: list[Order] = []
-        fair_share = self._rows_left() / len(self._pool) if self._queue and wanted else 0
-        while self._queue and wanted > 0:
-            shard, rows = self._queue[0], self._manifest.shard_rows(self._queue[0])
-            if any(held.values()) and sum(held.values()) + rows / 2 > fair_share:
-                break
-            self._queue.popleft()
-            self._queued_rows -= rows
-            self._attempts[shard] += 1
-            held[shard], wanted = rows, wanted - rows
-            spans = tuple(
-                (self._manifest.files[file], start, stop) for file, start, stop in self._manifest.shards[shard]
-            )
-            orders.append(Order(shard, spans, self._attempts[shard]))
-        return orders
+    def _order(self, shard: int) -> Order:
+        task, files, case = self._tasks[shard], self._manifest.files, self.backlog.cases.get(shard)
+        whole = tuple((files[file].name, start, stop) for file, start, stop in self._manifest.shards[shard])
+        return Order(
+            shard,
+            tuple((files[file], start, stop) for file, start, stop in task.spans),
+            self.backlog.attempts[shard],
+            amendments=task.amendments,
+            whole=whole if task.amends else None,
+            groups=case.groups() if case and case.is_on_trial else None,
+            convicted=case.convicted if case else {},
+        )
 
-    def _replace(self, worker: str, cause: str) -> None:
-        if worker not in self._held:
-            self._failed_starts += 1
-            if self._failed_starts >= _MOST_ATTEMPTS * self._workers:
-                raise RedraftError(f"The workers keep failing while they load the model. The last cause: {cause}")
-        for shard in sorted(self._held.pop(worker, ()), reverse=True):
-            if self._attempts[shard] >= _MOST_ATTEMPTS:
-                raise RedraftError(f"Shard {shard} lost its worker {_MOST_ATTEMPTS} times. The last cause: {cause}")
-            self._queue.appendleft(shard)
-            self._queued_rows += self._manifest.shard_rows(shard)
-        log.warning(f"Lost {worker} ({cause}).")
-        if self._queue:
-            self._pool.add_worker()
-
-    def _rows_left(self) -> int:
-        return self._queued_rows + sum(sum(held.values()) for held in self._held.values())
-
-    def _progress(self) -> Progress:
-        seconds = None if self._first_ready_at is None else time.monotonic() - self._first_ready_at
-        return Progress(self._rows, self._rows - self._rows_left(), self._output_tokens, seconds)
+    def _take_back(self, lost: Lost) -> None:
+        held, group = list(self.backlog.held.get(lost.worker, ())), self._trying.pop(lost.worker, ())
+        is_unexplained = not held or (self.backlog.is_on_trial(held[0]) and not group)
+        for shard in [] if lost.with_its_node or lost.error else held:
+            self.backlog.case(shard).note_death(group, lost.cause, had_worked=self._crew.is_proven(lost.place))
+            self._places_of_death[shard] |= {lost.place} if is_unexplained else set()
+            if len(self._places_of_death[shard]) >= _MOST_PLACES_OF_DEATH:
+                raise RedraftError(f"Reading or writing shard {shard} kills every worker. The last cause: {lost.cause}.")
+        self.backlog.take_back(lost.worker)
+        self._crew.judge(lost, is_explained=not is_unexplained)

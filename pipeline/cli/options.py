@@ -44,10 +44,16 @@ def list_option(name: str, kind: type, metavar: str, description: str) -> Callab
 
 def takes_job(*optional: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Give a command a validated `job` in place of the job file and its overrides. See `load_job`."""
-    return functools.partial(_with_job_options, optional)
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        return takes_job_loader(functools.wraps(command)(lambda load, **rest: command(job=load(optional), **rest)))
+
+    return decorate
 
 
-def _with_job_options(optional: tuple[str, ...], command: Callable[..., None]) -> Callable[..., None]:
+def takes_job_loader(command: Callable[..., None]) -> Callable[..., None]:
+    """For a command that may need no job. It gets `load`, which takes the optional sections."""
+
     @functools.wraps(command)
     def with_job(
         job_file: str | None, inputs: tuple[str, ...], output: str | None, model: str | None, prompt: str | None,
@@ -62,7 +68,7 @@ def _with_job_options(optional: tuple[str, ...], command: Callable[..., None]) -
         }
         overrides = {key: value for key, value in short_forms.items() if value is not None}
         overrides |= dict(map(parse_assignment, assignments))
-        command(job=job_with_flags(lambda flags: load_job(job_file, overrides | flags, optional)), **rest)
+        command(lambda optional: job_with_flags(lambda flags: load_job(job_file, overrides | flags, optional)), **rest)
 
     for option in reversed(_JOB_OPTIONS):
         with_job = option(with_job)

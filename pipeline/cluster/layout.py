@@ -1,5 +1,6 @@
 """How many workers a cluster gets, and what each holds. Plain arithmetic."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -22,6 +23,16 @@ class Layout:
     cpus: float  # for each worker
     gpus: float
     memory_share: float  # of a node's memory
+    memory: float = 0  # that a CPU worker needs
+
+    def fitting(self, nodes: Sequence[Node]) -> int:
+        return sum(map(self._on_node, nodes))
+
+    def _on_node(self, node: Node) -> int:
+        by_cpus = int(node.cpus / self.cpus + 1e-9) if self.cpus else math.inf
+        if self.gpus:
+            return int(min(by_cpus, int(node.gpus) * int(1 / self.gpus + 1e-9)))
+        return int(min(by_cpus, max(1, node.memory // self.memory) if self.memory and node.memory else math.inf))
 
 
 @dataclass(frozen=True)
@@ -60,9 +71,9 @@ def _on_cpus(settings: Workers, nodes: Sequence[Node], weight_bytes: int, most_w
     if not nodes:
         raise JobError("The cluster has no node with a CPU or a GPU for a worker.")
     smallest = min(nodes, key=lambda node: node.cpus)
-    count = settings.count
+    count, memory = settings.count, 3 * weight_bytes + 2**30
     if count == "auto":
-        fitting = min(node.memory for node in nodes) // (3 * weight_bytes + 2**30)
+        fitting = min(node.memory for node in nodes) // memory
         # One for each core where memory allows: they never wait for each other, as threads do.
         on_smallest = max(1, min(smallest.cpus // 1, fitting))
         count = max(1, int(sum(node.cpus * on_smallest // smallest.cpus for node in nodes)))
@@ -70,7 +81,7 @@ def _on_cpus(settings: Workers, nodes: Sequence[Node], weight_bytes: int, most_w
     # The most cores for each worker with which all of them still fit.
     for cpus in range(int(max(node.cpus for node in nodes)), 0, -1):
         if sum(node.cpus // cpus for node in nodes) >= count:
-            return Layout(count, cpus, 0, 1 / min(count, max(node.cpus // cpus for node in nodes)))
+            return Layout(count, cpus, 0, 1 / min(count, max(node.cpus // cpus for node in nodes)), memory)
     on_each = -(-count // len(nodes))
     return Layout(count, _holdable(smallest.cpus / on_each), 0, 1 / on_each)
 

@@ -2,14 +2,20 @@
 
 import os
 import socket
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
 from ..errors import RedraftError, brief
 from .layout import Layout, Seat
+
+
+class Place(NamedTuple):
+    node: str
+    slot: str  # its GPUs, or its group of cores; empty for the whole node
 
 
 @dataclass(frozen=True)
@@ -25,15 +31,23 @@ class Answer:
 
 @dataclass(frozen=True)
 class Lost:
+    """The worker is gone. `error` is set if it gave up, in words for the user."""
+
     worker: str
     cause: str
+    place: Place | None
+    with_its_node: bool = False
+    error: RedraftError | None = None
+
+
+Event = Ready | Answer | Lost
 
 
 class _Host:
     """The actor. It builds its worker only once it knows its cores, since thread pools keep those they start on."""
 
-    def place(self) -> str:
-        return ray.get_runtime_context().get_node_id()
+    def place(self) -> tuple[str, str]:
+        return ray.get_runtime_context().get_node_id(), ",".join(map(str, ray.get_gpu_ids()))
 
     def start(
         self,
@@ -60,17 +74,20 @@ class _Host:
 
 
 class Pool:
-    """A RedraftError in a worker is raised here as it is. Any other failure loses that worker."""
+    """A worker waits for a node that has room for it, which is what makes an autoscaler add one."""
 
     def __init__(self, layout: Layout, environment: Mapping[str, str], build: Callable[[Seat], Any]) -> None:
         self._layout, self._environment, self._build = layout, environment, build
         self._actors: dict[str, Any] = {}
         self._calls: dict[Any, tuple[str, str]] = {}  # by reference: the worker, and the actor's method
-        self._core_groups: dict[str, tuple[str, int]] = {}  # by worker: its node, and which of the node's groups
+        self._retired: set[Place] = set()
+        self._parked: list[tuple[Place, Any]] = []
         self._started = 0
+        self.places: dict[str, Place] = {}  # of the workers that have found one
 
-    def __len__(self) -> int:
-        return len(self._actors)
+    @property
+    def workers(self) -> list[str]:
+        return list(self._actors)
 
     def add_worker(self) -> None:
         name = f"worker-{self._started}"
@@ -81,46 +98,68 @@ class Pool:
     def call(self, worker: str, method: str, *arguments: Any) -> None:
         self._send(worker, "call", method, *arguments)
 
-    def next_event(self, timeout: float) -> Ready | Answer | Lost | None:
-        done, _ = ray.wait(list(self._calls), timeout=timeout)
-        return self._event(done[0]) if done else None
+    def events(self, timeout: float) -> list[Event]:
+        """All that have happened, or else the first within `timeout`."""
+        if not self._calls:
+            time.sleep(timeout)
+        waiting = list(self._calls)
+        done, others = ray.wait(waiting, timeout=timeout)
+        done += ray.wait(others, num_returns=len(others), timeout=0)[0] if done and others else []
+        return [event for reference in done if (event := self._event(reference))]
 
-    def any_placed(self) -> bool:
-        return bool(self._core_groups)
+    def retire(self, place: Place) -> None:
+        """No new worker starts there. An idle actor takes the place instead, so that Ray offers others."""
+        self._retired.add(place)
 
     def release(self, worker: str) -> None:
         ray.kill(self._actors.pop(worker))
-        self._core_groups.pop(worker, None)
+        self.places.pop(worker, None)
         self._calls = {reference: call for reference, call in self._calls.items() if call[0] != worker}
 
     def close(self) -> None:
-        for worker in list(self._actors):
+        for worker in self.workers:
             self.release(worker)
+        for _, actor in self._parked:
+            ray.kill(actor)
 
     def _send(self, worker: str, method: str, *arguments: Any) -> None:
         self._calls[getattr(self._actors[worker], method).remote(*arguments)] = worker, method
 
-    def _event(self, reference: Any) -> Ready | Answer | Lost | None:
+    def _event(self, reference: Any) -> Event | None:
         worker, method = self._calls.pop(reference)
         try:
             value = ray.get(reference)
         except ray.exceptions.RayError as error:
-            cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
-            if isinstance(cause, RedraftError):
-                raise cause from None
-            self.release(worker)
-            return Lost(worker, f"{type(cause).__name__}: {brief(cause)}")
+            return self._lose(worker, error)
         if method == "place":
-            self._start(worker, value)
+            self._start(worker, *value)
             return None
         return Ready(worker) if method == "start" else Answer(worker, value)
 
-    def _start(self, worker: str, node: str) -> None:
-        layout, taken = self._layout, set(self._core_groups.values())
-        group = next(group for group in range(len(taken) + 1) if (node, group) not in taken)
-        self._core_groups[worker] = node, group
-        threads = max(1, int(layout.cpus))
+    def _lose(self, worker: str, error: Exception) -> Lost:
+        place = self.places.get(worker)
+        self.release(worker)
+        cause = getattr(error, "cause", None) or error
+        if isinstance(cause, RedraftError):
+            return Lost(worker, str(cause), place, error=cause)
+        if not place or getattr(error, "preempted", False) or not _node(place.node).get("Alive"):
+            return Lost(worker, "its node is gone", place, with_its_node=True)
+        died = isinstance(error, ray.exceptions.RayActorError)
+        return Lost(worker, "its process died" if died else f"{type(cause).__name__}: {brief(cause)}", place)
+
+    def _start(self, worker: str, node: str, gpus: str) -> None:
+        layout, taken = self._layout, {*self.places.values(), *(place for place, _ in self._parked)}
+        group = next(group for group in range(len(taken) + 1) if (node, f"cores {group}") not in taken)
+        place = Place(node, f"GPU {gpus}" if layout.gpus else f"cores {group}")
+        if self._retired & {place, Place(node, "")}:
+            self._parked.append((place, self._actors.pop(worker)))
+            return
+        self.places[worker], threads = place, max(1, int(layout.cpus))
         cores = range(group * threads, (group + 1) * threads) if not layout.gpus and layout.cpus >= 1 else None
-        node_cpus = next(int(entry["Resources"].get("CPU", 0)) for entry in ray.nodes() if entry["NodeID"] == node)
+        node_cpus = int(_node(node).get("Resources", {}).get("CPU", 0))
         seat = Seat(worker, threads, layout.gpus, layout.memory_share)
         self._send(worker, "start", self._build, seat, self._environment, cores, node_cpus)
+
+
+def _node(node: str) -> dict[str, Any]:
+    return next((entry for entry in ray.nodes() if entry["NodeID"] == node), {})

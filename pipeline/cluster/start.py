@@ -21,14 +21,25 @@ _PACKAGE_PARENT = Path(__file__).resolve().parents[2]
 
 
 class Cluster:
-    def __init__(self, worker_environment: Mapping[str, str]) -> None:
-        self.worker_environment = dict(worker_environment)
+    def __init__(self, worker_environment: Mapping[str, str], *, is_embedded: bool = False) -> None:
+        self.worker_environment, self.is_embedded = dict(worker_environment), is_embedded
 
     def nodes(self) -> list[Node]:
         import ray
 
         alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         return [Node(node.get("CPU", 0), node.get("GPU", 0), node.get("memory", 0)) for node in alive]
+
+    def ceiling(self) -> Node | None:
+        """All that an autoscaler may provide, if the cluster has one that can still add nodes."""
+        from ray._private.state import state
+
+        try:
+            most = state.get_max_resources_from_cluster_config() or {}
+        except Exception:  # it is private to Ray, and only the current autoscaler reports it
+            return None
+        can_add = most.get("CPU", 0) > sum(node.cpus for node in self.nodes())
+        return Node(most["CPU"], most.get("GPU", 0), 0) if can_add else None
 
 
 @contextmanager
@@ -47,6 +58,11 @@ def _join(address: str, stack: ExitStack) -> Cluster:
     try:
         _init(stack, address=address)
     except Exception as error:  # Ray raises several kinds, by where connecting stops
+        if "version mismatch" in str(error).lower():
+            raise JobError(
+                f"Can't join the Ray cluster at {address}: a driver needs the cluster's own Ray and Python versions. "
+                f"Install those, or use `redraft submit`, which runs the driver on the cluster.\n{error}"
+            ) from error
         raise JobError(f"Can't join the Ray cluster at {address}: {brief(error)}") from error
     return Cluster({})
 
@@ -66,8 +82,8 @@ def _embed(stack: ExitStack) -> Cluster:
         "FSSPEC_CONFIG_DIR": os.environ.get("FSSPEC_CONFIG_DIR") or os.path.join(real_home, ".config", "fsspec"),
         "PYTHONUSERBASE": site.getuserbase(),
     }
-    stack.enter_context(_environment(private))
-    with _environment({"HOME": str(home)}):
+    stack.enter_context(environment(private))
+    with environment({"HOME": str(home)}):
         from ray._private import ray_constants
         from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
@@ -79,7 +95,7 @@ def _embed(stack: ExitStack) -> Cluster:
         ray_constants.ENABLE_RAY_CLUSTER = False
         # No document passes through the object store.
         _init(stack, address="local", include_dashboard=False, object_store_memory=100 << 20)
-    return Cluster({"HOME": real_home})
+    return Cluster({"HOME": real_home}, is_embedded=True)
 
 
 def _init(stack: ExitStack, **options: Any) -> None:
@@ -101,7 +117,7 @@ def _init(stack: ExitStack, **options: Any) -> None:
 
 
 @contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
+def environment(values: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

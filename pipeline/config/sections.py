@@ -98,8 +98,8 @@ class Workers(Section):
     batch_size: Auto | Annotated[Count, Field(le=65536)] = "auto"
     shard_rows: Auto | Count = "auto"
     kv_cache_mb: Auto | Annotated[Number, Field(gt=0)] = "auto"
-    wait_seconds: Annotated[Number, Field(gt=0)] = 600  # for a node that can hold a worker
-    stall_seconds: Annotated[Number, Field(gt=0)] = 300  # without progress, after which a worker counts as hung
+    wait_seconds: Auto | Annotated[Number, Field(gt=0)] = "auto"  # for a node that can hold a worker
+    stall_seconds: Auto | Annotated[Number, Field(gt=0)] = "auto"  # without progress, after which a worker counts as hung
 
     @model_validator(mode="after")
     def _counts_agree(self) -> Self:

@@ -1,0 +1,49 @@
+"""Waiting out the failures of storage that may pass."""
+
+import errno
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+import pyarrow as pa
+import tenacity
+
+from ..errors import RedraftError, brief
+from .files import failing_as
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+PATIENCE_SECONDS = 180
+_LASTING = (FileExistsError, FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError, pa.ArrowException)
+_LASTING_CODES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
+
+def patiently(action: str, attempt: Callable[[], T]) -> T:
+    """Repeat `attempt` with backoff. Raises RedraftError, in which `action` follows "Can't"."""
+
+    def mention(state: tenacity.RetryCallState) -> None:
+        if state.attempt_number == 1 and state.outcome and (error := state.outcome.exception()):
+            log.warning(f"Storage failed ({brief(_root(error))}). Trying again for up to {PATIENCE_SECONDS} s.")
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_pass),
+        wait=tenacity.wait_exponential_jitter(0.25, max=10, jitter=0.25),
+        stop=tenacity.stop_after_delay(PATIENCE_SECONDS),
+        before_sleep=mention,
+        reraise=True,
+    )
+    with failing_as(RedraftError, action):
+        return retrying(attempt)
+
+
+def _may_pass(error: BaseException) -> bool:
+    """A full disk, a refusal and damaged data won't. Drivers have their own types for the rest."""
+    error = _root(error)
+    is_lasting = isinstance(error, (RedraftError, MemoryError, *_LASTING)) or "Credentials" in type(error).__name__
+    return isinstance(error, Exception) and not is_lasting and getattr(error, "errno", None) not in _LASTING_CODES
+
+
+def _root(error: BaseException) -> BaseException:
+    """What the driver raised, before we worded it."""
+    return _root(error.__cause__) if isinstance(error, RedraftError) and error.__cause__ else error

@@ -1,0 +1,1 @@
+"""`redraft submit`: a job or a cache build, through the Ray Jobs API."""
