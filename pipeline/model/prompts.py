@@ -24,7 +24,7 @@ _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 class PromptEncoder:
     def __init__(self, tokenizer: Any, settings: Prompt, templates: PromptTemplates, today: date) -> None:
         self._tokenizer = tokenizer
-        self._templates = templates
+        self.templates = templates
         self._chat_template = _dated(tokenizer.get_chat_template(), today) if tokenizer.chat_template else None
         self._template_arguments = {
             "enable_thinking": settings.thinking,
@@ -56,8 +56,26 @@ class PromptEncoder:
 
     def encode_text(self, texts: Sequence[str]) -> list[list[int]]:
         """Without the prompt around them."""
-        escaped = [self._controls.sub(lambda match: _broken(match[0]), text) for text in texts]
+        escaped = list(map(self._escape, texts))
         return [encoding.ids for encoding in self._backend.encode_batch_fast(escaped, add_special_tokens=False)]
+
+    def render(self, row: Mapping[str, str]) -> str:
+        """The prompt as text, for a person to read."""
+        return self._render(row).replace(_BREAK, "")
+
+    def fitting(self, text: str, tokens: int) -> int:
+        """The number of characters in the text's first `tokens` tokens."""
+        if len(text) < tokens and text.isascii():
+            return len(text)
+        escaped = self._escape(text)
+        encoding = self._backend.encode(escaped, add_special_tokens=False)
+        if len(encoding) <= tokens:
+            return len(text)
+        start, _ = encoding.token_to_chars(tokens)
+        return min(len(escaped[:start].replace(_BREAK, "")), len(text) - 1)
+
+    def _escape(self, text: str) -> str:
+        return self._controls.sub(lambda match: _broken(match[0]), text)
 
     def _tokenize(self, prompts: list[str]) -> list[list[int]]:
         # A chat template writes its own BOS, and so may the author of a base model's prompt.
@@ -66,7 +84,7 @@ class PromptEncoder:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(prompts, add_special_tokens=add)]
 
     def _render(self, row: Mapping[str, str]) -> str:
-        templates = {"system": self._templates.system, "user": self._templates.user}
+        templates = {"system": self.templates.system, "user": self.templates.user}
         messages = [
             {"role": role, "content": self._fill(template, row)} for role, template in templates.items() if template
         ]
@@ -76,9 +94,9 @@ class PromptEncoder:
 
     def _render_probe(self, value: str) -> str:
         try:
-            return self._render(dict.fromkeys(self._templates.fields, value))
+            return self._render(dict.fromkeys(self.templates.fields, value))
         except Exception as error:  # a template is a program of the checkpoint's
-            hint = " If it takes no system message, move that text into prompt.user." if self._templates.system else ""
+            hint = " If it takes no system message, move that text into prompt.user." if self.templates.system else ""
             raise JobError(f"The model's chat template refused the prompt: {brief(error)}.{hint}") from error
 
     def _fill(self, template: Template, row: Mapping[str, str]) -> str:

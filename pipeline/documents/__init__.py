@@ -1,0 +1,1 @@
+"""Documents as plain text: splitting them, joining them again, and checking their rewrites."""

@@ -1,0 +1,128 @@
+"""The checks. Each compares a source with its rewrite, and yields the flags that the rewrite earns."""
+
+import ast
+import json
+import re
+import textwrap
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+import regex
+
+from ..config.fields import Template
+from .blocks import code_fences
+from .facts import facts_in, numbers_in_words
+
+Flags = Iterator[str]
+
+_LENGTH_SLACK = 20  # characters; a ratio says little about a few words
+_OPENING = 200  # characters in which a preamble or a refusal is looked for
+_PATTERN_SECONDS = 2.0
+
+_PREAMBLE = re.compile(
+    r"\W*+(?:(?:sure|certainly|of course|absolutely|okay|no problem)(?: thing)?[,.!]"
+    r"|(?:here|below)(?:['\u2019]s| is| are)\b.*?(?::|\b(?:version|text|rewrite|revision|code|translation)\b)"
+    r"|I(?:['\u2019](?:d|ll|m)| would| will| am)(?: be)? (?:happy|glad) to"
+    r"|I(?:['\u2019]ve| have) (?:corrected|rewritten|revised|renamed|fixed|made the)"
+    r"|(?:the |your )?(?:corrected|rewritten|revised|edited|simplified|updated|proofread) .{0,40}?(?::|\bis\b))",
+    re.IGNORECASE,
+)
+_REFUSAL = re.compile(
+    r"As an (?:AI|artificial intelligence)\b|As a (?:large )?language model"
+    r"|I(?:['\u2019]m| am) (?:sorry|afraid),? (?:but )?(?:I|as)\b|I apologi[sz]e, but"
+    r"|I(?: can['\u2019]t| cannot| won['\u2019]t| will not|(?:['\u2019]m| am) (?:unable|not able) to) "
+    r"(?:help|assist|comply|fulfill?|provide|rewrite|do that)"
+)
+_NEGATION = re.compile(r"\b(?:no|not|never|none|nothing|nobody|nowhere|neither|nor|cannot|without)\b|n['\u2019]t\b")
+# In scripts without spaces, each character counts as a word.
+_WORD = regex.compile(r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]]+|\w", regex.V1)
+
+
+def length(source: str, rewrite: str, least: float | None, most: float | None) -> Flags:
+    before, after = len(source), len(rewrite)
+    if least and after < least * before and (before - after > _LENGTH_SLACK or not after):
+        yield "much_shorter"
+    if most and after > most * before and after - before > _LENGTH_SLACK:
+        yield "much_longer"
+
+
+def facts(source: str, rewrite: str, kinds: Collection[str], instruction: str) -> Flags:
+    """What the `instruction` holds is not invented, and a number may be spelt out."""
+    before, after = facts_in(source), facts_in(rewrite)
+    for kind in kinds:
+        lost, invented = before[kind] - after[kind], after[kind] - before[kind]
+        if lost and (kind != "number" or lost - numbers_in_words(rewrite)):
+            yield f"{kind}_lost"
+        invented = invented and invented - facts_in(instruction)[kind]
+        if invented and (kind != "number" or invented - numbers_in_words(source)):
+            yield f"{kind}_invented"
+
+
+def preamble(source: str, rewrite: str) -> Flags:
+    if _PREAMBLE.match(rewrite, 0, _OPENING) and not _PREAMBLE.match(source, 0, _OPENING):
+        yield "preamble"
+
+
+def refusal(source: str, rewrite: str) -> Flags:
+    if _REFUSAL.search(rewrite, 0, _OPENING) and not _REFUSAL.search(source, 0, 2 * _OPENING):
+        yield "refusal"
+
+
+def negation(source: str, rewrite: str) -> Flags:
+    before, after = (len(_NEGATION.findall(text.lower())) for text in (source, rewrite))
+    if before != after:
+        yield "negation_lost" if after < before else "negation_added"
+
+
+def unchanged(source: str, rewrite: str) -> Flags:
+    if source.split() == rewrite.split():
+        yield "unchanged"
+
+
+def changed(source: str, rewrite: str, most: float) -> Flags:
+    """By the share of the longer text's words that the other lacks. Aligning them would take quadratic time."""
+    before, after = (Counter(_WORD.findall(text.casefold())) for text in (source, rewrite))
+    words = max(before.total(), after.total())
+    if words - (before & after).total() > most * words:
+        yield "much_changed"
+
+
+def pattern(rewrite: str, template: Template, fields: Mapping[str, str], *, is_required: bool) -> Flags:
+    if not all(fields.get(name) for name in template.fields):
+        yield "unchecked"
+        return
+    parts = (f"(?:{regex.escape(text)})" if is_field else text for text, is_field in template.fill(fields))
+    try:
+        if bool(regex.search("".join(parts), rewrite, timeout=_PATTERN_SECONDS)) != is_required:
+            yield "required_missing" if is_required else "forbidden_found"
+    except (TimeoutError, MemoryError, regex.error):
+        yield "unchecked"
+
+
+def syntax(source: str, rewrite: str, language: str) -> Flags:
+    parse: Callable[[str], object] = json.loads if language == "json" else _parse_python
+    if not _parses(rewrite, parse) and _parses(source, parse):
+        yield f"invalid_{language}"
+
+
+def _parses(text: str, parse: Callable[[str], object]) -> bool:
+    """As a whole, or else each of its fenced blocks, in which chat models put code."""
+
+    def accepts(code: str) -> bool:
+        try:
+            parse(code)
+        except (SyntaxError, ValueError, RecursionError, MemoryError):  # the last two: nested too deeply
+            return False
+        return True
+
+    if accepts(text.removeprefix("\ufeff")):
+        return True
+    blocks = [text[fence.code] for fence in code_fences(text)]
+    return bool(blocks) and all(map(accepts, blocks))
+
+
+def _parse_python(code: str) -> None:
+    """Builds a syntax tree, and runs nothing."""
+    with warnings.catch_warnings(action="ignore"):  # about the document's own escapes
+        ast.parse(textwrap.dedent(code))

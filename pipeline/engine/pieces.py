@@ -1,0 +1,162 @@
+"""A row as the pieces that the model is asked to rewrite, with their prompts. It needs a tokenizer, and no weights."""
+
+import codecs
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..config.job import EngineSettings
+from ..documents.splitting import Layout, split
+from ..errors import JobError
+from ..model.prompts import PromptEncoder
+from .completion import Completion
+
+MOST_CHARACTERS = 16_000_000  # in one field of a row
+_LONGEST_TOKEN = 64  # characters that a token averages at the very most; longer rows aren't tokenized
+_LONGEST_CHARACTER = 4  # bytes
+_AUTO_MARGIN = 128
+_AT_ONCE = 256  # pieces in a call of the tokenizer, whose results take far more memory than their arrays
+
+
+class Piece(NamedTuple):
+    source: str
+    prompt: np.ndarray  # int32
+    wanted_tokens: int  # sampling.max_new_tokens, resolved
+    is_shortened: bool
+    refusal: Completion | None  # if it is too long to run
+
+
+@dataclass(frozen=True)
+class SplitRow:
+    fields: dict[str, str] = field(default_factory=dict)
+    layout: Layout | None = None  # None without chunking: the text is the one piece
+    is_shortened: bool = False
+    refusal: Completion | None = None  # if the row can't be used; it then has no pieces
+    pieces: list[Piece] = field(default_factory=list)
+
+
+class _Unusable(Exception):
+    """Its arguments are a status and the cause."""
+
+
+class RowSplitter:
+    def __init__(
+        self, encoder: PromptEncoder, settings: EngineSettings, context: int, *, truncate: bool = False
+    ) -> None:
+        self._encoder, self._chunking, self.context, self._truncate = encoder, settings.chunking, context, truncate
+        self._max_new_tokens = None if settings.sampling.max_new_tokens == "auto" else settings.sampling.max_new_tokens
+        templates = encoder.templates
+        prompted = [name for prompt in (templates.system, templates.user) if prompt for name in prompt.fields]
+        self._text_field = templates.text_field
+        self._needed = dict.fromkeys([self._text_field, *prompted])
+        self._only_checked = [name for name in templates.fields if name not in self._needed]
+        if (most := self._chunking.max_tokens) and self._text_field not in prompted:
+            raise JobError(f"chunking splits '{self._text_field}', so the prompt needs {{{self._text_field}}}.")
+        if most and encoder.overhead + most >= context:
+            raise JobError(
+                f"chunking.max_tokens is {most:,}, but the context of {context:,} tokens must hold the prompt, a piece "
+                f"and its rewrite. Set it to {max(1, (context - encoder.overhead) // 3):,} or less."
+            )
+
+    def split(self, rows: Sequence[Mapping[str, Any]]) -> list[SplitRow]:
+        """Never raises: a row or piece that can't run has a `refusal`."""
+        results = [self._laid_out(row) for row in rows]
+        waiting = [
+            (row, {**row.fields, self._text_field: source})
+            for row in results
+            if not row.refusal
+            for source in (row.layout.pieces if row.layout else [row.fields[self._text_field]])
+        ]
+        for start in range(0, len(waiting), _AT_ONCE):
+            owners, fields = zip(*waiting[start : start + _AT_ONCE], strict=True)
+            for row, *parts in zip(owners, fields, self._encoder.encode(fields), self._wanted(fields), strict=True):
+                row.pieces.append(self._piece(*parts))
+        return results
+
+    def prompt_text(self, row: SplitRow, piece: Piece) -> str:
+        """The piece's prompt as the model sees it, with the chat template."""
+        return self._encoder.render({**row.fields, self._text_field: piece.source})
+
+    def _laid_out(self, row: Mapping[str, Any]) -> SplitRow:
+        try:
+            read = {name: self._field(name, row.get(name)) for name in self._needed}
+        except _Unusable as unusable:
+            return SplitRow(refusal=Completion(text=None, status=unusable.args[0], error=unusable.args[1]))
+        for name in self._only_checked:
+            with suppress(_Unusable):  # a check never stops a row
+                read[name] = self._field(name, row.get(name))
+        (text, is_shortened), layout = read[self._text_field], None
+        if most := self._chunking.max_tokens:
+            layout = split(text, partial(self._encoder.fitting, tokens=most), self._chunking.pass_through)
+        return SplitRow({name: value for name, (value, _) in read.items()}, layout, is_shortened)
+
+    def _field(self, name: str, value: Any) -> tuple[str, bool]:
+        """Its text, and whether that was cut. A huge value is judged by its length alone."""
+        is_text = name == self._text_field
+        if value is None:
+            raise _Unusable("empty_input" if is_text else "invalid_input", f"'{name}' is null")
+        is_split, may_cut = is_text and self._chunking.max_tokens, is_text and self._truncate
+        most = MOST_CHARACTERS if is_split else min(MOST_CHARACTERS, self.context * _LONGEST_TOKEN)
+        try:
+            if isinstance(value, bytes | memoryview):
+                room = (most + 1) * _LONGEST_CHARACTER
+                if len(value) > room and not may_cut:
+                    raise _Unusable("too_long", self._too_large(name, len(value), "bytes"))
+                text, _ = codecs.utf_8_decode(memoryview(value)[:room], "strict", len(value) <= room)
+            else:
+                text = str(value)
+            if len(text) > most and not may_cut:
+                raise _Unusable("too_long", self._too_large(name, len(text), "characters"))
+            kept = text[:most]
+            kept.encode()
+        except UnicodeError as error:
+            raise _Unusable("invalid_input", f"'{name}' is not valid UTF-8: {error}") from None
+        if is_text and (not kept or kept.isspace()):
+            raise _Unusable("empty_input", f"'{name}' is blank")
+        return kept, len(text) > most
+
+    def _wanted(self, pieces: Sequence[Mapping[str, str]]) -> list[int]:
+        if self._max_new_tokens:
+            return [self._max_new_tokens] * len(pieces)
+        sources = self._encoder.encode_text([fields[self._text_field] for fields in pieces])
+        return [2 * len(tokens) + _AUTO_MARGIN for tokens in sources]
+
+    def _piece(self, fields: dict[str, str], prompt: list[int], wanted: int) -> Piece:
+        source, refusal = fields[self._text_field], None
+        if len(prompt) >= self.context and self._truncate:
+            source, prompt = self._shortened(fields) or (source, prompt)
+        if len(prompt) >= self.context:
+            refusal = Completion(
+                text=None, status="too_long", error=self._too_long(f"the prompt has {len(prompt):,} tokens")
+            )
+        return Piece(source, np.array(prompt, np.int32), wanted, source != fields[self._text_field], refusal)
+
+    def _shortened(self, fields: dict[str, str]) -> tuple[str, list[int]] | None:
+        """As much of the text as leaves room for an answer, and its prompt."""
+        text, room = fields[self._text_field], (self.context - self._encoder.overhead) // 2
+        most = self.context - max(1, min(room, self._max_new_tokens or room))
+        best, fits, too_many = None, 0, len(text)
+        while too_many - fits > 1:
+            middle = (fits + too_many) // 2
+            [prompt] = self._encoder.encode([{**fields, self._text_field: text[:middle]}])
+            if len(prompt) <= most:
+                best, fits = (text[:middle], prompt), middle
+            else:
+                too_many = middle
+        return best
+
+    def _too_large(self, name: str, size: int, unit: str) -> str:
+        told = f"'{name}' has {size:,} {unit}"
+        if name != self._text_field:
+            return f"{told}, too many for a prompt; chunking.max_tokens splits only '{self._text_field}'"
+        if size > MOST_CHARACTERS:
+            return f"{told}; even with chunking.max_tokens a row holds {MOST_CHARACTERS:,} characters, so divide it"
+        return self._too_long(told)
+
+    def _too_long(self, size: str) -> str:
+        fix = "lower chunking.max_tokens" if self._chunking.max_tokens else "set chunking.max_tokens to split it"
+        return f"{size}, too many for the context of {self.context:,} tokens; {fix}, or set input.on_too_long: truncate"
