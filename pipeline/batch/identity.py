@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..config.documents import NO_CHECKS, Checks, Chunking
 from ..config.job import Job
 from ..errors import JobError
 from .checkpoint import is_folder
@@ -22,7 +23,15 @@ def decisive_settings(job: Job, revision: str, dtype: str) -> dict[str, Any]:
         "model.quantize": job.model.quantize,
         "model.max_context": job.model.max_context,
         **{f"{section}.{key}": value for section in ("prompt", "sampling") for key, value in values[section].items()},
+        **_document_settings(job.chunking, job.checks),
     }
+
+
+def checks_of(job: Job, stored: Settings) -> Checks:
+    """A run that began before there were checks goes on without the default ones, so that its flags mean one thing."""
+    if any(key.startswith("checks.") for key in stored.decisive):
+        return job.checks
+    return NO_CHECKS.model_copy(update=job.checks.model_dump(exclude_unset=True))
 
 
 def stored_commit(job: Job, stored: Manifest | None) -> str | None:
@@ -35,17 +44,25 @@ def stored_commit(job: Job, stored: Manifest | None) -> str | None:
 
 def require_same_job(job: Job, revision: str, stored: Settings) -> None:
     dtype = stored.decisive["model.dtype"] if job.model.dtype == "auto" else job.model.dtype
-    now = decisive_settings(job, revision, dtype)
+    now = decisive_settings(job.model_copy(update={"checks": checks_of(job, stored)}), revision, dtype)
+    before = _document_settings(Chunking(), NO_CHECKS) | stored.decisive
     changes = [
-        f"  {key}: was {_short(value)}, now {_short(now[key])}"
-        for key, value in stored.decisive.items()
-        if now[key] != value
+        f"  {key}: was {_short(value)}, now {_short(now[key])}" for key, value in before.items() if now[key] != value
     ]
     if changes:
         raise JobError(
             f"{job.output.path} holds the results of another job. These settings differ:\n" + "\n".join(changes) + "\n"
             "Choose another output folder, or discard the earlier results with --restart."
         )
+
+
+def _document_settings(chunking: Chunking, checks: Checks) -> dict[str, Any]:
+    sections = {"chunking": chunking if chunking.max_tokens else Chunking(), "checks": checks}
+    return {
+        f"{name}.{key}": value
+        for name, section in sections.items()
+        for key, value in section.model_dump(mode="json").items()
+    }
 
 
 def _short(value: Any) -> str:

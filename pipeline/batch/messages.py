@@ -41,7 +41,7 @@ class Order:
 class Report:
     receipts: list[ShardStats]  # of the shards published since the last report
     rows_done: dict[int, int]  # for each shard that is still held
-    output_tokens: int  # of the rows finished since the last report
+    output_tokens: int  # of the rows and pieces finished since the last report
     wants_rows: int
     warnings: list[str]
 

@@ -2,13 +2,12 @@
 
 import logging
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor, Future
 
-from ..engine.codec import Ticket
-from ..engine.completion import Completion
 from ..engine.loop import DecodeLoop
-from ..engine.rows import SOUND_ENDINGS, Finished
+from ..engine.rows import SOUND_ENDINGS
+from ..engine.workset import Workset
 from ..errors import brief
 from ..ngram.dynamic import add_passages
 from ..ngram.passages import Passages
@@ -28,13 +27,13 @@ class TokenSharing:
         self._arriving: deque[Future[Passages]] = deque()
         self._add(Passages.of([]))  # compiles
 
-    def publish(self, shard: int, prepared: Sequence[Ticket | Completion], finished: Mapping[int, Finished]) -> None:
+    def publish(self, shard: int, work: Workset) -> None:
         if not self._is_on:
             return
         rows = [
-            KnownRow(ticket.request.prompt, min(self._loop.source_start, len(ticket.request.prompt)), done.tokens)
-            for row, ticket in enumerate(prepared)
-            if isinstance(ticket, Ticket) and (done := finished[row]).ending in SOUND_ENDINGS
+            KnownRow(request.prompt, min(self._loop.source_start, len(request.prompt)), done.tokens)
+            for request, done in work.results()
+            if done.ending in SOUND_ENDINGS
         ]
         try:
             self._folder.tokens_file(shard).publish(encode_shard(shard_passages(rows), self._run_id))

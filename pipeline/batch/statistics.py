@@ -1,13 +1,13 @@
 """One row of statistics for each shard."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ..engine.completion import Completion
+from ..engine.completion import Completion, add_up
 
 STATUSES = ("ok", "truncated", "looping", "empty_input", "too_long", "invalid_input", "error")
 COUNTS = ("prompt_tokens", "output_tokens", "steps", "drafted_tokens", "accepted_tokens")
@@ -37,6 +37,9 @@ SCHEMA = pa.schema(
         ("cache_version", pa.int64()),
         ("started_at", pa.float64()),
         ("finished_at", pa.float64()),
+        # Null for shards that a release without checks stored.
+        ("rows_flagged", pa.int64()),
+        ("rows_by_flag", pa.map_(pa.string(), pa.int64())),
     ]
 )
 
@@ -53,6 +56,8 @@ def shard_statistics(completions: Sequence[Completion], waited_seconds: float, *
         **facts,
         "rows": len(completions),
         **{f"rows_{status}": statuses[status] for status in STATUSES},
+        "rows_flagged": sum(bool(completion.flags) for completion in completions),
+        "rows_by_flag": dict(Counter(flag for completion in completions for flag in completion.flags)),
         **counts,
         "acceptance_rate": ratio(counts["accepted_tokens"], counts["drafted_tokens"]),
         "tokens_per_step": ratio(counts["output_tokens"], counts["steps"]),
@@ -63,14 +68,6 @@ def shard_statistics(completions: Sequence[Completion], waited_seconds: float, *
         **{f"{phase}_seconds": phases.get(phase, 0.0) for phase in _STEP_PHASES},
         **{name: add_up(getattr(completion, name) for completion in completions) for name in BREAKDOWNS},
     }
-
-
-def add_up(mappings: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    totals: dict[str, Any] = {}
-    for mapping in mappings:
-        for key, value in mapping.items():
-            totals[key] = totals.get(key, 0) + value
-    return totals
 
 
 def ratio(part: float, whole: float) -> float | None:

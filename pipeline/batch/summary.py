@@ -4,10 +4,11 @@ import os
 from collections.abc import Collection
 from typing import Any
 
+from ..engine.completion import add_up
 from ..errors import JobError
 from .folder import OutputFolder
 from .manifest import Manifest
-from .statistics import COUNTS, STATUSES, ShardStats, add_up, ratio
+from .statistics import COUNTS, STATUSES, ShardStats, ratio
 
 
 def status(output: str | os.PathLike[str]) -> dict[str, Any]:
@@ -29,6 +30,8 @@ def summarise(folder: OutputFolder, manifest: Manifest, shards: Collection[Shard
         "rows": manifest.rows,
         "rows_done": sum(by_status.values()),
         "rows_by_status": {name: count for name, count in by_status.items() if count},
+        "rows_flagged": sum(stats.get("rows_flagged") or 0 for stats in shards),
+        "rows_by_flag": add_up(stats.get("rows_by_flag") or {} for stats in shards),
         "shards": len(manifest.shards),
         "shards_done": len(shards),
         **counts,

@@ -7,7 +7,7 @@ import sys
 import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from logging.handlers import BufferingHandler
 
 import pyarrow as pa
@@ -16,11 +16,9 @@ import transformers
 
 from ..cluster.layout import Seat
 from ..domain.fetching import open_static
-from ..engine.codec import Ticket
-from ..engine.completion import Completion
-from ..engine.rewriter import Rewriter, longest_first
+from ..engine.rewriter import Rewriter
 from ..engine.rows import Finished
-from ..engine.sampling import row_key
+from ..engine.workset import Workset
 from ..errors import RedraftError
 from ..storage.files import failing_as
 from ..storage.parquet import to_bytes
@@ -33,18 +31,16 @@ from .sharing import TokenSharing
 from .statistics import ShardStats, shard_statistics
 
 _REPORT_SECONDS = 1.0
-_ROW_BITS = 32  # a request's id is its shard, then its row in the shard
+_PIECE_BITS = 32  # a request's id is its shard, then its place among the shard's pieces
 
 
 @dataclass
 class _Shard:
     order: Order
     rows: ShardRows
-    prepared: list[Ticket | Completion]
+    work: Workset
     started_at: float
     read_seconds: float
-    finished: dict[int, Finished] = field(default_factory=dict)
-    running: int = 0
     waited_seconds: float = 0.0  # for which the batch stood empty until this shard was read
 
 
@@ -84,7 +80,7 @@ class Worker:
         self._decoding: dict[int, _Shard] = {}
         self._writing: deque[Future[ShardStats]] = deque()
         self._rows_done: dict[int, int] = {}
-        self._rows_left = 0
+        self._requests_left = 0  # a row that is not yet read counts as one
         pa.array([0])  # pyarrow's first conversion imports much; better now than between two steps
 
     def advance(self, orders: list[Order], landed: list[int]) -> Report:
@@ -96,7 +92,7 @@ class Worker:
         for order in orders:
             self._reading.append(self._background.submit(self._read, order))
             self._rows_done[order.shard] = 0
-            self._rows_left += order.rows
+            self._requests_left += order.rows
         deadline, was_wanting, tokens = time.monotonic() + _REPORT_SECONDS, self._wanted() > 0, 0
         while self._reading or self._loop.busy:
             while self._reading and (self._reading[0].done() or not self._loop.busy):
@@ -114,30 +110,30 @@ class Worker:
 
     def _wanted(self) -> int:
         """Rows that would fill the batch and leave as many again waiting."""
-        return max(0, 2 * self._rewriter.capacity.rows - self._rows_left)
+        room = max(0, 2 * self._rewriter.capacity.rows - self._requests_left)
+        if self._briefing.job.chunking.max_tokens:  # one row may fill it, so each shard is read before the next comes
+            return 0 if self._reading else min(room, 1)
+        return room
 
     def _start(self, reading: Future[_Shard]) -> None:
         asked = time.perf_counter()
         shard = reading.result()
         shard.waited_seconds = time.perf_counter() - asked
-        tickets = [ticket for ticket in shard.prepared if isinstance(ticket, Ticket)]
-        shard.running = len(tickets)
+        self._requests_left += shard.work.running - shard.order.rows
         self._decoding[shard.order.shard] = shard
-        self._loop.add(longest_first(tickets))
-        self._count_done(shard, len(shard.prepared) - len(tickets))
+        self._loop.add(shard.work.longest_first())
+        self._count_done(shard)
 
     def _finish(self, finished: Finished) -> int:
-        number, row = divmod(finished.id, 1 << _ROW_BITS)
-        shard = self._decoding[number]
-        shard.finished[row] = finished
-        shard.running -= 1
-        self._count_done(shard, 1)
+        shard = self._decoding[finished.id >> _PIECE_BITS]
+        shard.work.record(finished)
+        self._requests_left -= 1
+        self._count_done(shard)
         return len(finished.tokens)
 
-    def _count_done(self, shard: _Shard, rows: int) -> None:
-        self._rows_done[shard.order.shard] += rows
-        self._rows_left -= rows
-        if not shard.running:
+    def _count_done(self, shard: _Shard) -> None:
+        self._rows_done[shard.order.shard] = shard.work.rows_done
+        if not shard.work.running:
             self._writing.append(self._background.submit(self._write, self._decoding.pop(shard.order.shard)))
 
     def _report(self, tokens: int) -> Report:
@@ -152,21 +148,14 @@ class Worker:
     def _read(self, order: Order) -> _Shard:
         started_at, started = time.time(), time.perf_counter()
         rows = self._reader.read(order)
-        ids = [order.shard << _ROW_BITS | row for row in range(order.rows)]
-        keys = [row_key(self._briefing.job.sampling.seed, file, row) for file, row in rows.sources]
-        prepared = self._rewriter.codec.prepare(rows.fields, ids, keys)
-        return _Shard(order, rows, prepared, started_at, time.perf_counter() - started)
+        work = self._rewriter.codec.prepare(rows.fields, rows.sources, order.shard << _PIECE_BITS)
+        return _Shard(order, rows, work, started_at, time.perf_counter() - started)
 
     def _write(self, shard: _Shard) -> ShardStats:
         started, job = time.perf_counter(), self._briefing.job
-        completions = [
-            self._rewriter.codec.complete(ticket, shard.finished[row], self._loop.strategies)
-            if isinstance(ticket, Ticket)
-            else ticket
-            for row, ticket in enumerate(shard.prepared)
-        ]
+        completions = self._rewriter.codec.complete(shard.work, self._loop.strategies)
         table = with_results(shard.rows.kept, completions, shard.rows.sources, job.output.column, job.prompt.thinking)
-        self._sharing.publish(shard.order.shard, shard.prepared, shard.finished)
+        self._sharing.publish(shard.order.shard, shard.work)
         stats: ShardStats = {}
 
         def footer() -> dict[bytes, bytes]:

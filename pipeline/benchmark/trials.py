@@ -10,7 +10,6 @@ import torch
 
 from ..config.job import Job
 from ..engine.rewriter import Rewriter
-from ..engine.sampling import row_key
 from ..errors import JobError, RedraftError, listing
 from ..ngram.segment import Segment
 from .figures import Run
@@ -40,17 +39,16 @@ def run_trials(
     rewriter = _load(job, sample, request, static)
     load_seconds = time.perf_counter() - started
     sizes = request.batch_sizes or (rewriter.capacity.rows,)
-    keys = [row_key(job.sampling.seed, file, row) for file, row in sample.sources]
 
     def run(label: str, size: int, rows: Sequence[int]) -> Run:
         loop = rewriter.new_loop(request.speculations[label], size)  # which has learnt nothing
         started = time.perf_counter()
-        completions = rewriter.rewrite(loop, [sample.rows[at] for at in rows], [keys[at] for at in rows])
+        completions = rewriter.rewrite(loop, [sample.rows[at] for at in rows], [sample.sources[at] for at in rows])
         return Run(time.perf_counter() - started, completions)
 
     # The warm-up touches the KV cache's memory, and finds the rows that loop.
     on_run("Warming up")
-    first = run(list(request.speculations)[-1], max(sizes), range(len(keys))).completions
+    first = run(list(request.speculations)[-1], max(sizes), range(len(sample.rows))).completions
     rows = [at for at, done in enumerate(first) if done.status in ("ok", "truncated")]
     left_out = dict(Counter(done.status for done in first if done.status not in ("ok", "truncated")))
     if not rows:

@@ -46,7 +46,9 @@ def facts_in(text: str) -> Facts:
     facts: Facts = {"url": set(), "email": set(), "date": set(), "number": set()}
 
     def take(kind: str, pattern: re.Pattern[str], spelling: Callable[[str], str]) -> str:
-        return pattern.sub(lambda match: facts[kind].add(spelling(match[0])) or " ", text)  # type: ignore[func-returns-value]
+        found = {spelling(match[0]) for match in pattern.finditer(text)}
+        facts[kind] |= found
+        return pattern.sub(" ", text) if found else text
 
     if "://" in text or "www." in text:
         text = take("url", _URL, _url)

@@ -3,79 +3,58 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
-import numpy as np
-
-from ..config.fields import PromptTemplates
+from ..config.job import EngineSettings
+from ..documents.checker import Checker
 from ..drafting.protocol import LEVELS
 from ..model.outputs import OutputDecoder
-from ..model.prompts import PromptEncoder
 from .completion import Completion
+from .joining import row_completion
+from .pieces import Piece, RowSplitter
 from .rows import PHASES, Ending, Finished, Request
-
-_AUTO_MARGIN = 128
-_LONGEST_TOKEN = 64  # characters that a token averages at the very most; longer rows aren't tokenized
+from .sampling import row_key
+from .workset import Ticket, Workset
 
 
 @dataclass(frozen=True)
 class Limits:
-    context: int
     cache_tokens: int  # the longest row that the KV cache can hold
-    max_new_tokens: int | None  # None: from the row's length
-    truncate: bool
-    keep_reasoning: bool
-
-
-@dataclass(frozen=True)
-class Ticket:
-    """A row that is ready to run."""
-
-    request: Request
-    limit_cause: str
-    short_of_memory: bool
-    flags: tuple[str, ...]
-
-
-class _Unusable(Exception):
-    def __init__(self, status: str, cause: str) -> None:
-        self.completion = Completion(text=None, status=status, error=cause)
+    vocabulary: int
 
 
 class RowCodec:
-    def __init__(
-        self,
-        templates: PromptTemplates,
-        encoder: PromptEncoder,
-        decoder: OutputDecoder,
-        limits: Limits,
-        vocabulary: int,
-    ) -> None:
-        self._fields, self._text_field = templates.fields, templates.text_field
-        self._encoder, self._decoder, self._limits, self._vocabulary = encoder, decoder, limits, vocabulary
+    def __init__(self, settings: EngineSettings, splitter: RowSplitter, decoder: OutputDecoder, limits: Limits) -> None:
+        self._splitter, self._decoder, self._limits = splitter, decoder, limits
+        self._seed, self._keeps_reasoning = settings.sampling.seed, settings.prompt.thinking
+        self._chunking, self._checker = settings.chunking, Checker(settings.checks, splitter.templates)
 
     def prepare(
-        self, rows: Sequence[Mapping[str, Any]], ids: Sequence[int], keys: Sequence[int]
-    ) -> list[Ticket | Completion]:
-        """A ticket for each row, or its completion if it can't run."""
-        results: dict[int, Ticket | Completion] = {}
-        usable: dict[int, dict[str, str]] = {}
-        for at, row in enumerate(rows):
-            try:
-                usable[at] = self._values(row)
-            except _Unusable as unusable:
-                results[at] = unusable.completion
-        prompts = self._encoder.encode(list(usable.values()))
-        texts = [values[self._text_field] for values in usable.values()]
-        sizes = [0] * len(texts) if self._limits.max_new_tokens else list(map(len, self._encoder.encode_text(texts)))
-        for (at, values), prompt, size in zip(usable.items(), prompts, sizes, strict=True):
-            try:
-                results[at] = self._ticket(values, prompt, size, ids[at], keys[at])
-            except _Unusable as unusable:
-                results[at] = unusable.completion
-        return [results[at] for at in range(len(rows))]
+        self, rows: Sequence[Mapping[str, Any]], sources: Sequence[tuple[str, int]], first_id: int = 0
+    ) -> Workset:
+        """A row's source, its file's name and its place there, seeds its draws. Request ids count from `first_id`."""
+        split, ids = self._splitter.split(rows), count(first_id)
+        tickets = [
+            [self._ticket(piece, next(ids), row_key(self._seed, *source, at)) for at, piece in enumerate(row.pieces)]
+            for row, source in zip(split, sources, strict=True)
+        ]
+        return Workset(split, tickets)
 
-    def complete(self, ticket: Ticket, finished: Finished, strategies: Sequence[str]) -> Completion:
+    def complete(self, work: Workset, strategies: Sequence[str]) -> list[Completion]:
+        """One for each row, once no request is running."""
+
+        def result(ticket: Ticket | Completion) -> Completion:
+            if isinstance(ticket, Completion):
+                return ticket
+            return self._decoded(ticket, work.finished[ticket.request.id], strategies)
+
+        return [
+            row_completion(row, list(map(result, tickets)), self._chunking, self._checker)
+            for row, tickets in zip(work.rows, work.tickets, strict=True)
+        ]
+
+    def _decoded(self, ticket: Ticket, finished: Finished, strategies: Sequence[str]) -> Completion:
         tokens = finished.tokens.tolist()
         has_marker = finished.ending in (Ending.END_TOKEN, Ending.NOT_A_NUMBER)
         reply = self._decoder.decode(tokens[:-1] if has_marker else tokens)
@@ -88,8 +67,7 @@ class RowCodec:
             text=None if status == "error" else reply.text,
             status=status,
             error=error,
-            reasoning=reply.reasoning if self._limits.keep_reasoning else None,
-            flags=ticket.flags,
+            reasoning=reply.reasoning if self._keeps_reasoning else None,
             tokens=tuple(tokens[:-1] if finished.ending == Ending.NOT_A_NUMBER else tokens),
             prompt_tokens=len(ticket.request.prompt),
             steps=finished.steps,
@@ -102,72 +80,25 @@ class RowCodec:
             seconds_by_phase=dict(zip(PHASES, finished.phase_seconds, strict=True)),
         )
 
-    def _values(self, row: Mapping[str, Any]) -> dict[str, str]:
-        values, longest = {}, self._limits.context * _LONGEST_TOKEN
-        for name in self._fields:
-            value, is_text = row.get(name), name == self._text_field
-            if value is None:
-                raise _Unusable("empty_input" if is_text else "invalid_input", f"'{name}' is null")
-            text = _as_text(name, value)
-            if is_text and (not text or text.isspace()):
-                raise _Unusable("empty_input", f"'{name}' is blank")
-            if len(text) > longest and not (is_text and self._limits.truncate):
-                raise self._too_long(f"'{name}' has {len(text):,} characters")
-            values[name] = text[:longest]
-        return values
-
-    def _ticket(self, values: dict[str, str], prompt: list[int], text_tokens: int, row_id: int, key: int) -> Ticket:
-        limits, flags = self._limits, tuple[str, ...]()
-        if len(prompt) >= limits.context and limits.truncate:
-            prompt, flags = self._shortened(values) or prompt, ("input_truncated",)
-        if len(prompt) >= limits.context:
-            raise self._too_long(f"the prompt has {len(prompt):,} tokens")
+    def _ticket(self, piece: Piece, request_id: int, key: int) -> Ticket | Completion:
+        limits, context, prompt, wanted = self._limits, self._splitter.context, piece.prompt, piece.wanted_tokens
+        if piece.refusal:
+            return piece.refusal
         if len(prompt) >= limits.cache_tokens:
-            raise _Unusable("error", _short_of_memory(limits.cache_tokens))
-        tokens = np.array(prompt, np.int32)
-        if not len(tokens) or tokens.max() >= self._vocabulary:
-            raise _Unusable("invalid_input", "the model's vocabulary can't express this prompt")
-        wanted = limits.max_new_tokens or 2 * text_tokens + _AUTO_MARGIN
-        allowed = min(wanted, limits.context - len(prompt))
+            return Completion(text=None, status="error", error=_short_of_memory(limits.cache_tokens))
+        if not len(prompt) or prompt.max() >= limits.vocabulary:
+            return Completion(
+                text=None, status="invalid_input", error="the model's vocabulary can't express this prompt"
+            )
+        allowed = min(wanted, context - len(prompt))
         possible = min(allowed, limits.cache_tokens - len(prompt))
         if possible < allowed:
             cause = _short_of_memory(limits.cache_tokens)
         elif allowed < wanted:
-            cause = f"the row filled the context of {limits.context:,} tokens"
+            cause = f"the row filled the context of {context:,} tokens"
         else:
             cause = f"the output reached its limit of {wanted:,} tokens (sampling.max_new_tokens)"
-        return Ticket(Request(row_id, tokens, possible, key), cause, possible < allowed, flags)
-
-    def _shortened(self, values: dict[str, str]) -> list[int] | None:
-        """The prompt with as much of the text as leaves room for an answer."""
-        text, context = values[self._text_field], self._limits.context
-        room = (context - self._encoder.overhead) // 2
-        most = context - max(1, min(room, self._limits.max_new_tokens or room))
-        best, fits, too_many = None, 0, len(text)
-        while too_many - fits > 1:
-            middle = (fits + too_many) // 2
-            [prompt] = self._encoder.encode([{**values, self._text_field: text[:middle]}])
-            if len(prompt) <= most:
-                best, fits = prompt, middle
-            else:
-                too_many = middle
-        return best
-
-    def _too_long(self, size: str) -> _Unusable:
-        return _Unusable(
-            "too_long",
-            f"{size}, too many for the context of {self._limits.context:,} tokens; "
-            "split the document, or set input.on_too_long: truncate",
-        )
-
-
-def _as_text(name: str, value: Any) -> str:
-    try:
-        text = value.decode() if isinstance(value, bytes) else str(value)
-        text.encode()
-    except UnicodeError as error:
-        raise _Unusable("invalid_input", f"'{name}' is not valid UTF-8: {error}") from None
-    return text
+        return Ticket(Request(request_id, prompt, possible, key), cause, possible < allowed)
 
 
 def _short_of_memory(cache_tokens: int) -> str:

@@ -1,7 +1,8 @@
 """What becomes of one row."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,3 +36,11 @@ class Completion:
     @property
     def accepted_tokens(self) -> int:
         return sum(self.accepted_by_strategy.values())
+
+
+def add_up(mappings: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    totals: dict[str, Any] = {}
+    for mapping in mappings:
+        for key, value in mapping.items():
+            totals[key] = totals.get(key, 0) + value
+    return totals

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import date
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -12,14 +13,14 @@ from ..config.job import EngineSettings
 from ..errors import JobError
 from .completion import Completion
 from .rewriter import Rewriter
-from .sampling import row_key
 
 
 class Engine:
     """Loads a model in this process.
 
     `model` is a hub name or a folder and `prompt` the user prompt; either may also be its whole section of a job.
-    `sampling`, `speculation` and `workers` are sections too. `fields` names what the prompt may use, the text first.
+    `sampling`, `speculation`, `chunking`, `checks` and `workers` are sections too. `fields` names what the prompt and
+    the checks may use, the text first.
     """
 
     def __init__(
@@ -29,6 +30,8 @@ class Engine:
         *,
         sampling: Mapping[str, Any] | None = None,
         speculation: Mapping[str, Any] | None = None,
+        chunking: Mapping[str, Any] | None = None,
+        checks: Mapping[str, Any] | Literal[False] | None = None,
         workers: Mapping[str, Any] | None = None,
         fields: Sequence[str] = ("text",),
         device: str | torch.device | None = None,
@@ -42,17 +45,20 @@ class Engine:
             prompt=prompt if isinstance(prompt, Mapping) else {"user": prompt},
             sampling=sampling,
             speculation=speculation,
+            chunking=chunking,
+            checks=checks,
             workers=workers,
         )
         templates = PromptTemplates.parse(settings.prompt.system, settings.prompt.user, fields, fields[0])
+        templates = replace(templates, checked=settings.checks.fields(fields))
         chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self._rewriter = Rewriter(settings, templates, chosen, today=date.today())
         self._loop = self._rewriter.new_loop(settings.speculation)
-        self._seed, self._text_field = settings.sampling.seed, fields[0]
+        self._text_field = fields[0]
 
     def generate(self, texts: Iterable[str | bytes | Mapping[str, Any] | None]) -> list[Completion]:
         """One completion for each text, or mapping of fields, in order. Its place in `texts` seeds a row's draws."""
         if isinstance(texts, str | bytes | Mapping):
             raise JobError("generate takes a list of texts. For one text, pass [text].")
         rows = [text if isinstance(text, Mapping) else {self._text_field: text} for text in texts]
-        return self._rewriter.rewrite(self._loop, rows, [row_key(self._seed, "", at) for at in range(len(rows))])
+        return self._rewriter.rewrite(self._loop, rows, [("", at) for at in range(len(rows))])

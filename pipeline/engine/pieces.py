@@ -49,7 +49,7 @@ class RowSplitter:
     ) -> None:
         self._encoder, self._chunking, self.context, self._truncate = encoder, settings.chunking, context, truncate
         self._max_new_tokens = None if settings.sampling.max_new_tokens == "auto" else settings.sampling.max_new_tokens
-        templates = encoder.templates
+        self.templates = templates = encoder.templates
         prompted = [name for prompt in (templates.system, templates.user) if prompt for name in prompt.fields]
         self._text_field = templates.text_field
         self._needed = dict.fromkeys([self._text_field, *prompted])
@@ -72,9 +72,10 @@ class RowSplitter:
             for source in (row.layout.pieces if row.layout else [row.fields[self._text_field]])
         ]
         for start in range(0, len(waiting), _AT_ONCE):
-            owners, fields = zip(*waiting[start : start + _AT_ONCE], strict=True)
-            for row, *parts in zip(owners, fields, self._encoder.encode(fields), self._wanted(fields), strict=True):
-                row.pieces.append(self._piece(*parts))
+            owners, pieces = zip(*waiting[start : start + _AT_ONCE], strict=True)
+            prompts, limits = self._encoder.encode(pieces), self._wanted(pieces)
+            for row, fields, prompt, wanted in zip(owners, pieces, prompts, limits, strict=True):
+                row.pieces.append(self._piece(fields, prompt, wanted))
         return results
 
     def prompt_text(self, row: SplitRow, piece: Piece) -> str:

@@ -8,7 +8,6 @@ from pipeline import Engine
 from pipeline.config.speculation import Speculation
 from pipeline.drafting.chain import Chain
 from pipeline.drafting.protocol import NO_LEVEL
-from pipeline.engine.sampling import row_key
 
 
 class Oracle:
@@ -58,8 +57,8 @@ def load(folder, *, workers=None, model=None, device="cpu", **sampling):
 
 
 def prompts_of(rewriter, texts):
-    tickets = rewriter.codec.prepare([{"text": text} for text in texts], range(len(texts)), [0] * len(texts))
-    return [tuple(ticket.request.prompt.tolist()) for ticket in tickets]
+    work = rewriter.codec.prepare([{"text": text} for text in texts], [("", 0)] * len(texts))
+    return [tuple(request.prompt.tolist()) for request in work.requests]
 
 
 def decode(rewriter, texts, drafter=None, *, rows=8, pass_tokens=None, seed=0, strategies="none", budget="off"):
@@ -67,9 +66,8 @@ def decode(rewriter, texts, drafter=None, *, rows=8, pass_tokens=None, seed=0, s
     loop = rewriter.new_loop(speculation, rows, Chain([drafter], rows) if drafter else None)
     if pass_tokens:
         loop._pass_tokens = pass_tokens
-    return rewriter.rewrite(
-        loop, [{"text": text} for text in texts], [row_key(seed, "", at) for at in range(len(texts))]
-    )
+    sources = [("", seed * len(texts) + at) for at in range(len(texts))]  # other places give other draws
+    return rewriter.rewrite(loop, [{"text": text} for text in texts], sources)
 
 
 def oracle_for(rewriter, texts, completions, **options):

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from pipeline import JobError
 from pipeline.config.fields import PromptTemplates
-from pipeline.config.sections import Prompt
+from pipeline.config.job import EngineSettings
 from pipeline.engine.codec import Limits, RowCodec
+from pipeline.engine.pieces import RowSplitter
 from pipeline.engine.rows import Ending, Finished
 from pipeline.model.outputs import OutputDecoder
 from pipeline.model.prompts import PromptEncoder
@@ -21,21 +22,24 @@ ALWAYS_THINKING = CHAT + "<think>\n"
 
 
 def codec_for(tokenizer, user="Fix: {text}", *, stop=(), truncate=False, **prompt):
-    settings = Prompt(user=user, **prompt)
-    templates = PromptTemplates.parse(settings.system, user, ["text", "more"], "text")
-    encoder = PromptEncoder(tokenizer, settings, templates, date(2020, 2, 29))
+    settings = EngineSettings(model={"name": "unused"}, prompt={"user": user, **prompt})
+    templates = PromptTemplates.parse(settings.prompt.system, user, ["text", "more"], "text")
+    encoder = PromptEncoder(tokenizer, settings.prompt, templates, date(2020, 2, 29))
     decoder = OutputDecoder(tokenizer, stop, reasons=encoder.reasons, starts_in_reasoning=encoder.starts_in_reasoning)
-    return RowCodec(templates, encoder, decoder, Limits(200, 1000, None, truncate, settings.thinking), len(tokenizer))
+    return RowCodec(
+        settings, RowSplitter(encoder, settings, 200, truncate=truncate), decoder, Limits(1000, len(tokenizer))
+    )
 
 
 def prompt_of(codec, text, more=""):
-    return codec.prepare([{"text": text, "more": more}], [0], [0])[0].request.prompt.tolist()
+    return codec.prepare([{"text": text, "more": more}], [("", 0)]).requests[0].prompt.tolist()
 
 
-def completed(codec, tokenizer, output, ending=Ending.END_TOKEN):
-    tokens = tokenizer.encode(output, add_special_tokens=False) + [1] * (ending == Ending.END_TOKEN)
-    [ticket] = codec.prepare([{"text": "x"}], [0], [0])
-    return codec.complete(ticket, Finished(0, np.array(tokens), ending, 1, [], [[0, 0]] * 3, [0] * 3, 0, 0), [])
+def completed(codec, tokenizer, output, text="x"):
+    tokens = [*tokenizer.encode(output, add_special_tokens=False), 1]
+    work = codec.prepare([{"text": text}], [("", 0)])
+    work.record(Finished(0, np.array(tokens), Ending.END_TOKEN, 1, [], [[0, 0]] * 3, [0] * 3, 0, 0))
+    return codec.complete(work, [])[0]
 
 
 @pytest.mark.parametrize("pieces", ["bytes", "spaces"])
@@ -94,10 +98,11 @@ def test_a_template_that_refuses_a_system_message_is_explained():
 
 def test_a_truncated_document_keeps_its_start_the_prompts_end_and_room_to_answer():
     tokenizer = make_tokenizer()
-    [ticket] = codec_for(tokenizer, "{text} Now fix it.", truncate=True).prepare([{"text": TEXTS[0] * 500}], [0], [0])
-    prompt = tokenizer.decode(ticket.request.prompt)
+    codec, text = codec_for(tokenizer, "{text} Now fix it.", truncate=True), TEXTS[0] * 500
+    [request] = codec.prepare([{"text": text}], [("", 0)]).requests
+    prompt = tokenizer.decode(request.prompt)
     assert TEXTS[0] in prompt and prompt.endswith(" Now fix it.<|end|>\n<|turn|>assistant\n")
-    assert ticket.flags == ("input_truncated",) and ticket.request.max_new_tokens > 80
+    assert "input_truncated" in completed(codec, tokenizer, "a", text).flags and request.max_new_tokens > 80
 
 
 @pytest.mark.parametrize("template", [SWITCHABLE, ALWAYS_THINKING])

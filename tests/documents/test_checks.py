@@ -1,0 +1,142 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline import JobError
+from pipeline.config.fields import PromptTemplates
+from pipeline.config.job import EngineSettings
+from pipeline.documents import checks
+from pipeline.documents.checker import FLAGS, Checker
+
+from ..tiny import TEXTS
+
+COLUMNS = ["text", "old"]
+NO_LENGTH = {"min_length_ratio": None, "max_length_ratio": None}
+RENAMED = {"forbidden": r"\b{old}\b", "required": r"^def \p{Ll}{3,}"}
+
+
+def flags(source, rewrite, settings=None, prompt="{text}", **fields):
+    section = EngineSettings(model={"name": "unused"}, prompt={"user": prompt}, checks=settings).checks
+    templates = replace(PromptTemplates.parse(None, prompt, COLUMNS, "text"), checked=section.fields(COLUMNS))
+    checker, fields = Checker(section, templates), {"text": source, **fields}
+    return " ".join([*checker.piece_flags(source, rewrite, fields), *checker.document_flags(rewrite, fields)])
+
+
+@pytest.mark.parametrize(
+    ("source", "rewrite", "expected"),
+    [
+        ("Pay $1,500.00 in thirty (30) days.", "Pay 1500 dollars in 30 days.", ""),
+        ("Wait 21 days or three weeks.", "Wait twenty-one days or 3 weeks.", ""),
+        ("Pay, then leave.", "1. Pay.\n2. Leave.", ""),
+        ("٣ أيام", "3 days", ""),
+        ("Pay 1.5% of it.", "Pay 15% of it.", "number_lost number_invented"),
+        ("Pay 40 of 50.", "Pay 40.", "number_lost"),
+        ("From the 3rd day of March, 2025.", "From 2025-03-03.", ""),
+        ("By Sept. 30, 2025 or 25/12/2025.", "By 30 September 2025 or December 25th, 2025.", ""),
+        ("By March 3, 2025.", "By May 3, 2025.", "date_lost date_invented"),
+        ("By 03/04/2025.", "By 04/03/2025.", "date_lost date_invented"),
+        ("Until June 2030.", "Until then.", "date_lost"),
+        ("See [this](https://example.com/a1).", "See https://example.com/a1.", ""),
+        ("See https://example.com/a1", "See https://example.com/a2", "url_lost url_invented"),
+        ("请看https://example.com/a。", "见https://example.com/a吧", ""),
+        ("Write to Help@example.com.", "Mail help@example.com", ""),
+        ("Write to us.", "Write to a1@example.com.", "email_invented"),
+        ("Teh end.", "Sure! The end.", "preamble"),
+        ("Teh end.", "Here's the corrected text:\n\nThe end.", "preamble"),
+        ("Here are teh rules: none.", "Here are the rules: none.", ""),
+        ("Teh end.", "I'm sorry, but I can't help with that.", "refusal"),
+        ("I cannot help it, she siad.", "I cannot help it, she said.", ""),
+    ],
+)
+def test_the_default_checks(source, rewrite, expected):
+    assert flags(source, rewrite, NO_LENGTH) == expected
+    assert flags(source, rewrite, False) == ""
+
+
+@pytest.mark.parametrize(
+    ("settings", "source", "rewrite", "expected"),
+    [
+        (None, TEXTS[0], "Pay rent.", "much_shorter"),
+        (None, "Short.", TEXTS[0], "much_longer"),
+        (None, "Hi.", "Hello there.", ""),
+        (None, "Hi.", " ", "much_shorter"),
+        ({"negation": True}, "You may not go.", "You can\u2019t go.", ""),
+        ({"negation": True}, "You may not go.", "You may go.", "negation_lost"),
+        ({"negation": True}, "You may go.", "You may never go.", "negation_added"),
+        ({"unchanged": True}, "One\ntwo.", "One two.\n", "unchanged"),
+        ({"max_changed": 0.25}, "a b c d", "a b c x", ""),
+        ({"max_changed": 0.25}, "a b c d", "a b y x", "much_changed"),
+        ({"max_changed": 0.25}, "今日は晴れです", "今日は曇れです", ""),
+        (RENAMED, "def a.b(): 0", "def axb(): 0", ""),
+        (RENAMED, "def a.b(): 0", "def a.b(): 0", "required_missing forbidden_found"),
+        ({"parses": "python"}, "x = '\\d'", "```python\ny = '\\d'\n```", ""),
+        ({"parses": "python"}, "x = (a)", "x = (a", "invalid_python"),
+        ({"parses": "python"}, "x = (a", "y = (a", ""),
+        ({"parses": "python", **NO_LENGTH}, "x", "-" * 20_000 + "x", "invalid_python"),
+        ({"parses": "json"}, '{"a": "b"}', '{"a": "b",}', "invalid_json"),
+        ({"parses": "json", **NO_LENGTH}, "[]", "[" * 20_000, "invalid_json"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_checks_with_settings(settings, source, rewrite, expected):
+    assert flags(source, rewrite, settings, old="a.b") == expected
+
+
+def test_what_the_prompt_gives_is_not_invented():
+    assert flags("It is due.", "7 is due in 2031.", prompt="Add {old} and 2031: {text}", old="7") == ""
+
+
+def test_code_is_parsed_and_never_run(tmp_path):
+    assert flags("x", f"open('{tmp_path}/ran', 'w')", {"parses": "python", "numbers": False, **NO_LENGTH}) == ""
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_pattern_that_lacks_its_field_or_never_ends_leaves_the_row_unchecked(monkeypatch):
+    monkeypatch.setattr(checks, "_PATTERN_SECONDS", 0.01)
+    assert flags("a", "a", {"forbidden": "{old}"}) == "unchecked"
+    assert flags("a" * 99 + "!", "a" * 99 + "!", {"forbidden": "(a|aa)+$"}) == "unchecked"
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"required": ["a", "f("]}, r"checks.required must be regular expressions \(missing \)"),
+        ({"forbidden": "{olde}"}, r"checks.forbidden has the field \{olde\}.*Did you mean 'old'"),
+        ({"number": False}, "Did you mean 'checks.numbers'"),
+    ],
+)
+def test_bad_settings_are_refused(settings, cause):
+    with pytest.raises(JobError, match=cause):
+        flags("a", "a", settings)
+
+
+PARTS = [
+    "MAY ",
+    "Sept",
+    " 3",
+    "1st",
+    ", ",
+    "2025",
+    "0000",
+    "-",
+    "/",
+    ".",
+    "٣",
+    "²",
+    "@",
+    "a",
+    "www.",
+    "\n",
+    "\0",
+    "```",
+]
+UNTIDY = st.lists(st.sampled_from(PARTS) | st.text(max_size=3), max_size=12).map("".join)
+
+
+@given(UNTIDY, UNTIDY)
+def test_any_text_can_be_checked_and_a_faithful_copy_passes(source, rewrite):
+    settings = {"negation": True, "max_changed": 0.1, "parses": "python"}
+    assert set(flags(source, rewrite, settings).split()) <= set(FLAGS)
+    assert flags(source, f"{source}\n", settings) == ""
