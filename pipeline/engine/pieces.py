@@ -1,23 +1,20 @@
 """A row as the pieces that the model is asked to rewrite, with their prompts. It needs a tokenizer, and no weights."""
 
-import codecs
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..config.fields import MOST_ROW_BYTES, Unusable, oversized
 from ..config.job import EngineSettings
 from ..documents.splitting import Layout, split
 from ..errors import JobError
 from ..model.prompts import PromptEncoder
 from .completion import Completion
 
-MOST_CHARACTERS = 16_000_000  # in one field of a row
 _LONGEST_TOKEN = 64  # characters that a token averages at the very most; longer rows aren't tokenized
-_LONGEST_CHARACTER = 4  # bytes
 _AUTO_MARGIN = 128
 _AT_ONCE = 256  # pieces in a call of the tokenizer, whose results take far more memory than their arrays
 
@@ -39,21 +36,17 @@ class SplitRow:
     pieces: list[Piece] = field(default_factory=list)
 
 
-class _Unusable(Exception):
-    """Its arguments are a status and the cause."""
-
-
 class RowSplitter:
     def __init__(
         self, encoder: PromptEncoder, settings: EngineSettings, context: int, *, truncate: bool = False
     ) -> None:
         self._encoder, self._chunking, self.context, self._truncate = encoder, settings.chunking, context, truncate
         self._max_new_tokens = None if settings.sampling.max_new_tokens == "auto" else settings.sampling.max_new_tokens
+        self._longest = context * _LONGEST_TOKEN
         self.templates = templates = encoder.templates
         prompted = [name for prompt in (templates.system, templates.user) if prompt for name in prompt.fields]
         self._text_field = templates.text_field
-        self._needed = dict.fromkeys([self._text_field, *prompted])
-        self._only_checked = [name for name in templates.fields if name not in self._needed]
+        self._needed = {self._text_field, *prompted}  # not those of the checks, which never stop a row
         if (most := self._chunking.max_tokens) and self._text_field not in prompted:
             raise JobError(f"chunking splits '{self._text_field}', so the prompt needs {{{self._text_field}}}.")
         if most and encoder.overhead + most >= context:
@@ -83,42 +76,37 @@ class RowSplitter:
         return self._encoder.render({**row.fields, self._text_field: piece.source})
 
     def _laid_out(self, row: Mapping[str, Any]) -> SplitRow:
-        try:
-            read = {name: self._field(name, row.get(name)) for name in self._needed}
-        except _Unusable as unusable:
-            return SplitRow(refusal=Completion(text=None, status=unusable.args[0], error=unusable.args[1]))
-        for name in self._only_checked:
-            with suppress(_Unusable):  # a check never stops a row
-                read[name] = self._field(name, row.get(name))
-        (text, is_shortened), layout = read[self._text_field], None
+        fields = {}
+        for name in self.templates.fields:
+            value = self._field(name, row.get(name))
+            if not isinstance(value, Unusable):
+                fields[name] = value
+            elif name in self._needed:
+                return SplitRow(refusal=_refusal(value))
+        text = fields[self._text_field]
         if most := self._chunking.max_tokens:
             layout = split(text, partial(self._encoder.fitting, tokens=most), self._chunking.pass_through)
-        return SplitRow({name: value for name, (value, _) in read.items()}, layout, is_shortened)
+            return SplitRow(fields, layout)
+        return SplitRow({**fields, self._text_field: text[: self._longest]}, is_shortened=len(text) > self._longest)
 
-    def _field(self, name: str, value: Any) -> tuple[str, bool]:
-        """Its text, and whether that was cut. A huge value is judged by its length alone."""
+    def _field(self, name: str, value: Any) -> str | Unusable:
         is_text = name == self._text_field
+        if isinstance(value, Unusable):
+            return value
         if value is None:
-            raise _Unusable("empty_input" if is_text else "invalid_input", f"'{name}' is null")
-        is_split, may_cut = is_text and self._chunking.max_tokens, is_text and self._truncate
-        most = MOST_CHARACTERS if is_split else min(MOST_CHARACTERS, self.context * _LONGEST_TOKEN)
+            return Unusable("empty_input" if is_text else "invalid_input", f"'{name}' is null")
+        if isinstance(value, bytes | str) and len(value) > MOST_ROW_BYTES:
+            return oversized(f"'{name}'")
         try:
-            if isinstance(value, bytes | memoryview):
-                room = (most + 1) * _LONGEST_CHARACTER
-                if len(value) > room and not may_cut:
-                    raise _Unusable("too_long", self._too_large(name, len(value), "bytes"))
-                text, _ = codecs.utf_8_decode(memoryview(value)[:room], "strict", len(value) <= room)
-            else:
-                text = str(value)
-            if len(text) > most and not may_cut:
-                raise _Unusable("too_long", self._too_large(name, len(text), "characters"))
-            kept = text[:most]
-            kept.encode()
+            text = value.decode() if isinstance(value, bytes) else str(value)
+            text.encode()
         except UnicodeError as error:
-            raise _Unusable("invalid_input", f"'{name}' is not valid UTF-8: {error}") from None
-        if is_text and (not kept or kept.isspace()):
-            raise _Unusable("empty_input", f"'{name}' is blank")
-        return kept, len(text) > most
+            return Unusable("invalid_input", f"'{name}' is not valid UTF-8: {error}")
+        if is_text and (not text or text.isspace()):
+            return Unusable("empty_input", f"'{name}' is blank")
+        if len(text) > self._longest and not (is_text and (self._truncate or self._chunking.max_tokens)):
+            return self._too_long(f"'{name}' has {len(text):,} characters", name)
+        return text
 
     def _wanted(self, pieces: Sequence[Mapping[str, str]]) -> list[int]:
         if self._max_new_tokens:
@@ -131,9 +119,7 @@ class RowSplitter:
         if len(prompt) >= self.context and self._truncate:
             source, prompt = self._shortened(fields) or (source, prompt)
         if len(prompt) >= self.context:
-            refusal = Completion(
-                text=None, status="too_long", error=self._too_long(f"the prompt has {len(prompt):,} tokens")
-            )
+            refusal = _refusal(self._too_long(f"the prompt has {len(prompt):,} tokens", self._text_field))
         return Piece(source, np.array(prompt, np.int32), wanted, source != fields[self._text_field], refusal)
 
     def _shortened(self, fields: dict[str, str]) -> tuple[str, list[int]] | None:
@@ -150,14 +136,13 @@ class RowSplitter:
                 too_many = middle
         return best
 
-    def _too_large(self, name: str, size: int, unit: str) -> str:
-        told = f"'{name}' has {size:,} {unit}"
+    def _too_long(self, size: str, name: str) -> Unusable:
+        verb = "lower" if self._chunking.max_tokens else "set"
+        fix = f"{verb} chunking.max_tokens, or set input.on_too_long: truncate"
         if name != self._text_field:
-            return f"{told}, too many for a prompt; chunking.max_tokens splits only '{self._text_field}'"
-        if size > MOST_CHARACTERS:
-            return f"{told}; even with chunking.max_tokens a row holds {MOST_CHARACTERS:,} characters, so divide it"
-        return self._too_long(told)
+            fix = f"shorten it, since chunking.max_tokens splits only '{self._text_field}'"
+        return Unusable("too_long", f"{size}, too many for the context of {self.context:,} tokens; {fix}")
 
-    def _too_long(self, size: str) -> str:
-        fix = "lower chunking.max_tokens" if self._chunking.max_tokens else "set chunking.max_tokens to split it"
-        return f"{size}, too many for the context of {self.context:,} tokens; {fix}, or set input.on_too_long: truncate"
+
+def _refusal(reason: Unusable) -> Completion:
+    return Completion(text=None, status=reason.status, error=reason.cause)

@@ -5,7 +5,6 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -14,10 +13,9 @@ from pipeline.batch import preparation
 from pipeline.batch.checkpoint import Pinned
 from pipeline.batch.folder import OutputFolder
 from pipeline.config.documents import NO_CHECKS
-from pipeline.engine.pieces import MOST_CHARACTERS
+from pipeline.config.fields import MOST_ROW_BYTES
 from pipeline.engine.rows import Ending, Finished
 from pipeline.engine.sampling import row_key
-from pipeline.storage.schemas import values_at
 
 from ..tables import write
 from ..tiny import TEXTS
@@ -92,9 +90,9 @@ def test_pieces_run_as_rows_would_with_draws_of_their_own(llama):
 
 
 def test_a_huge_cell_is_refused_without_a_copy(engine):
-    batch = pa.record_batch({"text": [b"\xff" * (5 * MOST_CHARACTERS)]})
+    cell = b"\xff" * (MOST_ROW_BYTES + 1)
     tracemalloc.start()
-    [done] = engine.generate(values_at(batch, "text"))
+    [done] = engine.generate([cell])
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert done.status == "too_long" and "chunking.max_tokens" in done.error and peak < 10**6
