@@ -4,7 +4,6 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import numpy as np
 
@@ -38,7 +37,7 @@ def compare(load: Workload, static: list[Segment], batch: int, repeats: int) -> 
         for side in (1, 0) if repeat % 2 else (0, 1):
             chain = make_chain(Speculation(), batch, Levels(32, static if side else []))
             loop, started = rewriter.new_loop(Speculation(), batch, chain), time.perf_counter()
-            completions = rewriter.rewrite(loop, fields, [0] * len(fields))
+            completions = rewriter.rewrite(loop, fields, [("", 0)] * len(fields))
             tokens = sum(done.output_tokens for done in completions)
             speeds[side].append(tokens / (time.perf_counter() - started))
             strides[side].append(tokens / sum(done.steps for done in completions))
@@ -46,10 +45,10 @@ def compare(load: Workload, static: list[Segment], batch: int, repeats: int) -> 
     (before, after), gain = map(median, strides), median(speeds[1]) / median(speeds[0])
     steps = f"{before:.2f}", f"{after:.2f}", f"{after / before:.2f}"
     show(load.name, batch, *steps, *map(spread, speeds), f"{gain:.2f}", "yes" if len(texts) == 1 else "NO")
-    tickets: list[Any] = rewriter.codec.prepare(fields, range(len(fields)), [0] * len(fields))
+    requests = rewriter.codec.prepare(fields, [("", 0)] * len(fields)).requests
     return [
-        KnownRow(ticket.request.prompt, loop.source_start, np.array(done.tokens))
-        for ticket, done in zip(tickets, completions, strict=True)
+        KnownRow(request.prompt, loop.source_start, np.array(done.tokens))
+        for request, done in zip(requests, completions, strict=True)
     ]
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -33,10 +34,11 @@ def parse_prompts(job: Job, files: Sequence[InputFile]) -> PromptTemplates:
     templates = PromptTemplates.parse(
         job.prompt.system, job.prompt.user, {name: None for own in paths for name in own}, column
     )
+    templates = replace(templates, checked=job.checks.fields({name: None for own in paths for name in own}))
     for file, own in zip(distinct, paths, strict=True):
         for name in templates.fields:
             if name not in own:
-                raise JobError(f"The prompt has the field {{{name}}}, but {file.url} has no such column.")
+                raise JobError(f"The job uses the field {{{name}}}, but {file.url} has no such column.")
     return templates
 
 

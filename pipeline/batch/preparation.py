@@ -12,7 +12,7 @@ from ..config.job import Job
 from .checkpoint import Pinned, pin
 from .columns import kept_schema, parse_prompts, require_exact_values
 from .folder import OutputFolder
-from .identity import decisive_settings, require_same_job, stored_commit
+from .identity import checks_of, decisive_settings, require_same_job, stored_commit
 from .manifest import Manifest, Settings, encode_schema
 from .messages import Briefing
 from .plan import Extension, auto_shard_rows, cut_shards, match_input
@@ -66,7 +66,7 @@ class Preparation:
     def briefing(self, manifest: Manifest) -> Briefing:
         settings = manifest.settings[0]
         model = self.job.model.model_copy(update={"dtype": settings.decisive["model.dtype"]})
-        job = self.job.model_copy(update={"model": model})
+        job = self.job.model_copy(update={"model": model, "checks": checks_of(self.job, settings)})
         return Briefing(job, self.model.revision, settings.date, manifest.run_id, self.templates, self.kept)
 
 

@@ -9,6 +9,19 @@ from ..errors import JobError, listing, suggest
 
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 _PLAIN_WORD = re.compile(r"[^\W\d][\w-]*(\.[\w-]+)*")
+MOST_ROW_BYTES = 32 << 20
+
+
+class Unusable(NamedTuple):
+    """Stands for a field's value that can't be read, and gives its row a status."""
+
+    status: str
+    cause: str
+
+
+def oversized(what: str) -> Unusable:
+    limit = f"the limit of {MOST_ROW_BYTES >> 20} MB, which holds with chunking.max_tokens too"
+    return Unusable("too_long", f"{what} is over {limit}; split the document")
 
 
 class Piece(NamedTuple):
@@ -63,6 +76,7 @@ class PromptTemplates:
     system: Template | None
     user: Template
     text_field: str
+    checked: tuple[str, ...] = ()  # the fields that the patterns of `checks` use
 
     @classmethod
     def parse(cls, system: str | None, user: str, columns: Collection[str], text_field: str) -> Self:
@@ -81,4 +95,5 @@ class PromptTemplates:
     @property
     def fields(self) -> list[str]:
         """Every field that a row must supply, the text first."""
-        return list(dict.fromkeys([self.text_field, *(self.system.fields if self.system else []), *self.user.fields]))
+        system = self.system.fields if self.system else []
+        return list(dict.fromkeys([self.text_field, *system, *self.user.fields, *self.checked]))

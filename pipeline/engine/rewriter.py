@@ -1,7 +1,7 @@
 """A loaded model and everything around it, wired together."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from typing import Any
@@ -24,10 +24,11 @@ from ..model.step import PAGE, pages_for
 from ..ngram.levels import Levels
 from ..ngram.segment import Segment
 from .capacity import choose_capacity
-from .codec import Limits, RowCodec, Ticket
+from .codec import Limits, RowCodec
 from .completion import Completion
 from .endings import EndRules
 from .loop import DecodeLoop
+from .pieces import RowSplitter
 from .probing import probe_cost
 from .rows import Request
 from .sampling import Sampler
@@ -59,6 +60,7 @@ class Rewriter:
                 f"The prompt alone has {encoder.overhead} tokens, but the context holds {self.max_context}. "
                 "Shorten the prompt, or raise model.max_context."
             )
+        splitter = RowSplitter(encoder, settings, self.max_context, truncate=truncate)
 
         self.model = assemble(checkpoint, device)
         vocabulary = self.model.vocabulary
@@ -88,14 +90,8 @@ class Rewriter:
         self.rules = EndRules(
             is_end, decoder.stop_suspects(vocabulary), decoder.has_stopped, settings.sampling.stop_loops
         )
-        limits = Limits(
-            context=self.max_context,
-            cache_tokens=(self.capacity.pages - pages_for(len(self.prefix))) * PAGE,
-            max_new_tokens=None if settings.sampling.max_new_tokens == "auto" else settings.sampling.max_new_tokens,
-            truncate=truncate,
-            keep_reasoning=settings.prompt.thinking,
-        )
-        self.codec = RowCodec(templates, encoder, decoder, limits, vocabulary)
+        limits = Limits((self.capacity.pages - pages_for(len(self.prefix))) * PAGE, vocabulary)
+        self.codec = RowCodec(settings, splitter, decoder, limits)
         self._warm_up(settings.speculation)
 
     def new_loop(self, speculation: Speculation, rows: int | None = None, chain: Chain | None = None) -> DecodeLoop:
@@ -109,21 +105,21 @@ class Rewriter:
     def new_chain(self, speculation: Speculation, rows: int) -> Chain:
         return make_chain(speculation, rows, Levels(self._dynamic_mb, self._static))
 
-    def rewrite(self, loop: DecodeLoop, rows: Sequence[Mapping[str, Any]], keys: Sequence[int]) -> list[Completion]:
-        """Run `rows` to their ends on an idle loop."""
-        prepared = self.codec.prepare(rows, range(len(rows)), keys)
-        tickets = {at: ticket for at, ticket in enumerate(prepared) if isinstance(ticket, Ticket)}
-        done = {at: refused for at, refused in enumerate(prepared) if isinstance(refused, Completion)}
+    def rewrite(
+        self, loop: DecodeLoop, rows: Sequence[Mapping[str, Any]], sources: Sequence[tuple[str, int]]
+    ) -> list[Completion]:
+        """Run `rows` to their ends on an idle loop. A row's source, a file's name and a place, seeds its draws."""
+        work = self.codec.prepare(rows, sources)
         if self.model.shape.device.type == "cuda":
             torch.cuda.set_device(self.model.shape.device)  # another engine may have taken its turn
         try:
-            loop.add(longest_first(tickets.values()))
+            loop.add(work.longest_first())
             while loop.busy:
                 for finished in loop.step():
-                    done[finished.id] = self.codec.complete(tickets[finished.id], finished, loop.strategies)
+                    work.record(finished)
         finally:
             loop.clear()
-        return [done[at] for at in range(len(rows))]
+        return self.codec.complete(work, loop.strategies)
 
     def _warm_up(self, speculation: Speculation) -> None:
         """Run a short row, so that compiling the loop's kernels counts as loading."""
@@ -132,8 +128,3 @@ class Rewriter:
         loop.add([Request(0, prompt, min(3, loop.longest_row - len(prompt)))])
         while loop.busy:
             loop.step()
-
-
-def longest_first(tickets: Iterable[Ticket]) -> list[Request]:
-    """Short rows then fill the batch while the long ones end."""
-    return sorted((ticket.request for ticket in tickets), key=lambda request: -len(request.prompt))
