@@ -9,14 +9,22 @@ import click
 
 from ..config.job import Job
 from ..errors import JobError, RedraftError
+from ..report.wording import inert
 from . import terminal
 from .bench_report import describe_bench
 from .cache import cache
+from .completion import completion, offer_paths
 from .options import json_option, list_option, takes_job
+from .report import report
+from .status import status
 
 
 class _Commands(click.Group):
     """Ends every expected error with a few lines and its exit status, and under --json with one document too."""
+
+    def add_command(self, cmd: click.Command, name: str | None = None) -> None:
+        offer_paths(cmd)
+        super().add_command(cmd, name)
 
     def invoke(self, context: click.Context) -> Any:
         as_json = "--json" in context.args
@@ -35,7 +43,7 @@ class _Commands(click.Group):
 
 
 def _fail(message: str, exit_status: int, as_json: bool) -> NoReturn:
-    terminal.errors.print(f"Error: {message}")
+    terminal.errors.print(f"Error: {inert(message)}")
     if as_json:
         click.echo(json.dumps({"error": message, "exit_status": exit_status}))
     sys.exit(exit_status)
@@ -72,16 +80,6 @@ def run(job: Job, address: str | None, dry_run: bool, restart: bool, yes: bool, 
 
 
 @main.command()
-@click.argument("output")
-@json_option
-def status(output: str, as_json: bool) -> None:
-    """Show a run's progress and speed, during or after it."""
-    from ..batch import summary
-
-    terminal.print_result(summary.status(output), as_json, terminal.describe_run)
-
-
-@main.command()
 @takes_job("output")
 @list_option("--strategies", str, "NAMES", "Such as suffix,auto; a+b is a chain. Plain decoding is always included.")
 @list_option("--batch-sizes", int, "SIZES", "Rows in flight, such as 1,8,64. The default is the job's.")
@@ -100,6 +98,9 @@ def bench(job: Job, as_json: bool, **options: Any) -> None:
 
 
 main.add_command(cache)
+main.add_command(completion)
+main.add_command(report)
+main.add_command(status)
 
 
 def _confirm(question: str) -> None:

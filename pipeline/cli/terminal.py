@@ -5,12 +5,13 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import click
 from rich import progress as bars
 from rich.console import Console
+
+from ..report.wording import duration, inert
 
 if TYPE_CHECKING:
     from ..batch.messages import Progress
@@ -24,11 +25,12 @@ errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_w
 class _LogLines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_warning = record.levelno >= logging.WARNING
-        errors.print(("Warning: " if is_warning else "") + record.getMessage(), style="yellow" if is_warning else None)
+        message = inert(record.getMessage())
+        errors.print(f"Warning: {message}" if is_warning else message, style="yellow" if is_warning else None)
 
 
 def print_result(result: dict[str, Any], as_json: bool, describe: Callable[[dict[str, Any]], str]) -> None:
-    click.echo(json.dumps(result, indent=2) if as_json else describe(result))
+    click.echo(json.dumps(result, indent=2) if as_json else inert(describe(result)))
 
 
 def table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, Callable[[Any], object]]) -> str:
@@ -107,15 +109,18 @@ def describe_run(summary: dict[str, Any]) -> str:
         f"{summary['shards_done']:,} of {summary['shards']:,} shards, in {summary['output']}"
     ]
     if summary["rows_done"]:
-        lines.append(
-            "  rows         " + ", ".join(f"{count:,} {name}" for name, count in summary["rows_by_status"].items())
-        )
+        lines.append(f"  rows         {counted(summary['rows_by_status'])}")
+        if summary.get("rows_flagged"):
+            lines.append(f"  flagged      {summary['rows_flagged']:,} rows: {counted(summary['rows_by_flag'])}")
         lines.append(f"  tokens       {summary['prompt_tokens']:,} in, {summary['output_tokens']:,} out")
     if summary["drafted_tokens"]:
         lines.append(
             f"  speculation  {summary['tokens_per_step']:.2f} tokens a step, "
             f"{summary['acceptance_rate']:.0%} of drafts accepted"
         )
+    lines += [f"  strategy     {name}: {note}" for name, note in summary.get("strategy_notes", {}).items()]
+    if pauses := {name: count for name, count in summary.get("pauses_by_strategy", {}).items() if count}:
+        lines.append(f"  pauses       {counted(pauses)}")
     if summary["cache_version"] or summary.get("cache_version_published"):
         used, accepted = summary["cache_version"], summary["accepted_by_level"].get("static", 0)
         parts = [f"version {used} gave {accepted:,} accepted tokens"] if used else []
@@ -123,19 +128,19 @@ def describe_run(summary: dict[str, Any]) -> str:
         lines.append("  cache        " + "; ".join(parts))
     if summary["output_tokens"]:
         lines.append(
-            f"  worker time  {_duration(summary['worker_seconds'])}, "
+            f"  worker time  {duration(summary['worker_seconds'])}, "
             f"{summary['tokens_per_worker_second']:,.0f} tokens/s for each worker"
         )
     if summary.get("shards_computed"):
         lines.append(
-            f"  this call    {summary['shards_computed']:,} shards in {_duration(summary['generate_seconds'])} "
+            f"  this call    {summary['shards_computed']:,} shards in {duration(summary['generate_seconds'])} "
             f"({summary['output_tokens_computed'] / summary['generate_seconds']:,.0f} tokens/s), "
-            f"after {_duration(summary['load_seconds'])} of loading"
+            f"after {duration(summary['load_seconds'])} of loading"
         )
     elif "shards_computed" in summary:
         lines.append("  this call    nothing was left to compute")
     return "\n".join(lines)
 
 
-def _duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 120 else str(timedelta(seconds=round(seconds)))
+def counted(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items())

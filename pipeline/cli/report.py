@@ -1,0 +1,24 @@
+"""`redraft report`."""
+
+from typing import Any
+
+import click
+
+from .options import json_option
+from .terminal import describe_run, print_result
+
+
+@click.command()
+@click.argument("output")
+@click.option("--html", required=True, metavar="FILE", help="The page to write, such as report.html.")
+@click.option("--examples", default=5, show_default=True, help="Rows to show for each flag and status; 0 shows none.")
+@json_option
+def report(output: str, html: str, examples: int, as_json: bool) -> None:
+    """Write one self-contained page about a run, during or after it."""
+    from ..report.command import write_report
+
+    print_result(write_report(output, html, examples=examples), as_json, _describe)
+
+
+def _describe(result: dict[str, Any]) -> str:
+    return f"{describe_run(result)}\nWrote {result['html']} ({result['html_bytes'] / 1000:,.0f} KB)"

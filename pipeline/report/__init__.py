@@ -1,0 +1,1 @@
+"""`redraft report`: one self-contained page about a run."""
