@@ -15,6 +15,7 @@ from .bench_report import describe_bench
 from .cache import cache
 from .completion import completion, offer_paths
 from .options import json_option, list_option, takes_job
+from .preview import preview
 from .report import report
 from .status import status
 
@@ -99,6 +100,7 @@ def bench(job: Job, as_json: bool, **options: Any) -> None:
 
 main.add_command(cache)
 main.add_command(completion)
+main.add_command(preview)
 main.add_command(report)
 main.add_command(status)
 

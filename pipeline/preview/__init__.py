@@ -1,0 +1,1 @@
+"""`redraft preview`: a few rewrites, and what the whole job would take."""

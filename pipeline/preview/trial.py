@@ -1,0 +1,116 @@
+"""A worker that tokenizes its share of the sample, and rewrites as much of it as its time allows."""
+
+import logging
+import sys
+import time
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from datetime import date
+from itertools import accumulate
+from logging.handlers import BufferingHandler
+from typing import Any
+
+import torch
+
+from ..batch.checkpoint import localise
+from ..cluster.layout import Seat
+from ..config.fields import PromptTemplates
+from ..config.job import Job
+from ..domain.fetching import open_static
+from ..domain.versions import PinnedVersion
+from ..engine.completion import Completion
+from ..engine.loop import DecodeLoop
+from ..engine.pieces import SplitRow
+from ..engine.rewriter import Rewriter
+from ..engine.rows import Finished
+from ..engine.sampling import row_key
+from ..model.step import PAGE
+from .messages import Findings, Row, Size, Task
+from .pacing import Round, steady_pace
+
+_FIRST_PIECES = 4
+
+
+class Trial:
+    def __init__(
+        self, job: Job, templates: PromptTemplates, revision: str, static: PinnedVersion | None, seat: Seat
+    ) -> None:
+        self._warnings = BufferingHandler(sys.maxsize)
+        logging.getLogger(__name__.partition(".")[0]).addHandler(self._warnings)
+        torch.set_num_threads(seat.threads)
+        on_gpu = bool(seat.gpus) and torch.cuda.is_available()
+        self._device = torch.cuda.get_device_name(0) if on_gpu else "cpu"
+        self._rewriter = Rewriter(
+            job.model_copy(update={"model": localise(job.model, revision)}),
+            templates,
+            torch.device("cuda:0" if on_gpu else "cpu"),
+            today=date.today(),
+            truncate=job.input.on_too_long == "truncate",
+            memory_share=seat.gpus if on_gpu else seat.memory_share,
+            static=open_static(static)[0],
+        )
+        self._loop, self._seed = self._rewriter.new_loop(job.speculation), job.sampling.seed
+
+    def run(self, task: Task) -> Findings:
+        splitter = self._rewriter.splitter
+        split = splitter.split([row.fields for row in task.rows])
+        sizes = list(map(self._size, split))
+        prompts = [[splitter.prompt_text(row, piece) for piece in row.pieces] for row in split[: task.shown]]
+        completions, rounds = self._rewrite_in_rounds(task, sizes)
+        warnings = [record.getMessage() for record in self._warnings.buffer]
+        return Findings(self._device, sizes, completions, prompts, steady_pace(rounds), warnings)
+
+    def _size(self, row: SplitRow) -> Size:
+        lengths = [len(piece.prompt) for piece in row.pieces if not piece.refusal]
+        refusals = [row.refusal, *(piece.refusal for piece in row.pieces)]
+        return Size(
+            pieces=len(lengths),
+            prompt_tokens=sum(lengths),
+            own_tokens=sum(max(1, length - len(self._rewriter.prefix)) for length in lengths),
+            too_long=any(refusal and refusal.status == "too_long" for refusal in refusals),
+        )
+
+    def _rewrite_in_rounds(self, task: Task, sizes: list[Size]) -> tuple[list[Completion], list[Round]]:
+        """A few rows show how many fit the time. Every row runs to its end, or short rewrites would count too often."""
+        ends = [0, *accumulate(size.own_tokens for size in sizes)]
+        stop = bisect_left(list(accumulate(size.pieces for size in sizes)), _FIRST_PIECES) + 1
+        stop = stop if task.seconds else max(stop, task.shown)
+        completions: list[Completion] = []
+        rounds: list[Round] = []
+        while not rounds or stop > len(completions):
+            start = len(completions)
+            done, timing = self._round(task.rows[start:stop], sizes[start:stop])
+            completions += done
+            rounds.append(timing)
+            stop, left = max(task.shown, len(completions)), task.seconds - sum(own.seconds for own in rounds[1:])
+            if left > task.seconds / 2 and (pace := steady_pace(rounds)).tokens:
+                read, written = ends[len(completions)], sum(row.output_tokens for row in completions)
+                affordable = left * pace.tokens / pace.seconds * read / (read + written)
+                stop = max(stop, bisect_right(ends, read + affordable) - 1)
+        return completions, rounds
+
+    def _round(self, rows: Sequence[Row], sizes: Sequence[Size]) -> tuple[list[Completion], Round]:
+        loop: Any = _TimedLoop(self._loop)
+        keys, started = [row_key(self._seed, *row.source) for row in rows], time.perf_counter()
+        completions = self._rewriter.rewrite(loop, [row.fields for row in rows], keys)
+        seconds, capacity = time.perf_counter() - started, self._rewriter.capacity
+        own, steps = sum(size.own_tokens for size in sizes), sum(done.steps for done in completions)
+        tokens = own + sum(done.output_tokens for done in completions)
+        in_flight = min(capacity.rows, capacity.pages * PAGE * sum(size.pieces for size in sizes) / max(1, tokens))
+        full_steps = max(steps / max(1, in_flight), (own + steps) / capacity.pass_tokens)
+        return completions, Round(seconds, loop.step_seconds, tokens, full_steps)
+
+
+class _TimedLoop:
+    def __init__(self, loop: DecodeLoop) -> None:
+        self._loop = loop
+        self.step_seconds: list[float] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loop, name)
+
+    def step(self) -> list[Finished]:
+        started = time.perf_counter()
+        finished = self._loop.step()
+        self.step_seconds.append(time.perf_counter() - started)
+        return finished
