@@ -7,7 +7,6 @@ import argparse
 import random
 import resource
 import time
-from collections import Counter
 from datetime import date
 from pathlib import Path
 
@@ -46,8 +45,7 @@ def make_run(path: Path, rows: int, shards: int, workers: int) -> None:
     kept = pa.table({"text": texts})
     table = with_results(kept, completions, [("a.parquet", row) for row in range(size)], "output", False)
     facts = {"device": "cuda:0", "cache_version": None, "read_seconds": 0.1, "write_seconds": 0.1}
-    flags = Counter(flag for completion in completions for flag in completion.flags)
-    common = shard_statistics(completions, 0.0, **facts) | {"rows_by_flag": flags}
+    common = shard_statistics(completions, 0.0, **facts)
     for shard in range(shards):
         started = time.time() + 25 * (shard // workers) + chance.uniform(0, 10)
         own = {"shard": shard, "worker": f"node/worker-{shard % workers}", "attempts": 1 + (chance.random() < 0.003)}

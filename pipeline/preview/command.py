@@ -3,30 +3,25 @@
 import logging
 import math
 import os
-import random
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from ..batch.caching import chosen_version
 from ..batch.checkpoint import pin
-from ..batch.plan import match_input
-from ..batch.survey import survey_input
-from ..benchmark.sample import take_sample
 from ..cluster.layout import choose_layout
 from ..cluster.start import connect
 from ..config.job import Job, load_job
-from ..errors import JobError, listing
+from ..errors import JobError
 from ..report.examples import as_text
 from .estimate import estimate
-from .messages import Findings, Row, Task
+from .messages import Findings, Task
 from .placement import run_trials
+from .sample import draw_sample
 
 log = logging.getLogger(__name__)
 
 _MOST_SHOWN = 1000
-# To tokenize: at most this many rows and about this many bytes of text, but enough rows to tell their spread.
-_SAMPLE_ROWS, _SAMPLE_BYTES, _FEWEST_ROWS = 4096, 16 << 20, 64
 
 
 def preview_job(
@@ -44,15 +39,10 @@ def preview_job(
     """
     job = job if isinstance(job, Job) else load_job(job, None, ["output"])
     _require_valid(rows, seconds, price)
-    extension = match_input(job, None, survey_input(job))
-    if not extension.rows:
-        raise JobError(f"The input {listing(job.input.paths)} has no rows to preview.")
-    affordable = int(_SAMPLE_BYTES * extension.rows / max(1.0, extension.text_bytes))
-    sample = take_sample(job, max(rows, _FEWEST_ROWS, min(_SAMPLE_ROWS, affordable)), None)
-    drawn = random.Random(0).sample(list(map(Row, sample.rows, sample.sources)), len(sample.rows))
+    templates, drawn, total = draw_sample(job, rows)
     model = pin(job.model, None)
-    build = partial(_build_trial, job, sample.templates, model.revision, chosen_version(job, model.revision))
-    shards = extension.rows if job.workers.shard_rows == "auto" else math.ceil(extension.rows / job.workers.shard_rows)
+    build = partial(_build_trial, job, templates, model.revision, chosen_version(job, model.revision))
+    shards = total if job.workers.shard_rows == "auto" else math.ceil(total / job.workers.shard_rows)
 
     log.info("Loading the model" + (f", then measuring for up to about {seconds:g} s" if seconds else ""))
     with connect(address) as cluster:
@@ -65,8 +55,8 @@ def preview_job(
         log.warning(warning)
     return {
         "model": job.model.name,
-        "rows": _shown(tasks, findings, sample.templates.text_field, show_prompt),
-        "estimate": estimate(findings, extension.rows, layout.count if seconds else None, price),
+        "rows": _shown(tasks, findings, templates.text_field, show_prompt),
+        "estimate": estimate(findings, total, layout.count if seconds else None, price),
     }
 
 

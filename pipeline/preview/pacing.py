@@ -9,10 +9,13 @@ from .messages import Pace
 class Round(NamedTuple):
     """Rows that ran together to their ends."""
 
-    seconds: float
     step_seconds: list[float]
     tokens: int
     full_steps: float  # that these rows would need in a batch that stays full
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.step_seconds)
 
 
 def steady_pace(rounds: Sequence[Round]) -> Pace:

@@ -20,10 +20,11 @@ from ..domain.fetching import open_static
 from ..domain.versions import PinnedVersion
 from ..engine.completion import Completion
 from ..engine.loop import DecodeLoop
-from ..engine.pieces import SplitRow
+from ..engine.pieces import RowSplitter, SplitRow
 from ..engine.rewriter import Rewriter
 from ..engine.rows import Finished
-from ..engine.sampling import row_key
+from ..model.loading import Checkpoint
+from ..model.prompts import PromptEncoder
 from ..model.step import PAGE
 from .messages import Findings, Row, Size, Task
 from .pacing import Round, steady_pace
@@ -40,22 +41,25 @@ class Trial:
         torch.set_num_threads(seat.threads)
         on_gpu = bool(seat.gpus) and torch.cuda.is_available()
         self._device = torch.cuda.get_device_name(0) if on_gpu else "cpu"
+        job = job.model_copy(update={"model": localise(job.model, revision)})
+        today, truncate = date.today(), job.input.on_too_long == "truncate"
         self._rewriter = Rewriter(
-            job.model_copy(update={"model": localise(job.model, revision)}),
+            job,
             templates,
             torch.device("cuda:0" if on_gpu else "cpu"),
-            today=date.today(),
-            truncate=job.input.on_too_long == "truncate",
+            today=today,
+            truncate=truncate,
             memory_share=seat.gpus if on_gpu else seat.memory_share,
             static=open_static(static)[0],
         )
-        self._loop, self._seed = self._rewriter.new_loop(job.speculation), job.sampling.seed
+        self._loop = self._rewriter.new_loop(job.speculation)
+        encoder = PromptEncoder(Checkpoint(job.model).tokenizer, job.prompt, templates, today)
+        self._splitter = RowSplitter(encoder, job, self._rewriter.max_context, truncate=truncate)
 
     def run(self, task: Task) -> Findings:
-        splitter = self._rewriter.splitter
-        split = splitter.split([row.fields for row in task.rows])
+        split = self._splitter.split([row.fields for row in task.rows])
         sizes = list(map(self._size, split))
-        prompts = [[splitter.prompt_text(row, piece) for piece in row.pieces] for row in split[: task.shown]]
+        prompts = [[self._splitter.prompt_text(row, piece) for piece in row.pieces] for row in split[: task.shown]]
         completions, rounds = self._rewrite_in_rounds(task, sizes)
         warnings = [record.getMessage() for record in self._warnings.buffer]
         return Findings(self._device, sizes, completions, prompts, steady_pace(rounds), warnings)
@@ -91,17 +95,18 @@ class Trial:
 
     def _round(self, rows: Sequence[Row], sizes: Sequence[Size]) -> tuple[list[Completion], Round]:
         loop: Any = _TimedLoop(self._loop)
-        keys, started = [row_key(self._seed, *row.source) for row in rows], time.perf_counter()
-        completions = self._rewriter.rewrite(loop, [row.fields for row in rows], keys)
-        seconds, capacity = time.perf_counter() - started, self._rewriter.capacity
+        completions = self._rewriter.rewrite(loop, [row.fields for row in rows], [row.source for row in rows])
+        capacity = self._rewriter.capacity
         own, steps = sum(size.own_tokens for size in sizes), sum(done.steps for done in completions)
         tokens = own + sum(done.output_tokens for done in completions)
         in_flight = min(capacity.rows, capacity.pages * PAGE * sum(size.pieces for size in sizes) / max(1, tokens))
         full_steps = max(steps / max(1, in_flight), (own + steps) / capacity.pass_tokens)
-        return completions, Round(seconds, loop.step_seconds, tokens, full_steps)
+        return completions, Round(loop.step_seconds, tokens, full_steps)
 
 
 class _TimedLoop:
+    """Only steps count: a run tokenizes and checks on a second thread."""
+
     def __init__(self, loop: DecodeLoop) -> None:
         self._loop = loop
         self.step_seconds: list[float] = []

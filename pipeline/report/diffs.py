@@ -21,11 +21,15 @@ class Stretch(NamedTuple):
 
 def word_diff(source: str, rewrite: str) -> list[Stretch]:
     """The `before`s join to `source`, and the `after`s to `rewrite`."""
-    stretches = []
+    stretches, space = [], ""
     for is_same, group in groupby(_aligned(source, rewrite), lambda pair: pair[0] == pair[1]):
-        before, after = map("".join, zip(*group, strict=True))
-        stretches.append(Stretch("same" if is_same else "changed", before, after))
-    return stretches
+        before, after = (space + "".join(side) for side in zip(*group, strict=True))
+        # The space after a replaced word is no part of the change.
+        space = "" if is_same or _last_space(before) != _last_space(after) else _last_space(before)
+        stretches.append(
+            Stretch("same" if is_same else "changed", before.removesuffix(space), after.removesuffix(space))
+        )
+    return [*stretches, Stretch("same", space, space)] if space else stretches
 
 
 def short_diff(source: str, rewrite: str, most: int) -> list[Stretch]:
@@ -53,6 +57,10 @@ def _aligned(source: str, rewrite: str) -> Iterator[tuple[str, str]]:
         else:
             pairs = [("".join(map("".join, left)), "".join(map("".join, right)))]
         yield from filter(any, pairs)
+
+
+def _last_space(text: str) -> str:
+    return text[len(text.rstrip()) :]
 
 
 def _folded(stretches: list[Stretch]) -> Iterator[Stretch]:

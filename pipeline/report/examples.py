@@ -117,4 +117,4 @@ class _ExampleReader:
 
 def as_text(value: Any) -> str:
     """A cell of the text column, whatever is wrong with it."""
-    return value.decode(errors="replace") if isinstance(value, bytes) else "" if value is None else str(value)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value if isinstance(value, str) else ""

@@ -9,7 +9,8 @@ import jinja2
 from markupsafe import Markup
 
 from ..batch.manifest import Manifest
-from ..batch.statistics import BREAKDOWNS, ShardStats, add_up
+from ..batch.statistics import BREAKDOWNS, ShardStats
+from ..engine.completion import add_up
 from .charts import by_shard
 from .diffs import marked
 from .examples import Example, Topic

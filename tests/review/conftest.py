@@ -1,0 +1,66 @@
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+
+from pipeline.batch.parts import footer_of, with_results
+from pipeline.batch.preparation import prepare
+from pipeline.batch.statistics import shard_statistics
+from pipeline.cluster.layout import Layout
+from pipeline.engine.completion import Completion
+from pipeline.storage.parquet import to_bytes
+
+from ..tables import sentences, write
+
+MARKUP = '</div><script>document.title = "ran"</script><img src="x.png"> {{ 7 * 7 }} [red]a[/red] \x1b[2J\x9b\u202e'
+
+
+def completion_of(row, text):
+    if row == 7:
+        return Completion(text=None, status="too_long", error=f"too long {MARKUP}")
+    return Completion(
+        text=text.replace("shall", "must"),
+        status="ok",
+        flags={5: ("numbers",), 33: ("numbers", "length")}.get(row, ()),
+        tokens=(1,) * 10,
+        steps=5,
+        drafted_by_strategy={"suffix": 10},
+        accepted_by_strategy={"suffix": 5},
+        drafted_by_level={"context": 10},
+        accepted_by_level={"context": 5},
+        seconds_by_phase={"forward": 0.1},
+    )
+
+
+class StoredRun:
+    """40 rows in 4 shards, planned as any run is. Its parts are stored on request, with rewrites that are known."""
+
+    def __init__(self, job):
+        self.texts = sentences(40)
+        self.texts[5] += MARKUP
+        self.texts[7] = "x" * 100_000
+        self.input = write(Path(job.input.paths[0]) / "<b>a.parquet", id=range(40), text=self.texts)
+        prepared = prepare(job, restart=False)
+        self.folder, self.manifest = prepared.folder, prepared.manifest(Layout(2, 1, 0, 1))
+        self.folder.write_manifest(self.manifest, is_first=True)
+        self.url = self.folder.url
+
+    def store(self, *shards):
+        for shard in shards:
+            rows = range(10 * shard, 10 * shard + 10)
+            kept = pa.table({"id": rows, "text": [self.texts[row] for row in rows]}).select(self.manifest.kept.names)
+            completions = [completion_of(row, self.texts[row]) for row in rows]
+            table = with_results(kept, completions, [(self.input.name, row) for row in rows], "new", False)
+            facts = {"shard": shard, "worker": f"worker-{shard % 2}", "device": "cpu", "cache_version": None}
+            facts |= {"attempts": 1, "read_seconds": 0.1, "write_seconds": 0.1}
+            stats = shard_statistics(completions, 0.0, started_at=1.0 + shard, finished_at=3.0 + shard, **facts)
+            self.folder.publish_part(shard, to_bytes(table, footer_of(self.manifest.run_id, stats).copy))
+        if len(self.folder.finished_shards()) == 4:
+            self.folder.mark_complete()
+        return self
+
+
+@pytest.fixture
+def planned(job_with):
+    base = {"workers.shard_rows": 10, "output.column": "new", "prompt.user": "<i>Fix:</i> {text}"}
+    return lambda overrides=None: StoredRun(job_with(base | (overrides or {})))

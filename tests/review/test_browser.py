@@ -1,0 +1,75 @@
+"""The report in Chromium."""
+
+import os
+import shutil
+
+import pytest
+from selenium import webdriver
+
+from pipeline.report.command import write_report
+from pipeline.report.wording import inert
+
+CHROMIUM, DRIVER = shutil.which("chromium"), shutil.which("chromedriver")
+OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+
+pytestmark = pytest.mark.skipif(not (CHROMIUM and DRIVER), reason="needs chromium and chromedriver on PATH")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    options = webdriver.ChromeOptions()
+    options.binary_location = CHROMIUM
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    as_root = ["--no-sandbox"] if os.geteuid() == 0 else []
+    plain = ["--headless", "--disable-gpu", "--disable-dev-shm-usage", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    for argument in *plain, *OFFLINE, *as_root:
+        options.add_argument(argument)
+    with webdriver.Chrome(options, webdriver.ChromeService(DRIVER)) as driver:
+        yield driver
+
+
+@pytest.fixture
+def run(planned, tmp_path, browser):
+    run = planned().store(0, 1, 2, 3)
+    write_report(run.url, tmp_path / "r.html")
+    browser.set_window_size(1200, 800)
+    browser.get((tmp_path / "r.html").as_uri())
+    return run
+
+
+def find(browser, selector):
+    return browser.find_elements("css selector", selector)
+
+
+def texts(browser, selector):
+    return [" ".join(element.text.split()) for element in find(browser, selector)]
+
+
+def test_the_page_shows_the_run(browser, run):
+    assert texts(browser, "#by-status tr") == ["ok 39 98%", "too_long 1 2%"]
+    assert texts(browser, "#by-flag tr") == ["numbers 2 5%", "length 1 2%"]
+    assert texts(browser, "#by-strategy tr")[1:] == ["suffix 390 195 50%"]
+    assert texts(browser, "#by-level tr")[1:] == ["context 390 195 50%"]
+    assert "forward 3.9 s 83%" in texts(browser, "#by-phase tr")
+    assert "<i>Fix:</i> {text}" in texts(browser, "#settings dd")
+    bars = [bar.rect for bar in find(browser, "#timeline rect")]
+    assert len({bar["y"] for bar in bars}) == 2 and len({bar["x"] for bar in bars}) == 4
+    assert [column.rect["height"] > 50 for column in find(browser, "#speed .chart rect")] == [True] * 8
+
+    find(browser, "#by-flag a")[1].click()
+    [removed], [added] = find(browser, ":target del"), find(browser, ":target ins")
+    assert (removed.text, added.text) == ("shall", "must")
+    assert removed.rect["y"] == added.rect["y"] and removed.rect["x"] < 600 < added.rect["x"]
+
+
+def test_documents_stay_text_and_nothing_is_fetched(browser, run):
+    assert find(browser, "#flag-numbers .before")[0].get_property("textContent") == inert(run.texts[5])
+    assert texts(browser, "#flag-length .place") == ["<b>a.parquet, row 33"]
+    assert not find(browser, "script, img, i, link, [src]") and browser.title == "out · Redraft report"
+    assert not browser.execute_script("return performance.getEntriesByType('resource')")
+    assert not browser.get_log("browser")
+
+
+def test_the_page_fits_a_narrow_window(browser, run):
+    browser.set_window_size(500, 800)
+    assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth && innerWidth") == 500

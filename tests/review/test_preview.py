@@ -1,0 +1,139 @@
+import io
+import json
+import math
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
+from rich.console import Console
+
+from pipeline import JobError
+from pipeline.batch.checkpoint import pin
+from pipeline.cli.main import main
+from pipeline.cli.preview import describe_estimate, show_rows
+from pipeline.cluster.layout import Seat
+from pipeline.engine.completion import Completion
+from pipeline.preview.command import preview_job
+from pipeline.preview.estimate import estimate, scaled_output
+from pipeline.preview.messages import Findings, Pace, Size, Task
+from pipeline.preview.pacing import Round, steady_pace
+from pipeline.preview.sample import draw_sample
+from pipeline.preview.trial import Trial
+
+from ..tables import sentences, write
+from ..tiny import chat_tokens, generate, stock
+from .conftest import MARKUP
+
+
+def test_the_command_shows_what_a_run_would_write_and_writes_nothing(tmp_path, llama, monkeypatch):
+    texts = sentences(30)
+    write(tmp_path / "a.parquet", text=[*texts, None, "long " * 900])
+    monkeypatch.chdir(tmp_path)
+    arguments = ["preview", "--input=a.parquet", f"--model={llama}", "--prompt=Fix: {text}", "--rows=5", "--price=3"]
+    arguments += ["--set=sampling.max_new_tokens=6", "--set=workers.count=2", "--show-prompt", "--json"]
+
+    result = json.loads(CliRunner().invoke(main, arguments, catch_exceptions=False).stdout)
+
+    tokenizer, guess = stock(llama)[1], result["estimate"]
+    written = [generate(llama, f"Fix: {text}", 6) for text in texts]
+    shown = [row for row in result["rows"] if row["row"] < 30]
+    assert len(result["rows"]) == 5 and len(shown) >= 3
+    for row in shown:
+        assert row["source"] == texts[row["row"]]
+        assert row["output"] == tokenizer.decode(written[row["row"]], skip_special_tokens=True)
+        assert row["prompts"] == [tokenizer.decode(chat_tokens(llama, f"Fix: {row['source']}"))]
+    assert (guess["rows"], guess["rows_too_long"], guess["workers"]) == (32, 1, 2)
+    assert guess["prompt_tokens"] == sum(len(chat_tokens(llama, f"Fix: {text}")) for text in texts)
+    assert guess["output_tokens"] == pytest.approx(sum(map(len, written)), rel=0.1)
+    assert guess["cost"] == pytest.approx(3 * 2 * guess["hours"]) and guess["cost"] > 0
+    assert [path.name for path in tmp_path.iterdir()] == ["a.parquet"]
+
+
+def test_a_trial_counts_pieces_and_rewrites_what_its_time_allows(tmp_path, job_with):
+    write(tmp_path / "in" / "a.parquet", text=["\n\n".join(sentences(3))] * 20)
+    job = job_with({"chunking.max_tokens": 30, "workers.batch_size": 4})
+    templates, rows, _ = draw_sample(job, 1)
+    trial = Trial(job, templates, pin(job.model, None).revision, None, Seat("a", 1, 0, 0.1))
+
+    hurried, brief, whole = (trial.run(Task(rows, 3, seconds)) for seconds in (0, 1e-9, 1e6))
+
+    assert [len(own.completions) for own in (hurried, brief, whole)] == [3, 3, 20]
+    assert [len(prompts) for prompts in whole.prompts] == [3, 3, 3]
+    assert [size.prompt_tokens for size in whole.sizes] == [done.prompt_tokens for done in whole.completions]
+
+
+@given(st.lists(st.integers(1, 200), min_size=1, max_size=64))
+def test_a_batch_that_empties_gives_the_pace_of_a_full_one(lengths):
+    def round_of(lengths):  # 40 ms for a step, and 1 ms for each of its rows
+        steps = [0.04 + 0.001 * sum(length > step for length in lengths) for step in range(max(lengths))]
+        return Round(steps, sum(lengths), sum(lengths) / 64)
+
+    pace = steady_pace([round_of([9, 20]), round_of(lengths)])
+
+    assert pace.seconds + pace.draining_seconds == pytest.approx(round_of(lengths).seconds)
+    # The quickest step still has one row's arithmetic in it.
+    assert pace.seconds == pytest.approx(sum(lengths) * (0.04 / 64 + 0.001), abs=0.001 * max(lengths))
+
+
+def test_the_output_estimate_is_unbiased_and_its_margin_holds():
+    chance = np.random.default_rng(0)
+    read = chance.lognormal(4.5, 0.5, 20_000).astype(int)
+    written = np.minimum(192, read * chance.uniform(0.3, 1.6, len(read))).astype(int)
+    errors, covered = [], []
+    for _ in range(300):
+        rows = chance.choice(len(read), 1000, replace=False)
+        total, margin = scaled_output(list(zip(read[rows[:80]], written[rows[:80]], strict=True)), read[rows], 20)
+        errors.append(total / written.sum() - 1)
+        covered.append(abs(total - written.sum()) <= margin)
+    assert abs(np.mean(errors)) < 0.01 and 0.9 < np.mean(covered) < 0.99
+
+
+def test_a_sample_is_scaled_to_the_job():
+    sizes = [Size(1, 120, 100, False)] * 9 + [Size(0, 0, 0, True)]
+    done = [Completion(text="", status="ok", tokens=(1,) * 80)] * 4
+    findings = [Findings("cpu", sizes, done, [], Pace(720, 7.2, 90), [])]
+
+    guess = estimate(findings, 20_000, 4, price=2)
+
+    assert (guess["prompt_tokens"], guess["output_tokens"], guess["rows_too_long"]) == (2_160_000, 1_440_000, 2000)
+    assert (guess["hours"], guess["cost"]) == pytest.approx((2.275, 18.2))
+    assert "2:16:30" in describe_estimate(guess) and "2,000 rows" in describe_estimate(guess)
+    assert "time" not in describe_estimate(estimate(findings, 20_000, None))
+
+
+def test_a_job_without_a_usable_row_takes_no_time():
+    done = [Completion(text=None, status="too_long")]
+    guess = estimate([Findings("cpu", [Size(0, 0, 0, True)], done, [], steady_pace([Round([], 0, 0)]), [])], 9, 1)
+    assert (guess["rows_too_long"], guess["output_tokens"], guess["hours"]) == (9, 0, 0)
+
+
+@pytest.mark.parametrize("colours", [None, "standard"])
+def test_documents_stay_text_in_the_terminal(colours):
+    row = {"file": MARKUP, "row": 0, "status": "ok", "flags": [], "error": MARKUP, "reasoning": MARKUP}
+    row |= {"source": f"old\nend {MARKUP}", "output": f"new\nend {MARKUP}", "prompts": [MARKUP]}
+    console = Console(file=io.StringIO(), color_system=colours, no_color=False, soft_wrap=True)
+
+    show_rows([row], console)
+
+    printed = console.file.getvalue()
+    assert printed.count("[red]a[/red] ␛[2J<U+009B><U+202E>") == 5 and "\x1b[2J" not in printed
+    assert ("\x1b[9;31mold" if colours else "  │ [-old-]{+new+}\n  │ end") in printed
+
+
+@pytest.mark.parametrize(
+    ("texts", "options", "cause"),
+    [
+        (["a"], {"rows": 0}, "--rows"),
+        (["a"], {"seconds": math.nan}, "--seconds"),
+        (["a"], {"price": -1}, "--price"),
+        (["a"], {"price": 1, "seconds": 0}, "needs the speed"),
+        (["a"], {"address": "http://127.0.0.1:8265"}, "dashboard"),
+        ([], {}, "no rows"),
+    ],
+)
+def test_refusals(tmp_path, job_with, texts, options, cause):
+    write(tmp_path / "in" / "a.parquet", text=texts)
+    with pytest.raises(JobError, match=cause):
+        preview_job(job_with(), **options)

@@ -1,0 +1,114 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from pipeline import JobError, status
+from pipeline.batch.folder import OutputFolder
+from pipeline.cli.main import main
+from pipeline.cli.terminal import describe_run
+from pipeline.report.charts import by_shard
+from pipeline.report.command import write_report
+from pipeline.report.examples import choose_examples
+from pipeline.report.page import render
+from pipeline.report.timeline import timeline
+
+from ..test_stored import FORMATS
+
+
+def examples_of(run, count=5):
+    return choose_examples(run.folder, run.manifest, run.folder.read_statistics(run.manifest), count)
+
+
+def source_of(example):
+    return "".join(part.before for part in example.diff)
+
+
+def test_each_flag_and_status_has_its_rows(planned):
+    rows = {topic.name: [row.row for row in own] for topic, own in examples_of(planned().store(0, 1, 2, 3)).items()}
+    sample = rows.pop("ok")
+    assert rows == {"length": [33], "numbers": [5, 33], "too_long": [7]}
+    assert len(sample) == 5 and {row // 10 for row in sample} == {0, 1, 2, 3} and not {5, 7, 33} & set(sample)
+
+
+def test_only_the_parts_with_examples_are_read(planned):
+    run = planned().store(0, 1, 2, 3)
+    shards = run.folder.read_statistics(run.manifest)
+    Path(run.url, "part-00000001.parquet").unlink()
+    assert len(choose_examples(run.folder, run.manifest, shards, 1)) == 4
+
+
+def test_a_source_that_was_not_kept_comes_from_the_input(planned, tmp_path):
+    run = planned({"output.keep_columns": ["id"]}).store(0, 3)
+    assert [source_of(row) for row in examples_of(run)["flag", "numbers"]] == [run.texts[5], run.texts[33]]
+
+    run.input.unlink()
+    write_report(run.url, tmp_path / "r.html")
+    page = (tmp_path / "r.html").read_text()
+    assert "keep the source" in page and "Party 33 must pay" in page and "<ins>" not in page
+
+
+@pytest.mark.parametrize("shards", [(), (1,), (0, 1, 2, 3)])
+def test_the_command_works_at_any_stage(planned, tmp_path, shards):
+    run, page = planned().store(*shards), tmp_path / "new" / "r.html"
+    result = json.loads(CliRunner().invoke(main, ["report", run.url, "--html", str(page), "--json"]).stdout)
+    assert (result["rows_done"], result["html"]) == (10 * len(shards), str(page))
+    assert result["html_bytes"] == page.stat().st_size < 40_000
+    assert ("unfinished" in page.read_text()) == (len(shards) < 4)
+
+
+def test_without_examples_the_page_holds_no_document(planned, tmp_path):
+    run = planned().store(0, 1, 2, 3)
+    assert write_report(run.url, tmp_path / "out" / "_r.html", examples=0)["examples"] == 0
+    assert "dollars" not in (tmp_path / "out" / "_r.html").read_text()
+
+
+@pytest.mark.parametrize("stored", FORMATS, ids=lambda folder: folder.name)
+def test_a_run_of_an_earlier_release_gets_a_report(stored, tmp_path):
+    result = write_report(stored / "run", tmp_path / "r.html")
+    assert result["rows_done"] == 12 and result["examples"] == 5
+    assert "No row failed a check" not in (tmp_path / "r.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("output", "html", "options", "cause"),
+    [
+        ("in", "r.html", {}, "no Redraft run"),
+        ("out", "out/r.html", {}, "lies in the output folder"),
+        ("out", "in/<b>a.parquet", {}, "ends in .html"),
+        ("out", "in/<b>a.parquet/r.html", {}, "Can't write the report"),
+        ("out", "r.html", {"examples": -1}, "--examples"),
+    ],
+)
+def test_refusals(planned, tmp_path, output, html, options, cause):
+    planned()
+    with pytest.raises(JobError, match=cause):
+        write_report(tmp_path / output, tmp_path / html, **options)
+
+
+def test_notes_pauses_and_flags_are_shown_where_present(planned):
+    run = planned().store(0)
+    summary = status(run.url) | {"strategy_notes": {"auto": "chose suffix"}, "pauses_by_strategy": {"draft": 1234}}
+    page = render(summary, run.manifest, OutputFolder(run.url).read_statistics(run.manifest), {})
+    for text in page, describe_run(summary):
+        assert "auto: chose suffix" in text and "1,234" in text and "numbers" in text
+
+
+def test_charts_of_a_large_run_stay_small_and_lose_no_shard():
+    chance = random.Random(0)
+    starts = [shard + 86_400 * (shard >= 9000) for shard in range(20_000)]
+    shards = {
+        shard: {"shard": shard, "worker": f"w{chance.randrange(300)}", "rows": 50, "attempts": 1 + (shard == 77)}
+        | {"started_at": start, "finished_at": start + 10, "output_tokens": 30, "seconds": 2}
+        for shard, start in enumerate(starts)
+    }
+    drawn = timeline(shards.values())
+    bars = [bar for lane in drawn.lanes for track in lane.tracks for bar in track]
+    assert len(drawn.lanes) <= 24 and len(bars) <= 1000
+    assert (sum(bar.rows for bar in bars), sum(bar.retried for bar in bars)) == (1_000_000, 1)
+    assert (drawn.seconds, drawn.pauses) == (20_018, [(9009, 86_391)])
+
+    chart = by_shard(shards, 40_000, "output_tokens", "seconds")
+    assert (chart.places, len(chart.columns), {column.value for column in chart.columns}) == (100, 50, {15})
