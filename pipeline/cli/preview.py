@@ -90,9 +90,13 @@ def describe_estimate(estimate: dict[str, Any]) -> str:
     if workers := estimate["workers"]:
         lines.append(
             f"  time      {duration(3600 * estimate['hours'])} after loading, on {workers:,} "
-            f"worker{'s' * (workers > 1)} ({estimate['device']}): {estimate['worker_hours']:,.2f} worker hours"
+            f"worker{'s' * (workers > 1)} ({estimate['device']}): {_amount(estimate['worker_hours'])} worker hours"
         )
     if estimate["cost"] is not None:
-        lines.append(f"  cost      {estimate['cost']:,.2f}")
+        lines.append(f"  cost      {_amount(estimate['cost'])}")
     flagged = f"; flags: {counted(sample['rows_by_flag'])}" if sample["rows_by_flag"] else ""
     return "\n".join([*lines, f"  rewrites  {counted(sample['rows_by_status'])}{flagged}"])
+
+
+def _amount(value: float) -> str:
+    return f"{value:,.4f}" if 0 < value < 0.1 else f"{value:,.2f}"
