@@ -56,6 +56,7 @@ def _template() -> jinja2.Template:
         finalize=lambda value: inert(value) if isinstance(value, str) and not isinstance(value, Markup) else value,
     )
     environment.filters |= {
+        "brief": lambda count: f"{count:,}" if count < 10**7 else f"{count / 10**6:,.0f} M",
         "duration": duration,
         "marked": marked,
         "share": share,

@@ -48,8 +48,8 @@ def texts(browser, selector):
 def test_the_page_shows_the_run(browser, run):
     assert texts(browser, "#by-status tr") == ["ok 39 98%", "too_long 1 2%"]
     assert texts(browser, "#by-flag tr") == ["numbers 2 5%", "length 1 2%"]
-    assert texts(browser, "#by-strategy tr")[1:] == ["suffix 390 195 50%"]
-    assert texts(browser, "#by-level tr")[1:] == ["context 390 195 50%"]
+    assert texts(browser, "#by-strategy tr") == ["suffix 195 of 390 50%"]
+    assert texts(browser, "#by-level tr") == ["context 195 of 390 50%"]
     assert "forward 3.9 s 83%" in texts(browser, "#by-phase tr")
     assert "<i>Fix:</i> {text}" in texts(browser, "#settings dd")
     bars = [bar.rect for bar in find(browser, "#timeline rect")]
