@@ -117,4 +117,6 @@ class _ExampleReader:
 
 def as_text(value: Any) -> str:
     """A cell of the text column, whatever is wrong with it."""
-    return value.decode(errors="replace") if isinstance(value, bytes) else value if isinstance(value, str) else ""
+    if isinstance(value, bytes | memoryview):
+        return str(value, "utf-8", "replace")
+    return value if isinstance(value, str) else ""
