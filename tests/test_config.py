@@ -1,14 +1,19 @@
+import json
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
+import jsonschema
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import Job, JobError
 from pipeline.config.fields import Template
-from pipeline.config.reading import parse_assignment
+from pipeline.config.reading import parse_assignment, with_overrides
+from pipeline.config.schema import job_schema
 
 MINIMAL = {"input.paths": "in", "output.path": "out", "model.name": "org/model", "prompt.user": "{text}"}
 JOBS = sorted((Path(__file__).parent.parent / "jobs").glob("*.yaml"))
@@ -87,12 +92,81 @@ def test_paths_are_relative_to_the_job_file_and_overrides_to_the_working_folder(
         ("model:\n  name: a\n  name: b", "line 3: the key 'name' appears twice"),
         ("prompt:\n  user: Fix: {text}", "line 2"),
         ("", "sections"),
+        ("# A job\nsampling:\n  seed: 1\n  top_p: 2", r"job.yaml, line 4: sampling.top_p must be less"),
+        ("model:\n  nmae: a", "line 2: Unknown key 'model.nmae'"),
+        ("model:\n\tname: a", "line 2.*spaces, not tabs"),
+        ('output:\n  path: "C:\\data"', "line 2.*single quotes"),
+        ("output:\n  path: ${NO_SUCH_VARIABLE}/out", "line 2: output.path: .*NO_SUCH_VARIABLE is not set"),
+        ("prompt:\n  user_file: none.txt", r"line 2: prompt.user_file: .*none\.txt doesn't exist"),
+        ("prompt:\n  user: a\n  user_file: job.yaml", "line 3.*Keep one"),
+        ("a: " + "[" * 100_000, "at most 32 levels"),
+        ("a: &a [*a]", "within itself"),
+        ("a0: &a0 []\n" + "".join(f"a{at + 1}: &a{at + 1} [*a{at}]\n" for at in range(99)), "at most 32 levels"),
+        (
+            "a0: &a0 {x: 1}\n" + "".join(f"a{at + 1}: &a{at + 1} {{<<: [{f'*a{at},' * 9}]}}\n" for at in range(12)),
+            "100,000 values",
+        ),
+        ("#" * (5 << 20), "over 4 MB"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_a_broken_job_file_is_explained(tmp_path, text, message):
     (tmp_path / "job.yaml").write_text(text)
     with pytest.raises(JobError, match=message):
         Job.load(tmp_path / "job.yaml")
+
+
+def test_a_job_file_as_people_save_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("BUCKET", "s3://b")
+    (tmp_path / "fix.txt").write_bytes("\ufeffFix é:\r\n\r\n{text}\r\n".encode())
+    lines = (
+        "\ufeffinput: {paths: [~/in, '${BUCKET}/in', 007], limit: 1e3}",
+        "output: {path: out}",
+        "model: {name: a/b}",
+        "prompt: {user_file: fix.txt}",
+        "sampling: {temperature: 1e-3}",
+    )
+    (path := tmp_path / "job.yaml").write_bytes("\r\n".join(lines).encode())
+    job = Job.load(path)
+    assert job.input.paths == (str(tmp_path / "home" / "in"), "s3://b/in", str(tmp_path / "007"))
+    assert (job.input.limit, job.sampling.temperature, job.prompt.user) == (1000, 0.001, "Fix é:\n\n{text}")
+    assert Job.load(path, {"prompt.user": "{text}"}).prompt.user == "{text}"
+    (tmp_path / "other.txt").write_text("Mend: {text}")
+    assert Job.load(path, {"prompt.user_file": tmp_path / "other.txt"}).prompt.user == "Mend: {text}"
+    with pytest.raises(JobError, match=r"^sampling\.temperature must"):  # the file's line isn't at fault
+        Job.load(path, {"sampling.temperature": -1})
+
+
+@pytest.mark.parametrize(
+    ("assignment", "is_valid"),
+    [
+        ("sampling={temperature: 1e-3, stop: END, stop_loops: 'no', max_new_tokens: 1e3}", True),
+        ("speculation={strategies: Suffix, budget: off}", True),
+        ("speculation.strategies={name: suffix, n_max: 3}", True),
+        ("speculation.strategies=[NASD, {name: suffix}]", True),
+        ("model={name: a/b, quantize: off, revision: 123}", True),
+        (f"prompt={{user_file: {json.dumps(__file__)}}}", True),
+        ("workers=", True),
+        ("sampling.temprature=1", False),
+        ("sampling.top_p=2", False),
+        ("sampling.top_k=many", False),
+        ("input.format=xml", False),
+        ("speculation.strategies=[{n_max: 3}]", False),
+        ("speculation.n_max=2000", False),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_the_schema_agrees_with_validation(assignment, is_valid):
+    values = with_overrides({}, MINIMAL | dict([parse_assignment(assignment)]))
+    assert jsonschema.Draft202012Validator(job_schema()).is_valid(values) == is_valid
+    with nullcontext() if is_valid else pytest.raises(JobError):
+        job_with(assignment)
+
+
+def test_the_schema_takes_the_shipped_jobs_and_every_default():
+    for values in job_with().model_dump(mode="json"), *(yaml.safe_load(path.read_text()) for path in JOBS):
+        jsonschema.validate(values, job_schema())
 
 
 @pytest.mark.parametrize("path", JOBS, ids=lambda path: path.name)

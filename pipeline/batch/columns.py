@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from ..config.fields import PromptTemplates
+from ..config.fields import PromptTemplates, matching
 from ..config.job import Job
 from ..errors import JobError, listing, suggest
 from ..storage.files import failing_as, locate
@@ -17,25 +17,30 @@ from .survey import InputFile
 
 def parse_prompts(job: Job, files: Sequence[InputFile]) -> PromptTemplates:
     """The job's prompts, once every file is known to have their fields."""
-    distinct = _one_for_each_schema(files)
+    # A file whose only rows are over the limit shows no columns, and those rows need none.
+    distinct = _one_for_each_schema([file for file in files if file.schema.names] or files)
     paths = [field_paths(file.schema) for file in distinct]
     column = job.input.text_column
+    names: dict[str, None] = {}
     for file, own in zip(distinct, paths, strict=True):
-        if column not in own:
+        found = matching(column, own) if own else column
+        if found is None:
+            header = " Its first line must name the columns." if file.source and file.source.dialect.has_header else ""
             raise JobError(
                 f"{file.url} has no column '{column}'.{suggest(column, own)}\n"
+                f"Its columns are: {listing(own)}. Name the documents' column in input.text_column.{header}"
+            )
+        if own and not holds_text(own[found][1]):
+            raise JobError(
+                f"The column '{found}' of {file.url} holds {own[found][1]}, not text.\n"
                 f"Its columns are: {listing(own)}. Name the documents' column in input.text_column."
             )
-        if not holds_text(own[column][1]):
-            raise JobError(
-                f"The column '{column}' of {file.url} holds {own[column][1]}, not text. Check input.text_column."
-            )
-    templates = PromptTemplates.parse(
-        job.prompt.system, job.prompt.user, {name: None for own in paths for name in own}, column
-    )
+        # However a file spells the documents' column, it is one field.
+        names |= dict.fromkeys(column if name == found else name for name in own or [column])
+    templates = PromptTemplates.parse(job.prompt.system, job.prompt.user, names, column)
     for file, own in zip(distinct, paths, strict=True):
         for name in templates.fields:
-            if name not in own:
+            if own and matching(name, own) is None:
                 raise JobError(f"The prompt has the field {{{name}}}, but {file.url} has no such column.")
     return templates
 
@@ -83,7 +88,7 @@ def require_fit(file: InputFile, kept: pa.Schema, *, keeps_all: bool) -> None:
             if common_type(stored, field.type) == stored or (is_string(stored) and is_string(field.type)):
                 continue
             problem = f"its column '{field.name}' is {field.type}, not {stored}"
-        elif keeps_all:
+        elif keeps_all and field.name not in file.partitions:
             problem = f"it has a new column '{field.name}'"
         else:
             continue
@@ -94,7 +99,7 @@ def require_fit(file: InputFile, kept: pa.Schema, *, keeps_all: bool) -> None:
 
 
 def require_exact_values(files: Sequence[InputFile], kept: pa.Schema) -> None:
-    """A wider type can still lack some values, as a double lacks large ids. The footers' extremes show them."""
+    """A wider type can still lack some values, as a double lacks large ids. A file's extremes show them."""
     wider = {name: kind for name, (_, kind) in field_paths(kept).items()}
     widened = {
         id(file.schema): [
@@ -107,7 +112,7 @@ def require_exact_values(files: Sequence[InputFile], kept: pa.Schema) -> None:
     for file in files:
         for field in widened[id(file.schema)] if file.rows else ():
             with failing_as(JobError, f"read {file.url}"):
-                values = extremes(read_footer(locate(file.url), file.size).metadata, field)
+                values = _extremes(file, field)
             try:
                 values.cast(wider[field.name])
             except pa.ArrowInvalid:
@@ -115,6 +120,12 @@ def require_exact_values(files: Sequence[InputFile], kept: pa.Schema) -> None:
                     f"The column '{field.name}' is {wider[field.name]} in other files, which can't hold its "
                     f"{field.type} values in {file.url}. Give it one type, or leave it out with output.keep_columns."
                 ) from None
+
+
+def _extremes(file: InputFile, field: pa.Field) -> pa.Array:
+    if file.source is None:
+        return extremes(read_footer(locate(file.url), file.size).metadata, field)
+    return pa.array([2**53 + 1 if field.name in file.source.large else 0], field.type)
 
 
 def _one_for_each_schema(files: Sequence[InputFile]) -> list[InputFile]:

@@ -18,6 +18,7 @@ from .caching import RunCache
 from .manifest import Manifest
 from .messages import Briefing, Progress
 from .preparation import Preparation, prepare
+from .staging import stage
 from .statistics import ShardStats
 from .summary import summarise
 
@@ -110,6 +111,7 @@ def _store_plan(prepared: Preparation, manifest: Manifest) -> None:
     with failing_as(JobError, f"write to the output folder {prepared.folder.url}"):
         prepared.folder.mark_incomplete()
     prepared.folder.write_manifest(manifest, is_first=prepared.stored is None)
+    stage(manifest.files, prepared.folder.staged)
 
 
 def _missing(prepared: Preparation, manifest: Manifest) -> list[int]:

@@ -27,6 +27,7 @@ class OutputFolder:
         self._manifest = self._own.join("manifest.json")
         self._stats = self._own.join("stats.parquet")
         self._tokens = self._own.join("tokens")
+        self.staged = self._own.join("staged")
         self._success = self._root.join("_SUCCESS")
 
     def read_manifest(self) -> Manifest | None:
@@ -120,6 +121,9 @@ class OutputFolder:
         self.mark_incomplete()
         self._stats.remove()
         self.remove_tokens()
+        for name in self.staged.names():
+            self.staged.join(name).remove()
+        self.staged.remove_if_empty()
         self._remove(lambda name: _PART.fullmatch(name) or is_leftover(name))
         self._manifest.remove()
 

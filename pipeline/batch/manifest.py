@@ -8,11 +8,40 @@ from typing import Any, NamedTuple, Self
 import pyarrow as pa
 from pydantic import BaseModel, ConfigDict
 
+from ..config.sections import Format
+from ..storage.formats import Dialect
+from ..storage.sources import DOCUMENT_SCHEMA
+
 FORMAT = 1
 
 
 class Stored(BaseModel):
     model_config = ConfigDict(frozen=True)
+
+
+class Source(NamedTuple):
+    """What the scan of a file that isn't parquet found, so that it needs no second one."""
+
+    dialect: Dialect
+    columns: str  # an Arrow IPC schema in base64; empty for a document
+    characters: int
+    large: tuple[str, ...]  # the dotted paths of whole numbers that a double would round
+
+    @property
+    def schema(self) -> pa.Schema:
+        return decode_schema(self.columns) if self.columns else DOCUMENT_SCHEMA
+
+
+class Staged(NamedTuple):
+    """Where a file's first rows lie as parquet: in a pack, which other files may share."""
+
+    url: str
+    first: int
+    rows: int
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
 
 
 class PlannedFile(Stored):
@@ -23,6 +52,13 @@ class PlannedFile(Stored):
     size: int
     stamp: str
     digest: str
+    partitions: dict[str, str | None] = {}  # the columns that its folders' names give
+    source: Source | None = None  # None for parquet
+    staged: Staged | None = None
+
+    @property
+    def format(self) -> Format:
+        return self.source.dialect.format if self.source else "parquet"
 
 
 class Span(NamedTuple):
@@ -59,7 +95,7 @@ class Manifest(Stored):
 
     @property
     def kept(self) -> pa.Schema:
-        return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self.kept_columns)))
+        return decode_schema(self.kept_columns)
 
     @property
     def rows(self) -> int:
@@ -67,6 +103,10 @@ class Manifest(Stored):
 
     def shard_rows(self, shard: int) -> int:
         return sum(span.stop - span.start for span in self.shards[shard])
+
+
+def decode_schema(encoded: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(encoded)))
 
 
 def encode_schema(schema: pa.Schema) -> str:

@@ -53,10 +53,9 @@ def match_input(job: Job, stored: Manifest | None, found: Sequence[InputFile]) -
         )
     files, spans, text_bytes, names = [], [], 0.0, {file.name for file in planned}
     for index, file in enumerate([*known, *new]):
-        if index < len(planned):
-            name, start = planned[index].name, planned[index].planned_rows
-        else:
-            name, start = file.url if file.name in names else file.name, 0
+        earlier = planned[index] if index < len(planned) else None
+        name = earlier.name if earlier else file.url if file.name in names else file.name
+        start = earlier.planned_rows if earlier else 0
         stop = file.rows if job.input.limit is None else min(file.rows, start + job.input.limit - done)
         if stop > start:
             spans.append(Span(index, start, stop))
@@ -71,6 +70,9 @@ def match_input(job: Job, stored: Manifest | None, found: Sequence[InputFile]) -
                 size=file.size,
                 stamp=file.stamp,
                 digest=file.digest,
+                partitions=earlier.partitions if earlier and start else file.partitions,
+                source=file.source,
+                staged=earlier.staged if earlier and earlier.digest == file.digest else None,
             )
         )
     return Extension(tuple(files), tuple(spans), text_bytes)
@@ -110,6 +112,8 @@ def _pair(planned: Sequence[PlannedFile], found: Sequence[InputFile]) -> tuple[l
             faults.append(f"{file.url} is no longer part of it")
         elif file.planned_rows and _changed(file, now):
             faults.append(f"{now.url} has changed")
+        elif file.planned_rows and file.source and now.source and file.source.dialect != now.source.dialect:
+            faults.append(f"{now.url} was read with another input.format, encoding, delimiter or quoting")
         else:
             known.append(now)
     if faults:
@@ -121,5 +125,6 @@ def _pair(planned: Sequence[PlannedFile], found: Sequence[InputFile]) -> tuple[l
 
 
 def _changed(file: PlannedFile, now: InputFile) -> bool:
-    # The digest covers a small file whole. In a larger one, only the stamp shows an edit that keeps the size.
-    return (file.size, file.digest) != (now.size, now.digest) or (now.size > TAIL_BYTES and file.stamp != now.stamp)
+    # The digest covers only the end of a large parquet file, so only the stamp shows an edit that keeps its size.
+    is_covered = now.source is not None or now.size <= TAIL_BYTES
+    return (file.size, file.digest) != (now.size, now.digest) or (not is_covered and file.stamp != now.stamp)

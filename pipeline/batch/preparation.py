@@ -16,6 +16,7 @@ from .identity import decisive_settings, require_same_job, stored_commit
 from .manifest import Manifest, Settings, encode_schema
 from .messages import Briefing
 from .plan import Extension, auto_shard_rows, cut_shards, match_input
+from .staging import with_packs
 from .statistics import ShardStats
 from .survey import survey_input
 
@@ -53,13 +54,14 @@ class Preparation:
             dtype = job.model.dtype if job.model.dtype != "auto" else self.model.gpu_dtype if on_gpus else "float32"
             run_id = uuid.uuid4().hex
             settings = (Settings(decisive=decisive_settings(job, self.model.revision, dtype), date=date.today()),)
+        needed = {span.file for shard, spans in enumerate(shards) if shard not in self.finished for span in spans}
         return Manifest(
             run_id=run_id,
             job=job.model_dump(mode="json", exclude_unset=True),
             settings=settings,
             fields=tuple(self.templates.fields),
             kept_columns=encode_schema(self.kept),
-            files=self.extension.files,
+            files=with_packs(self.extension.files, needed, self.folder.staged),
             shards=shards or ((),),  # an input without rows still gets one part, so that readers find the schema
         )
 
@@ -72,12 +74,12 @@ class Preparation:
 
 def prepare(job: Job, *, restart: bool) -> Preparation:
     """Reads, and writes nothing."""
-    files = survey_input(job)
     folder = OutputFolder(job.output.path)
     earlier = folder.read_manifest()
+    stored = None if restart else earlier
+    files = survey_input(job, stored.files if stored else ())
     if earlier is None:
         folder.require_unused()
-    stored = None if restart else earlier
     extension = match_input(job, stored, files)
     planned = {file.url for file in extension.files}
     files = [file for file in files if file.url in planned]

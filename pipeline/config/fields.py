@@ -9,6 +9,30 @@ from ..errors import JobError, listing, suggest
 
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 _PLAIN_WORD = re.compile(r"[^\W\d][\w-]*(\.[\w-]+)*")
+MOST_ROW_BYTES = 32 << 20
+
+
+class Unusable(NamedTuple):
+    """Stands for a field's value that can't be read, and gives its row a status."""
+
+    status: str
+    cause: str
+
+
+def oversized(what: str) -> Unusable:
+    return Unusable("too_long", f"{what} is over the limit of {MOST_ROW_BYTES >> 20} MB; split the document")
+
+
+def folded(name: str) -> str:
+    return "".join(name.split()).casefold()
+
+
+def matching(name: str, columns: Collection[str]) -> str | None:
+    """The column of this name, or else the only one that differs from it just by case or spaces."""
+    if name in columns:
+        return name
+    alike = [column for column in columns if folded(column) == folded(name)]
+    return alike[0] if len(alike) == 1 else None
 
 
 class Piece(NamedTuple):
@@ -41,8 +65,9 @@ def _split(text: str, columns: Collection[str], key: str) -> Iterator[Piece]:
         yield Piece(text[done : match.start()], False)
         done = match.end()
         braces, name = match.group(0, 1)
-        if name is not None and name in columns:
-            yield Piece(name, True)
+        # `{ text }` is more likely code than a field.
+        if name is not None and (name in columns or name == name.strip()) and (column := matching(name, columns)):
+            yield Piece(column, True)
         elif name is not None and _PLAIN_WORD.fullmatch(name):
             raise JobError(
                 f"{key} has the field {{{name}}}, but the input has no such column.{suggest(name, columns)}\n"

@@ -1,7 +1,10 @@
 """Job files and overrides, as plain values with absolute paths."""
 
+import codecs
 import os
-from collections.abc import Hashable, Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,41 +12,53 @@ import yaml
 
 from ..errors import JobError, brief
 from .credentials import refuse_credentials
+from .parsing import MOST_BYTES, Refused, parse_yaml
+from .sections import PROMPT_FILES
+from .validation import InvalidKeys, naming_lines
+
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where PyYAML would drop the first silently, and leaves dates as text."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key '{key.value}' appears twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
-
-
-def read_job_file(path: Path) -> dict[str, Any]:
+def read_job_file(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
+    """Its sections, and the line of each key."""
     try:
-        values = yaml.load(path.read_bytes(), _Loader)
-    except FileNotFoundError:
-        raise JobError(f"The job file {path} doesn't exist.") from None
-    except OSError as error:
-        raise JobError(f"Can't read the job file {path}: {error.strerror}.") from None
+        values, lines = parse_yaml(_read_text(path, "job file"))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise JobError(f"{path}{line}: {error.problem}. Text with a colon or braces needs quotes.") from None
-    except (yaml.YAMLError, RecursionError) as error:
+        raise JobError(f"{path}{line}: {error.problem}.{_advice(error)}") from None
+    except yaml.YAMLError as error:
         raise JobError(f"{path} is not a YAML job file: {brief(error)}.") from None
     if not isinstance(values, dict):
         raise JobError(f"{path} must hold a job's sections (input, output, model, prompt), each with its keys.")
-    return with_absolute_paths({str(name): section for name, section in values.items()}, path.absolute().parent)
+    with naming_lines(path, lines):
+        return resolved({str(name): section for name, section in values.items()}, path.absolute().parent), lines
+
+
+def _advice(error: yaml.MarkedYAMLError) -> str:
+    if isinstance(error, Refused):
+        return ""
+    if r"'\t'" in str(error.problem):
+        return " Indent with spaces, not tabs."
+    if "double-quoted" in str(error.context) and "escape" in str(error.problem):
+        return " Put text with backslashes in single quotes."
+    return " Check the indentation. Text with a colon or braces needs quotes."
+
+
+def _read_text(path: Path, what: str) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+    except FileNotFoundError:
+        raise JobError(f"The {what} {path} doesn't exist.") from None
+    except OSError as error:
+        raise JobError(f"Can't read the {what} {path}: {error.strerror}.") from None
+    if len(data) > MOST_BYTES:
+        raise JobError(f"{path} is over {MOST_BYTES >> 20} MB, the limit for a {what}. Documents go in input.paths.")
+    try:
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise JobError(f"{path}, line {line}: the {what} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def parse_assignment(assignment: str) -> tuple[str, Any]:
@@ -52,9 +67,35 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
     if not equals:
         raise JobError(f"--set takes section.key=value; got '{assignment}'.")
     try:
-        return key.strip(), yaml.load(text, _Loader)
-    except (yaml.YAMLError, RecursionError):
+        return key.strip(), parse_yaml(text)[0]
+    except Refused as error:
+        raise JobError(f"--set {key}: {error.problem}.") from None
+    except yaml.YAMLError:
         raise JobError(f"--set {key}: {text!r} is not valid YAML. Put text in quotes: {key}='\"...\"'.") from None
+
+
+def resolved(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """`values` with absolute paths, and with the text of each prompt that has its own file."""
+    values = _with_absolute_paths(values, base)
+    if isinstance(values.get("prompt"), Mapping):
+        prompt = values["prompt"] = dict(values["prompt"])
+        for key, target in PROMPT_FILES.items():
+            if (path := prompt.pop(key, None)) is None:
+                continue
+            with _blaming(f"prompt.{key}"):
+                if prompt.get(target) is not None:
+                    raise JobError(f"prompt.{target} is set too. Keep one of them.")
+                # An editor ends a file with a line break that its writer didn't mean.
+                prompt[target] = _read_text(Path(str(path)), "prompt file").replace("\r\n", "\n").removesuffix("\n")
+    return values
+
+
+@contextmanager
+def _blaming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except JobError as error:
+        raise InvalidKeys({key: f"{key}: {error}"}) from None
 
 
 def with_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,7 +114,7 @@ def with_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
     return merged
 
 
-def with_absolute_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
+def _with_absolute_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
     """Anchor relative paths at `base`. Values of the wrong shape are left for validation to name."""
 
     def anchor(path: Any) -> Any:
@@ -92,12 +133,13 @@ def with_absolute_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any]
             return [anchor_entries(entry) for entry in entries]
         if not isinstance(entries, Mapping):
             return entries
-        return with_absolute_paths({"speculation": entries}, base)["speculation"]
+        return _with_absolute_paths({"speculation": entries}, base)["speculation"]
 
     changes = {}
     for section, key, resolve in (
         ("input", "paths", anchor),
         ("output", "path", anchor),
+        *(("prompt", key, anchor) for key in PROMPT_FILES),
         ("cache", "url", anchor),
         ("cache", "lookup_static", anchor),
         ("cache", "lookup_dynamic", anchor),
@@ -107,6 +149,21 @@ def with_absolute_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any]
         ("speculation", "strategies", anchor_entries),
     ):
         if isinstance(values.get(section), Mapping) and key in values[section]:
-            refuse_credentials(values[section][key])
-            changes[f"{section}.{key}"] = resolve(values[section][key])
+            with _blaming(f"{section}.{key}"):
+                value = _expanded(values[section][key], base)
+                refuse_credentials(value)
+                changes[f"{section}.{key}"] = resolve(value)
     return with_overrides(values, changes)
+
+
+def _expanded(path: Any, base: Path) -> Any:
+    """With the value of each `${NAME}`, unless the path exists as typed."""
+
+    def value(match: re.Match[str]) -> str:
+        if not os.environ.get(match[1]):  # an empty one would turn ${DATA}/in into /in
+            raise JobError(f"the environment variable {match[1]} is not set. Set it, or write the path out.")
+        return os.environ[match[1]]
+
+    if isinstance(path, list | tuple):
+        return [_expanded(entry, base) for entry in path]
+    return _VARIABLE.sub(value, path) if isinstance(path, str) and not os.path.exists(base / path) else path

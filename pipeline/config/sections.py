@@ -1,11 +1,16 @@
 """The sections of a job, with each key's default and range."""
 
+import codecs
 import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from .values import Auto, Count, Fraction, Number, Section, Text, Texts, Whole
+
+Format = Literal["parquet", "jsonl", "csv", "tsv", "text"]
+# Keys that are read into others before validation, so that a run stores its prompt and not a path.
+PROMPT_FILES = {"user_file": "user", "system_file": "system"}
 
 
 def _off_is_null(value: Any) -> Any:
@@ -18,8 +23,27 @@ def _one_gpu_at_most(gpus: float) -> float:
     return gpus
 
 
+def _encoding(name: str) -> str:
+    try:
+        "x".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("must be an encoding such as utf-8, cp1252 or shift_jis") from None
+    return codecs.lookup(name).name
+
+
+def _delimiter(typed: str) -> str:
+    delimiter = "\t" if typed in ("tab", r"\t") else typed
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise ValueError("must be one character, such as ';', or tab")
+    return delimiter
+
+
 class Input(Section):
     paths: Annotated[Texts, Field(min_length=1)]
+    format: Auto | Format = "auto"
+    encoding: Annotated[Text, AfterValidator(_encoding)] = "utf-8"
+    delimiter: Annotated[Text, AfterValidator(_delimiter)] | None = None
+    quoting: bool = True
     text_column: Text = "text"
     limit: Annotated[Whole, Field(ge=1)] | None = None
     on_new: Literal["add", "ignore", "refuse"] = "add"

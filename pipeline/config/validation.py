@@ -26,8 +26,28 @@ _SECTIONS: dict[str, type[Section]] = {
     "limits": sections.Limits,
 }
 _KEYS = [f"{name}.{key}" for name, section in _SECTIONS.items() for key in section.model_fields]
+_KEYS += [f"prompt.{key}" for key in sections.PROMPT_FILES]
 
 _SHORT_FORMS = {"input.paths": "--input", "output.path": "--output", "model.name": "--model", "prompt.user": "--prompt"}
+
+
+class InvalidKeys(JobError):
+    def __init__(self, faults: Mapping[str, str]) -> None:
+        super().__init__(faults)
+        self.faults = faults  # by dotted key
+
+    def __str__(self) -> str:
+        return "\n".join(self.faults.values())
+
+
+@contextmanager
+def naming_lines(path: object, lines: Mapping[str, int]) -> Iterator[None]:
+    """Say where in the job file each key at fault is, if it is there."""
+    try:
+        yield
+    except InvalidKeys as error:
+        places = {key: f"{path}, line {line}: " for key, line in lines.items()}
+        raise InvalidKeys({key: places.get(key, "") + fault for key, fault in error.faults.items()}) from None
 
 
 def without_empty_sections(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,7 +64,7 @@ def refusing_invalid() -> Iterator[None]:
         by_key: dict[str, list[ErrorDetails]] = {}
         for detail in error.errors():
             by_key.setdefault(".".join(map(str, detail["loc"][:2])), []).append(detail)
-        raise JobError("\n".join(_describe(key, details) for key, details in by_key.items())) from None
+        raise InvalidKeys({key: _describe(key, details) for key, details in by_key.items()}) from None
 
 
 def _describe(key: str, details: list[ErrorDetails]) -> str:
@@ -60,7 +80,8 @@ def _describe(key: str, details: list[ErrorDetails]) -> str:
         key = next(required for required in _SHORT_FORMS if required.startswith(key))
         return f"{key} is required. Set it in the job file, or with {_SHORT_FORMS[key]}."
     if first["type"] == "model_type" and key in _SECTIONS:
-        return f"{key} is a section, with the keys {', '.join(_SECTIONS[key].model_fields)}; got {first['input']!r}."
+        keys = ", ".join(_SECTIONS[key].model_fields)
+        return f"{key} is a section, with the keys {keys}; got {repr(first['input'])[:200]}."
     if key in _SECTIONS:
         return f"{key}: {_reason(first)}."
     # A list whose only entry is at fault is also reported as too short.

@@ -116,6 +116,11 @@ def locate(url: str) -> Location:
     return place._replace(origin=(f"{scheme}://{host}", place.path.removesuffix(slash + tail)))
 
 
+def is_within(inner: Location, folder: Location) -> bool:
+    inner_url, folder_url = (os.path.realpath(place.path) if place.is_local else place.url for place in (inner, folder))
+    return f"{inner_url}/".startswith(f"{folder_url.rstrip('/')}/")
+
+
 @contextmanager
 def failing_as(kind: type[RedraftError], action: str) -> Iterator[None]:
     """Words any failure of storage for the user. Drivers raise more than OSError, as when credentials are missing."""

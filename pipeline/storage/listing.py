@@ -4,6 +4,7 @@ import glob
 import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from .files import Location, locate, stamp_of
 
@@ -39,6 +40,16 @@ def list_files(url: str) -> list[Listed]:
         else:
             found[name] = _listed(match, name, info, named=True)
     return list(found.values())
+
+
+def partitions_of(name: str) -> dict[str, str | None]:
+    """The columns that Hive folders such as `year=2024/` stand for. Values stay text: `007` is not 7."""
+    pairs = (folder.partition("=") for folder in name.split("/")[:-1])
+    return {
+        unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+        for key, equals, value in pairs
+        if key and equals
+    }
 
 
 def _walk(folder: Location, root: Location) -> Iterator[Listed]:

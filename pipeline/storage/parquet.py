@@ -1,18 +1,21 @@
 """Parquet footers, ranges of rows, and whole files as bytes."""
 
-import bisect
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ..config.fields import folded
 from .files import Location
+from .ranges import Ranges
 
 TAIL_BYTES = 1 << 16
 _MAGIC = b"PAR1"
 _BATCH_ROWS = 256
+_BATCH_BYTES = 16 << 20
 
 
 class NotParquet(Exception):
@@ -56,43 +59,22 @@ def to_bytes(table: pa.Table, footer: Callable[[], dict[bytes, bytes]]) -> bytes
     return sink.getvalue().to_pybytes()
 
 
-class RangeReader:
-    """Reads ranges of one file's rows. Parquet can't seek within a row group, so ascending ranges go on where the
-    last one ended."""
+class RangeReader(Ranges):
+    """Reads ranges of one file's rows. Parquet can't seek within a row group."""
 
     def __init__(self, file: Location, columns: Sequence[str]) -> None:
         self._stream = file.fs.open(file.path, "rb")
         self._file = pq.ParquetFile(self._stream, pre_buffer=False, buffer_size=1 << 20)
-        self._columns = [name for name in columns if name in self._file.schema_arrow.names]
-        metadata = self._file.metadata
-        self._group_starts = [0]
-        for group in range(metadata.num_row_groups):
-            self._group_starts.append(self._group_starts[-1] + metadata.row_group(group).num_rows)
-        self._batches: Iterator[pa.RecordBatch] | None = None
-        self._batch: pa.RecordBatch | None = None  # what is left of the last batch
-        self._position = 0  # of its first row
+        wanted = set(map(folded, columns))
+        self._columns = [name for name in self._file.schema_arrow.names if folded(name) in wanted]
+        self._groups = [self._file.metadata.row_group(at) for at in range(self._file.num_row_groups)]
+        super().__init__([0, *accumulate(group.num_rows for group in self._groups)], self._from_group)
 
-    def read(self, start: int, stop: int) -> list[pa.RecordBatch]:
-        group = bisect.bisect_right(self._group_starts, start) - 1
-        if self._batches is None or not self._group_starts[group] <= self._position <= start:
-            groups = range(group, len(self._group_starts) - 1)
-            self._batches = (
-                batch
-                for at in groups
-                for batch in self._file.iter_batches(_BATCH_ROWS, [at], self._columns, use_threads=False)
-            )
-            self._batch, self._position = None, self._group_starts[group]
-        pieces = []
-        while self._position < stop:
-            if not self._batch:
-                self._batch = next(self._batches, None)
-                if self._batch is None:
-                    raise OSError(f"it ends after {self._position} rows")
-            count = min(len(self._batch), (start if self._position < start else stop) - self._position)
-            if self._position >= start:
-                pieces.append(self._batch.slice(0, count))
-            self._batch, self._position = self._batch.slice(count), self._position + count
-        return pieces
+    def _from_group(self, first: int) -> Generator[pa.RecordBatch]:
+        for at, group in enumerate(self._groups[first:], first):
+            rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
+            yield from self._file.iter_batches(rows, [at], self._columns, use_threads=False)
 
     def close(self) -> None:
+        super().close()
         self._stream.close()

@@ -6,6 +6,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..config.fields import MOST_ROW_BYTES, matching, oversized
+
 
 def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     """A type that holds the values of both, if there is one."""
@@ -54,17 +56,22 @@ def field_paths(schema: pa.Schema) -> dict[str, tuple[tuple[str, ...], pa.DataTy
 
 def values_at(batch: pa.RecordBatch, name: str) -> list[Any]:
     """The Python values of a column or dotted path. Text comes as bytes, so that one bad row can't fail the rest."""
-    found = field_paths(batch.schema).get(name)
-    if found is None:
+    paths = field_paths(batch.schema)
+    if (found := matching(name, paths)) is None:
         return [None] * len(batch)
-    (column, *steps), kind = found
+    (column, *steps), kind = paths[found]
     values = pc.struct_field(batch[column], steps) if steps else batch[column]
     if holds_text(kind):
-        return _cast(values, pa.large_binary()).to_pylist()
-    return [_value(scalar) for scalar in values]
+        texts = _cast(values, pa.large_binary())
+        sizes = pc.binary_length(texts).to_pylist()
+        return [
+            oversized(f"'{name}'") if (size or 0) > MOST_ROW_BYTES else text.as_py()
+            for text, size in zip(texts, sizes, strict=True)
+        ]
+    return [python_value(scalar) for scalar in values]
 
 
-def _value(scalar: pa.Scalar) -> Any:
+def python_value(scalar: pa.Scalar) -> Any:
     try:
         return scalar.as_py()
     except UnicodeDecodeError as error:  # text inside a list or struct
@@ -76,6 +83,8 @@ def _value(scalar: pa.Scalar) -> Any:
 def _plain(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_dictionary(kind):
         return _plain(kind.value_type)
+    if isinstance(kind, pa.JsonType):
+        return _plain(kind.storage_type)
     return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(kind, kind)
 
 

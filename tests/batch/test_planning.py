@@ -103,7 +103,7 @@ def test_files_are_planned_once_and_under_distinct_names(tmp_path, job_with):
     [
         ({"input.paths": ["/no/such/*.parquet"]}, "doesn't exist"),
         ({"input.paths": ["nope://bucket"]}, "Can't open nope://bucket"),
-        ({"input.text_column": "Text "}, "no column 'Text '. Did you mean 'text'"),
+        ({"input.text_column": "txet"}, "no column 'txet'. Did you mean 'text'"),
         ({"input.text_column": "id"}, "holds int64, not text"),
         ({"prompt.user": "{text} {titel}"}, "field {titel}.*Did you mean 'title'"),
         ({"prompt.system": "{nope}"}, "prompt.system has the field"),

@@ -1,0 +1,120 @@
+"""The records of JSON Lines, CSV, TSV and plain text. Values stay as typed."""
+
+import csv
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from ..config.fields import MOST_ROW_BYTES, Unusable, oversized
+from .formats import Dialect, Malformed
+from .lines import Lines, Overlong, is_sound
+
+TEXT_COLUMN = "text"
+Record = dict[str, Any] | Unusable
+_DELIMITERS = ",;\t|"
+
+
+def read_records(text: TextIO, dialect: Dialect) -> Iterator[tuple[Record, int]]:
+    """Each record, with about its size. Raises Malformed."""
+    if dialect.format == "text":
+        yield _document(text)
+        return
+    lines = Lines(text)
+    try:
+        for record in _json_lines(lines) if dialect.format == "jsonl" else _delimited(lines, dialect):
+            yield record, lines.size
+    except Overlong:
+        raise Malformed(f"its header is over {MOST_ROW_BYTES >> 20} MB. Check input.format") from None
+    except csv.Error as error:
+        raise Malformed(
+            f"the quotes in the row that starts on line {lines.first} don't pair up ({error}). Double each quote "
+            "within a quoted value; or, if the file quotes no values, set input.quoting: false"
+        ) from None
+
+
+def _document(text: TextIO) -> tuple[Record, int]:
+    whole = text.read(MOST_ROW_BYTES + 1)
+    if len(whole) > MOST_ROW_BYTES:
+        return oversized("the file"), 0
+    if "\0" in whole or not is_sound(whole):
+        cause = f"the file is not {text.encoding.removesuffix('-sig')} text; save it as UTF-8, or set input.encoding"
+        return Unusable("invalid_input", cause), 0
+    return {TEXT_COLUMN: whole}, len(whole)
+
+
+def _json_lines(lines: Lines) -> Iterator[Record]:
+    while True:
+        lines.start_record()
+        try:
+            line = next(lines).removeprefix("\ufeff")  # files that were joined keep their marks
+        except StopIteration:
+            return
+        except Overlong:
+            lines.skip_record(quoting=False)
+            yield oversized(f"line {lines.first}")
+            continue
+        if line and not line.isspace():
+            yield _json_object(line, lines.number)
+
+
+def _json_object(line: str, number: int) -> Record:
+    try:
+        record = json.loads(line, strict=False)
+    except json.JSONDecodeError as error:
+        problem = f"is not JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})"
+    except (ValueError, RecursionError):
+        problem = "nests too deeply, or holds a number of thousands of digits"
+    else:
+        if isinstance(record, dict):
+            return record
+        problem = "is not a JSON object"
+    raise Malformed(f"line {number} {problem}. Put one whole object on each line; `jq -c '.[]'` does so for an array")
+
+
+def _delimited(lines: Lines, dialect: Dialect) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW_BYTES))
+    filled = (line for line in lines if line.strip(f"{_DELIMITERS} \r\n"))
+    first, delimiter = next(filled, ""), dialect.delimiter
+    if first.startswith("sep=") and len(first.rstrip("\r\n")) == 5:  # Excel's hint
+        first, delimiter = next(filled, ""), delimiter or first[4]
+    header_line = lines.first = lines.number
+    delimiter = delimiter or ("\t" if dialect.format == "tsv" else _delimiter_of(first))
+    rows = csv.reader(
+        itertools.chain([first], lines),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if dialect.quoting else csv.QUOTE_NONE,
+        skipinitialspace=first.count(f"{delimiter} ") == first.count(delimiter) > 0,
+        strict=True,
+    )
+    names = [name.strip() for name in next(rows)]
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise Malformed(f"its header on line {header_line} has two columns named '{repeated[0]}'. Rename one")
+    fewest = max((at + 1 for at, name in enumerate(names) if name), default=0)
+    while True:
+        lines.start_record()
+        try:
+            cells = next(rows)
+        except StopIteration:
+            return
+        except Overlong:
+            lines.skip_record(quoting=dialect.quoting)
+            yield oversized(f"the row on lines {lines.first} to {lines.number}")
+            continue
+        if not any(cell.strip() for cell in cells) and not len(cells) == len(names) == 1:
+            continue
+        if len(cells) < fewest or any(cells[len(names) :]):
+            raise Malformed(
+                f"line {lines.first} has {len(cells)} values, but the header on line {header_line} has {len(names)}. "
+                f"Quote values that hold {delimiter!r} or a line break, and remove titles and notes around the table; "
+                "or set input.delimiter"
+            )
+        # Spreadsheets leave empty columns without a name at the edge; pandas writes its index without one.
+        pairs = enumerate(zip(names, cells, strict=False), 1)
+        yield {name or f"column_{at}": cell for at, (name, cell) in pairs if name or cell}
+
+
+def _delimiter_of(header: str) -> str:
+    unquoted = "".join(header.split('"')[::2])
+    return max(_DELIMITERS, key=unquoted.count)
