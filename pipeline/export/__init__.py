@@ -1,0 +1,1 @@
+"""A run's rewrites in the formats that other tools read."""

@@ -1,0 +1,118 @@
+"""Exports a run, one part at a time."""
+
+import os
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from ..batch.folder import OutputFolder
+from ..batch.manifest import Manifest
+from ..batch.statistics import STATUSES
+from ..errors import JobError, RedraftError, listing, suggest
+from ..storage.files import Location, failing_as, is_within, locate
+from ..storage.formats import format_of, uncompressed
+from ..storage.spooling import spooled
+from .documents import document_names, write_documents
+from .tables import write_csv, write_json_lines
+
+_TABLE_WRITERS = {"jsonl": write_json_lines, "csv": write_csv}
+_OTHER_TABLES = (".json", ".tsv", ".parquet", ".xlsx", ".xls", ".zip")
+
+
+def export(
+    output: str | os.PathLike[str],
+    to: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    status: Collection[str] = (),
+    partial: bool = False,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Write the run in `output` to `to`, and return what `redraft export --json` prints.
+
+    `format` is jsonl, csv or files, and by default follows the name. `status` keeps only rows with those statuses.
+    """
+    folder, target = OutputFolder(os.fspath(output)), locate(os.fspath(to))
+    manifest = folder.read_manifest()
+    if manifest is None:
+        raise JobError(f"There is no Redraft run in {output}. Name the folder that was given as output.path.")
+    format = format or _format_for(target.path)
+    wanted = _statuses([status] if isinstance(status, str) else status)
+    if format not in (*_TABLE_WRITERS, "files"):
+        raise JobError(f"The format must be jsonl, csv or files; got '{format}'.")
+    with failing_as(JobError, f"export {folder.url} to {target.url}"):
+        shards = sorted(folder.finished_shards() & set(range(len(manifest.shards))))
+        if len(shards) < len(manifest.shards) and not partial:
+            raise JobError(
+                f"The run in {output} has {len(shards)} of its {len(manifest.shards)} shards. "
+                "Finish it, or export what it has with --partial."
+            )
+        names = document_names(manifest.files) if format == "files" else {}
+        _require_free(target, format == "files", overwrite)
+        _require_safe(target, [target.join(name) for name in names.values()] or [target], folder, manifest)
+
+    column, written = manifest.settings[0].decisive["output.column"], Counter[str]()
+
+    def parts() -> Iterator[pa.Table]:
+        for shard in shards:
+            table = folder.read_part(shard)
+            statuses, has_text = table[f"{column}_status"].to_pylist(), table[column].is_valid().to_pylist()
+            rows = [at for at, own in enumerate(statuses) if own in wanted and (has_text[at] or format != "files")]
+            written.update(statuses[at] for at in rows)
+            # By slices, since Arrow can't filter its view types.
+            yield (
+                table
+                if len(rows) == len(table)
+                else pa.concat_tables([table[:0], *(table[at : at + 1] for at in rows)])
+            )
+
+    with failing_as(RedraftError, f"write {target.url}"):
+        if format == "files":
+            write_documents(parts(), column, manifest.files, names, target)
+        else:
+            with spooled(target) as spool:
+                _TABLE_WRITERS[format](parts(), spool)
+    return {
+        "to": target.url,
+        "format": format,
+        "rows": written.total(),
+        "rows_by_status": dict(written),
+        "rows_left_out": sum(map(manifest.shard_rows, shards)) - written.total(),
+        "complete": len(shards) == len(manifest.shards),
+    }
+
+
+def _format_for(path: str) -> str:
+    if path.lower().endswith(_OTHER_TABLES) or uncompressed(path) != path:
+        raise JobError(f"Export writes a .jsonl file, a .csv file or a folder, not {path}. Rename it, or add --format.")
+    format = format_of(path)
+    return format if format in _TABLE_WRITERS else "files"
+
+
+def _statuses(names: Collection[str]) -> Collection[str]:
+    for name in names:
+        if name not in STATUSES:
+            raise JobError(f"There is no status '{name}'; they are {listing(STATUSES)}.{suggest(name, STATUSES)}")
+    return names or STATUSES
+
+
+def _require_free(target: Location, is_folder: bool, overwrite: bool) -> None:
+    if target.fs.isfile(target.path) if is_folder else target.fs.isdir(target.path):
+        raise JobError(f"{target.url} is a {'file' if is_folder else 'folder'}. Choose another path.")
+    if not overwrite and (target.names() if is_folder else target.fs.exists(target.path)):
+        raise JobError(f"{target.url} {'holds files' if is_folder else 'exists'}. Choose another, or add --overwrite.")
+
+
+def _require_safe(target: Location, places: Collection[Location], folder: OutputFolder, manifest: Manifest) -> None:
+    """Links in the target are followed, so it is the real places that count."""
+    output = locate(folder.url)
+    sources = {file.url if "://" in file.url else os.path.realpath(file.url) for file in manifest.files}
+    for place in places:
+        if not is_within(place, target):
+            raise JobError(f"A link leads {place.url} out of {target.url}. Remove it, or choose another folder.")
+        if is_within(place, output):
+            raise JobError(f"{place.url} lies in the output folder, whose readers would trip over it. Choose another.")
+        if (os.path.realpath(place.path) if place.is_local else place.url) in sources:
+            raise JobError(f"{place.url} is part of the run's input, which is never replaced. Choose another path.")

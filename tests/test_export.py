@@ -1,0 +1,122 @@
+import csv
+import json
+from datetime import datetime
+from decimal import Decimal
+
+import pyarrow as pa
+import pytest
+from click.testing import CliRunner
+
+from pipeline import JobError, run
+from pipeline.batch.folder import OutputFolder
+from pipeline.batch.messages import Order
+from pipeline.batch.parts import with_results
+from pipeline.batch.reading import ShardReader
+from pipeline.cli.export import export as command
+from pipeline.config.fields import MOST_ROW_BYTES
+from pipeline.engine.completion import Completion
+from pipeline.export.command import export
+from pipeline.storage.files import locate
+from pipeline.storage.parquet import to_bytes
+
+from .batch.test_formats import put, start
+from .tables import write
+
+
+def finish(job):
+    """Store a run in which each row is rewritten in capitals, and an empty one fails."""
+    manifest, folder = start(job), OutputFolder(job.output.path)
+    reader = ShardReader(manifest.kept, manifest.fields)
+    for shard, spans in enumerate(manifest.shards):
+        rows = reader.read(Order(shard, tuple((manifest.files[file], *rest) for file, *rest in spans), 1))
+        texts = [row["text"].decode().upper() for row in rows.fields]
+        completions = [Completion(text=text or None, status="ok" if text else "empty_input") for text in texts]
+        folder.publish_part(shard, to_bytes(with_results(rows.kept, completions, rows.sources, "output", False), dict))
+    return job.output.path
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_run_on_documents_comes_back_as_documents(tmp_path, job_with):
+    put(tmp_path / "in", {"a.md": "First.", "deep/é b.txt": "Second.", "huge.md": "x" * (MOST_ROW_BYTES + 1)})
+    summary = run(job_with({"workers.count": 1, "speculation.strategies": "none"}))
+    assert (summary["rows_done"], summary["rows_by_status"]["too_long"]) == (3, 1)
+    export(tmp_path / "out", tmp_path / "rows.jsonl")
+    rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
+    assert "over the limit of 32 MB" in rows[2]["output_error"]
+    result = CliRunner().invoke(command, [str(tmp_path / "out"), "--to", str(tmp_path / "new"), "--json"])
+    assert (json.loads(result.stdout)["rows"], json.loads(result.stdout)["rows_left_out"]) == (2, 1)
+    assert contents(tmp_path / "new") == {row["output_source"]["file"]: row["output"].encode() for row in rows[:2]}
+    assert sorted(contents(tmp_path / "new")) == ["a.md", "deep/é b.txt"]
+
+
+def test_json_lines_hold_every_kind_of_column(tmp_path, job_with):
+    write(
+        tmp_path / "in" / "a.parquet",
+        text=pa.array(["é\u2028", ""], pa.string_view()),
+        raw=[b"\xff", b"x"],
+        nested=pa.StructArray.from_arrays([pa.array([b"\xff", b"x"]).view(pa.string()), [1, 2]], ["a", "b"]),
+        at=[datetime(2024, 1, 31, 8), None],
+        price=[Decimal("1.10"), None],
+        score=[float("nan"), 0.5],
+    )
+    result = export(finish(job_with()), tmp_path / "a.jsonl", status=["ok"])
+    [row] = map(json.loads, (tmp_path / "a.jsonl").read_text().splitlines())
+    assert (result["rows_by_status"], result["rows_left_out"]) == ({"ok": 1}, 1)
+    assert [row[name] for name in ("output", "raw", "nested", "at", "price", "score")] == [
+        *("É\u2028", "base64:/w==", {"a": "base64:/w==", "b": 1}, "2024-01-31T08:00:00", "1.10", None)
+    ]
+
+
+def test_no_cell_of_a_csv_is_a_formula(tmp_path, job_with):
+    formulas, harmless = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", " =1", "\r=1"], ["-5", 'A,"B"\nC', "É=1"]
+    write(tmp_path / "in" / "a.parquet", **{"text": formulas + harmless, "=name": range(-10, 0)})
+    export(finish(job_with({"workers.shard_rows": 4})), tmp_path / "a.csv")
+    with (tmp_path / "a.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    expected = [f"'{text}" for text in formulas] + harmless
+    assert [row["output"] for row in rows] == [row["text"] for row in rows] == expected
+    assert (rows[0]["'=name"], rows[9]["output_source.row"]) == ("-10", "9")
+
+
+def test_rows_of_a_table_become_numbered_files_on_any_storage(tmp_path, job_with, bucket):
+    write(tmp_path / "in" / "a.parquet", text=["x", "", "z"])
+    export(finish(job_with()), f"{bucket}/new")
+    folder = locate(f"{bucket}/new/a.parquet")
+    assert {name: folder.join(name).read() for name in folder.names()} == {"00000000.txt": b"X", "00000002.txt": b"Z"}
+
+
+def test_a_sources_name_cannot_lead_out_of_the_target(tmp_path, job_with):
+    put(tmp_path / "in", {"a.md": "a", "b.md": "b"})
+    folder, manifest = OutputFolder(str(tmp_path / "out")), start(job_with())
+    names = "../../a.md", "/b.md"
+    files = [file.model_copy(update={"name": name}) for file, name in zip(manifest.files, names, strict=True)]
+    folder.write_manifest(manifest.model_copy(update={"files": tuple(files)}), is_first=False)
+    export(finish(job_with()), tmp_path / "x" / "new")
+    assert contents(tmp_path / "x") == {"new/__/__/a.md": b"A", "new/b.md": b"B"}
+
+
+def test_nothing_is_replaced_or_left_out_unasked(tmp_path, job_with):
+    put(tmp_path / "in", {"a.md": "a", "deep/b.md": "b"})
+    output = finish(job_with({"workers.shard_rows": 1}))
+    put(tmp_path, {"old.csv": "precious", "linked/keep.md": "precious", "far/b.md": "precious"})
+    (tmp_path / "linked" / "deep").symlink_to(tmp_path / "far")
+    before = contents(tmp_path)
+    for target, options, message in (
+        ("old.csv", {}, "exists.*--overwrite"),
+        ("linked", {}, "holds files"),
+        ("linked", {"overwrite": True}, "A link leads"),
+        ("in", {"overwrite": True}, "part of the run's input"),
+        ("out/a.csv", {}, "lies in the output folder"),
+        ("a.xlsx", {}, "--format"),
+        ("new", {"status": ["okay"]}, "Did you mean 'ok'"),
+    ):
+        with pytest.raises(JobError, match=message):
+            export(output, tmp_path / target, **options)
+    assert contents(tmp_path) == before
+    (tmp_path / "out" / "part-00000001.parquet").unlink()
+    with pytest.raises(JobError, match="1 of its 2 shards"):
+        export(output, tmp_path / "new")
+    assert export(output, tmp_path / "old.csv", partial=True, overwrite=True)["rows"] == 1
