@@ -7,12 +7,15 @@ import pyarrow as pa
 import pytest
 from click.testing import CliRunner
 
-from pipeline import JobError, run
+from pipeline import JobError
 from pipeline.batch.folder import OutputFolder
 from pipeline.batch.messages import Order
 from pipeline.batch.parts import with_results
+from pipeline.batch.preparation import prepare
 from pipeline.batch.reading import ShardReader
+from pipeline.batch.worker import Worker
 from pipeline.cli.export import export as command
+from pipeline.cluster.layout import Seat
 from pipeline.config.fields import MOST_ROW_BYTES
 from pipeline.engine.completion import Completion
 from pipeline.export.command import export
@@ -41,8 +44,15 @@ def contents(folder):
 
 def test_a_run_on_documents_comes_back_as_documents(tmp_path, job_with):
     put(tmp_path / "in", {"a.md": "First.", "deep/é b.txt": "Second.", "huge.md": "x" * (MOST_ROW_BYTES + 1)})
-    summary = run(job_with({"workers.count": 1, "speculation.strategies": "none"}))
-    assert (summary["rows_done"], summary["rows_by_status"]["too_long"]) == (3, 1)
+    job = job_with({"workers.shard_rows": 3, "workers.kv_cache_mb": 8, "speculation.strategies": "none"})
+    manifest = start(job)
+    worker = Worker(
+        prepare(job, restart=False).briefing(manifest), Seat(name="here", threads=1, gpus=0, memory_share=1)
+    )
+    report = worker.advance([Order(0, tuple((file, 0, 1) for file in manifest.files), 1)], [])
+    while not report.receipts:
+        report = worker.advance([], [])
+    assert (report.receipts[0]["rows"], report.receipts[0]["rows_too_long"]) == (3, 1)
     export(tmp_path / "out", tmp_path / "rows.jsonl")
     rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
     assert "over the limit of 32 MB" in rows[2]["output_error"]

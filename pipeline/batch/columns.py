@@ -123,6 +123,7 @@ def require_exact_values(files: Sequence[InputFile], kept: pa.Schema) -> None:
 
 
 def _extremes(file: InputFile, field: pa.Field) -> pa.Array:
+    """A scan notes only whether a double would round a whole number, so one such number stands for them."""
     if file.source is None:
         return extremes(read_footer(locate(file.url), file.size).metadata, field)
     return pa.array([2**53 + 1 if field.name in file.source.large else 0], field.type)

@@ -38,13 +38,14 @@ class _Loader(yaml.SafeLoader):
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         event: Any = self.peek_event()
+        mark = event.start_mark
         if isinstance(event, yaml.AliasEvent):
             if event.anchor in self.anchors and event.anchor not in self._extents:
-                raise Refused(problem=f"*{event.anchor} lies within itself", problem_mark=event.start_mark)
-            self._count(self._extents.get(event.anchor or "", _Extent(1, 0, 1)), event.start_mark)
+                raise Refused(problem=f"*{event.anchor} lies within itself", problem_mark=mark)
+            self._count(self._extents.get(event.anchor or "", _Extent(1, 0, 1)), mark)
             return super().compose_node(parent, index)
         before, self._deepest = _Extent(self._values, self._characters, self._deepest), 0
-        self._count(_Extent(1, len(getattr(event, "value", "")), 1), event.start_mark)
+        self._count(_Extent(1, len(getattr(event, "value", "")), 1), mark)
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1

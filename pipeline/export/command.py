@@ -61,12 +61,9 @@ def export(
             statuses, has_text = table[f"{column}_status"].to_pylist(), table[column].is_valid().to_pylist()
             rows = [at for at, own in enumerate(statuses) if own in wanted and (has_text[at] or format != "files")]
             written.update(statuses[at] for at in rows)
-            # By slices, since Arrow can't filter its view types.
-            yield (
-                table
-                if len(rows) == len(table)
-                else pa.concat_tables([table[:0], *(table[at : at + 1] for at in rows)])
-            )
+            if len(rows) < len(table):  # by slices, since Arrow can't filter its view types
+                table = pa.concat_tables([table[:0], *(table[at : at + 1] for at in rows)])
+            yield table
 
     with failing_as(RedraftError, f"write {target.url}"):
         if format == "files":

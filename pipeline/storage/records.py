@@ -38,7 +38,7 @@ def _document(text: TextIO) -> tuple[Record, int]:
     whole = text.read(MOST_ROW_BYTES + 1)
     if len(whole) > MOST_ROW_BYTES:
         return oversized("the file"), 0
-    if "\0" in whole or not is_sound(whole):
+    if "\0" in whole[:16] or not is_sound(whole):  # UTF-16 without its mark passes for UTF-8, but for its NULs
         cause = f"the file is not {text.encoding.removesuffix('-sig')} text; save it as UTF-8, or set input.encoding"
         return Unusable("invalid_input", cause), 0
     return {TEXT_COLUMN: whole}, len(whole)
@@ -80,7 +80,7 @@ def _delimited(lines: Lines, dialect: Dialect) -> Iterator[Record]:
     if first.startswith("sep=") and len(first.rstrip("\r\n")) == 5:  # Excel's hint
         first, delimiter = next(filled, ""), delimiter or first[4]
     header_line = lines.first = lines.number
-    delimiter = delimiter or ("\t" if dialect.format == "tsv" else _delimiter_of(first))
+    delimiter = delimiter or _delimiter_of(first, "\t" if dialect.format == "tsv" else ",")
     rows = csv.reader(
         itertools.chain([first], lines),
         delimiter=delimiter,
@@ -115,6 +115,8 @@ def _delimited(lines: Lines, dialect: Dialect) -> Iterator[Record]:
         yield {name or f"column_{at}": cell for at, (name, cell) in pairs if name or cell}
 
 
-def _delimiter_of(header: str) -> str:
+def _delimiter_of(header: str, usual: str) -> str:
     unquoted = "".join(header.split('"')[::2])
-    return max(_DELIMITERS, key=unquoted.count)
+    if usual == "\t" and usual in unquoted:  # a name may hold any of the others
+        return usual
+    return max(usual + _DELIMITERS, key=unquoted.count)

@@ -16,11 +16,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline import JobError, RedraftError
-from pipeline.batch import reading, survey
+from pipeline.batch import driver, reading, survey
 from pipeline.batch.messages import Order
 from pipeline.batch.preparation import prepare
 from pipeline.batch.reading import ShardReader
-from pipeline.batch.staging import stage
 from pipeline.benchmark.sample import take_sample
 from pipeline.cluster.layout import Layout
 from pipeline.config.fields import MOST_ROW_BYTES
@@ -43,9 +42,7 @@ def put(folder, files):
 def start(job):
     """What the driver does before it deals shards."""
     prepared = prepare(job, restart=False)
-    manifest = prepared.manifest(Layout(1, 1, 0, 1))
-    prepared.folder.write_manifest(manifest, is_first=prepared.stored is None)
-    stage(manifest.files, prepared.folder.staged)
+    driver._store_plan(prepared, prepared.manifest(Layout(1, 1, 0, 1)))
     return prepared.folder.read_manifest()
 
 
@@ -79,6 +76,7 @@ def rows_of(tmp_path, job_with):
         ("a.csv", 'id, text\r007, "Café, ""open""\nlate"\r1e3, NA\r'),
         ("a.tsv", 'id\ttext\n007\t"Café, ""open""\nlate"\n1e3\tNA\n'),
         ("a.csv.gz", gzip.compress(CSV.encode())),
+        ("a.tsv", CSV),
         ("a.csv.gz", CSV),
         ("a.csv.bz2", bz2.compress(CSV.encode())),
         ("a.jsonl", f"\ufeff{JSONL}\n \n".replace("\n", "\r\n")),
