@@ -9,6 +9,7 @@ from typing import Any
 
 from pipeline import status
 from pipeline.batch.folder import OutputFolder
+from pipeline.batch.inventory import finished_statistics
 from pipeline.preview.command import preview_job
 from pipeline.report.timeline import timeline
 
@@ -22,7 +23,7 @@ def finished_run(output: Path) -> dict[str, Any]:
     manifest = folder.read_manifest()
     if not manifest or not summary["complete"]:
         sys.exit(f"The run in {output} is unfinished.")
-    return summary | {"generate_seconds": timeline(folder.read_statistics(manifest).values()).seconds}
+    return summary | {"generate_seconds": timeline(finished_statistics(folder, manifest).values()).seconds}
 
 
 def main() -> None:

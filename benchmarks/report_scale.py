@@ -13,6 +13,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from pipeline.batch.folder import OutputFolder
+from pipeline.batch.inventory import finished_statistics
 from pipeline.batch.manifest import Manifest, PlannedFile, Settings, Span, encode_schema
 from pipeline.batch.parts import footer_of, with_results
 from pipeline.batch.statistics import shard_statistics
@@ -50,7 +51,7 @@ def make_run(path: Path, rows: int, shards: int, workers: int) -> None:
         started = time.time() + 25 * (shard // workers) + chance.uniform(0, 10)
         own = {"shard": shard, "worker": f"node/worker-{shard % workers}", "attempts": 1 + (chance.random() < 0.003)}
         own |= {"started_at": started, "finished_at": started + chance.uniform(25, 40)}
-        folder.publish_part(shard, to_bytes(table, footer_of("run", common | own).copy))
+        folder.part(shard).publish(to_bytes(table, footer_of("run", common | own).copy))
     total = size * shards
     manifest = Manifest(
         run_id="run",
@@ -61,7 +62,7 @@ def make_run(path: Path, rows: int, shards: int, workers: int) -> None:
         files=(PlannedFile(name="a.parquet", url="", rows=total, planned_rows=total, size=0, stamp="", digest=""),),
         shards=tuple((Span(0, start, start + size),) for start in range(0, total, size)),
     )
-    folder.write_manifest(manifest, is_first=True)
+    folder.write_manifest(manifest)
 
 
 def main() -> None:
@@ -84,7 +85,7 @@ def main() -> None:
     folder = OutputFolder(str(run))
     manifest = folder.read_manifest()
     assert manifest
-    folder.write_statistics(manifest.run_id, folder.read_statistics(manifest).values())
+    folder.write_table(manifest.run_id, finished_statistics(folder, manifest).values())
     folder.mark_complete()
     measure("finished")
     print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB")

@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .audit.retrying import retry
+    from .audit.verifying import verify
     from .batch.driver import run
     from .batch.summary import status
     from .benchmark.command import bench
@@ -11,9 +13,31 @@ if TYPE_CHECKING:
     from .engine.completion import Completion
     from .engine.engine import Engine
     from .errors import JobError, RedraftError
+    from .exporting.command import export
     from .nightly.build import build_cache
+    from .preview.command import preview_job
+    from .report.command import write_report
+    from .submission.command import submit
+    from .training.command import train_draft
 
-__all__ = ["Completion", "Engine", "Job", "JobError", "RedraftError", "bench", "build_cache", "run", "status"]
+__all__ = [
+    "Completion",
+    "Engine",
+    "Job",
+    "JobError",
+    "RedraftError",
+    "bench",
+    "build_cache",
+    "export",
+    "preview_job",
+    "retry",
+    "run",
+    "status",
+    "submit",
+    "train_draft",
+    "verify",
+    "write_report",
+]
 
 # Imported on first use: the driver must not pay for torch, nor the engine for Ray.
 _MODULES = {
@@ -24,6 +48,13 @@ _MODULES = {
     "RedraftError": ".errors",
     "bench": ".benchmark.command",
     "build_cache": ".nightly.build",
+    "export": ".exporting.command",
+    "preview_job": ".preview.command",
+    "retry": ".audit.retrying",
+    "submit": ".submission.command",
+    "train_draft": ".training.command",
+    "verify": ".audit.verifying",
+    "write_report": ".report.command",
     "run": ".batch.driver",
     "status": ".batch.summary",
 }

@@ -1,5 +1,4 @@
 import os
-import threading
 import uuid
 from functools import cache
 from pathlib import Path
@@ -8,11 +7,11 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from benchmarks.loopback import s3_server
 from pipeline import Job
 
 SHARED = Path(__file__).parents[2] / "shared"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-S3_SECRET = "a-secret-that-must-not-be-stored"
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 if not torch.cuda.is_available():
@@ -50,26 +49,8 @@ def own_node_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def s3():
     """An S3 server on loopback. Ray must start after it, so that workers inherit its address."""
-    from moto.server import DomainDispatcherApplication, create_backend_app
-    from werkzeug.serving import make_server
-
-    application, lock = DomainDispatcherApplication(create_backend_app), threading.Lock()
-
-    def one_at_a_time(*request):  # makes a conditional write atomic, as it is on S3
-        with lock:
-            return application(*request)
-
-    server = make_server("127.0.0.1", 0, one_at_a_time, threaded=True)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("AWS_") and "METADATA" not in name]:
-            patch.delenv(name)
-        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
-        patch.setenv("AWS_ACCESS_KEY_ID", "tests")
-        patch.setenv("AWS_SECRET_ACCESS_KEY", S3_SECRET)
-        patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    with s3_server():
         yield
-    server.shutdown()
 
 
 @pytest.fixture
@@ -90,5 +71,6 @@ def job_with(tmp_path, llama):
         "model.name": llama,
         "prompt.user": "Fix: {text}",
         "sampling.max_new_tokens": 12,
+        "limits": {"max_cut_fraction": 1, "max_failed_fraction": 1},  # a random model never ends
     }
     return lambda overrides=None: Job.load(None, base | (overrides or {}))

@@ -17,7 +17,6 @@ from pipeline.training.teacher import Teacher
 from .tables import sentences
 from .tiny import chat_tokens
 
-
 ROWS = 16
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pipeline import JobError, RedraftError, bench
 from pipeline.batch.manifest import PlannedFile
 from pipeline.benchmark.figures import Run, figures
-from pipeline.benchmark.sample import _spread
+from pipeline.benchmark.sample import spread
 from pipeline.cli.main import main
 from pipeline.engine.completion import Completion
 from pipeline.engine.rewriter import Rewriter
@@ -74,7 +74,7 @@ def test_figures_are_medians_and_a_text_must_be_equal_in_every_repeat():
 def test_a_sample_has_distinct_rows_from_across_the_input(sizes, count):
     blank = {"url": "", "size": 0, "stamp": "", "digest": ""}
     files = [PlannedFile(name=str(at), rows=size, planned_rows=size, **blank) for at, size in enumerate(sizes)]
-    spans = _spread(files, count)
+    spans = spread(files, count)
     rows = [sum(sizes[: int(file.name)]) + row for file, start, stop in spans for row in range(start, stop)]
     assert rows == sorted(set(rows)) and len(rows) == min(count, sum(sizes))
     assert all(stop <= file.rows for file, _, stop in spans) and (len(rows) < 8 or rows[-1] > sum(sizes) * 0.7)

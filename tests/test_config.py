@@ -45,6 +45,10 @@ def job_with(*assignments):
         ("speculation.strategies=[none, suffix]", "can't be chained"),
         ("speculation.strategies=[{name: suffix, n_mxa: 3}]", "Did you mean 'n_max'"),
         ("speculation={n_min: 5, strategies: [{name: suffix, n_max: 3}]}", r"n_min \(5\) is above n_max \(3\)"),
+        ("speculation.strategies=[draft]", "'draft' needs draft_model"),
+        ("speculation={eagle3_head: a/b, strategies: [eagle3, auto]}", "same model"),
+        ("speculation.filler_top_k=0", "filler_top_k must be greater than or equal to 1"),
+        ("workers={count: 4, max: 2}", r"count \(4\) is above max"),
         ("prompt.template_kwargs={enable_thinking: true}", "contradicts prompt.thinking"),
         ("seed", "--set takes section.key=value"),
     ],
@@ -52,6 +56,31 @@ def job_with(*assignments):
 def test_a_bad_value_is_refused_with_its_key(assignment, message):
     with pytest.raises(JobError, match=message):
         job_with(assignment)
+
+
+@pytest.mark.parametrize(
+    ("settings", "remark"),
+    [
+        ("{p_split: 0.2}", "speculation.p_split has no effect, since [auto] doesn't use it. It is for draft, eagle3."),
+        ("{strategies: [{name: nasd, p_min: 0.5}]}", "p_min has no effect on 'nasd'."),
+        ("{strategies: ngram-simple, ngram_size_m: 4}", "'ngram-simple' never drafts, since ngram_size_m (4) is below"),
+        ("{strategies: [nasd, ngram-mod], ngram_size_n: 4, n_min: 0, p_split: null, min_acceptance_rate: 0.3}", None),
+    ],
+)
+def test_a_setting_without_effect_gets_a_remark(settings, remark):
+    remarks = job_with(f"speculation={settings}").speculation.remarks()
+    assert [own[: len(remark or "")] for own in remarks] == ([remark] if remark else [])
+
+
+def test_each_strategy_has_its_own_defaults():
+    names = "speculation={draft_model: a/b, strategies: [ngram-simple, ngram-mod, {name: ngram-mod, n_max: 8}, draft]}"
+    simple, mod, short, draft = job_with(names).speculation.parts()
+    assert [(part.ngram_size_n, part.n_min, part.n_max) for part in (simple, mod, short)] == [
+        (12, 0, 48),
+        (24, 48, 64),
+        (24, 8, 8),
+    ]
+    assert (draft.n_max, draft.n_min, draft.p_min, draft.p_split) == (16, 0, 0.75, 0.1)
 
 
 def test_each_missing_key_is_named():

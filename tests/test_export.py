@@ -8,17 +8,19 @@ import pytest
 from click.testing import CliRunner
 
 from pipeline import JobError
+from pipeline.batch.decoding import ModelDecoder
 from pipeline.batch.folder import OutputFolder
-from pipeline.batch.messages import Order
-from pipeline.batch.parts import with_results
+from pipeline.batch.messages import Briefing, Order
+from pipeline.batch.parts import footer_of, with_results
 from pipeline.batch.preparation import prepare
 from pipeline.batch.reading import ShardReader
+from pipeline.batch.statistics import shard_statistics
 from pipeline.batch.worker import Worker
 from pipeline.cli.export import export as command
 from pipeline.cluster.layout import Seat
 from pipeline.config.fields import MOST_ROW_BYTES
 from pipeline.engine.completion import Completion
-from pipeline.export.command import export
+from pipeline.exporting.command import export
 from pipeline.storage.files import locate
 from pipeline.storage.parquet import to_bytes
 
@@ -34,7 +36,9 @@ def finish(job):
         rows = reader.read(Order(shard, tuple((manifest.files[file], *rest) for file, *rest in spans), 1))
         texts = [row["text"].decode().upper() for row in rows.fields]
         completions = [Completion(text=text or None, status="ok" if text else "empty_input") for text in texts]
-        folder.publish_part(shard, to_bytes(with_results(rows.kept, completions, rows.sources, "output", False), dict))
+        table = with_results(rows.kept, completions, rows.sources, "output", False)
+        footer = footer_of(manifest.run_id, shard_statistics(completions, 0.0, shard=shard))
+        folder.part(shard).publish(to_bytes(table, footer.copy))
     return job.output.path
 
 
@@ -46,12 +50,13 @@ def test_a_run_on_documents_comes_back_as_documents(tmp_path, job_with):
     put(tmp_path / "in", {"a.md": "First.", "deep/é b.txt": "Second.", "huge.md": "x" * (MOST_ROW_BYTES + 1)})
     job = job_with({"workers.shard_rows": 3, "workers.kv_cache_mb": 8, "speculation.strategies": "none"})
     manifest = start(job)
-    worker = Worker(
-        prepare(job, restart=False).briefing(manifest), Seat(name="here", threads=1, gpus=0, memory_share=1)
-    )
-    report = worker.advance([Order(0, tuple((file, 0, 1) for file in manifest.files), 1)], [])
-    while not report.receipts:
-        report = worker.advance([], [])
+    with OutputFolder(job.output.path).leased() as lease:
+        setup = prepare(job, restart=False).setup_for(manifest, 0)
+        briefing = Briefing(setup, manifest.run_id, manifest.kept, 0, lease, shares_tokens=False)
+        worker = Worker(briefing, ModelDecoder, Seat(name="here", threads=1, gpus=0, memory_share=1))
+        report = worker.advance([Order(0, tuple((file, 0, 1) for file in manifest.files), 1)], [])
+        while not report.receipts:
+            report = worker.advance([], [])
     assert (report.receipts[0]["rows"], report.receipts[0]["rows_too_long"]) == (3, 1)
     export(tmp_path / "out", tmp_path / "rows.jsonl")
     rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
@@ -103,7 +108,7 @@ def test_a_sources_name_cannot_lead_out_of_the_target(tmp_path, job_with):
     folder, manifest = OutputFolder(str(tmp_path / "out")), start(job_with())
     names = "../../a.md", "/b.md"
     files = [file.model_copy(update={"name": name}) for file, name in zip(manifest.files, names, strict=True)]
-    folder.write_manifest(manifest.model_copy(update={"files": tuple(files)}), is_first=False)
+    folder.write_manifest(manifest.model_copy(update={"files": tuple(files)}))
     export(finish(job_with()), tmp_path / "x" / "new")
     assert contents(tmp_path / "x") == {"new/__/__/a.md": b"A", "new/b.md": b"B"}
 

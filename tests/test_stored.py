@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 from pipeline import Job, status
-from pipeline.batch import preparation
+from pipeline.batch import preparation, setup
 from pipeline.batch.checkpoint import Pinned
 from pipeline.batch.folder import OutputFolder
 from pipeline.config.sections import Cache
@@ -39,7 +39,7 @@ def test_an_unfinished_run_opens_and_resumes(stored, monkeypatch):
 
     manifest = OutputFolder(str(stored / "run")).read_manifest()
     revision = manifest.settings[0].decisive["model.revision"]
-    monkeypatch.setattr(preparation, "pin", lambda *_: Pinned(revision, "float32", 1))  # the weights aren't kept
+    monkeypatch.setattr(setup, "pin", lambda *_: Pinned(revision, "float32", 1))  # the weights aren't kept
     job = Job(**manifest.job | {"input": {"paths": [stored / "input"]}, "output": {"path": stored / "run"}})
     prepared = preparation.prepare(job, restart=False)
     assert (list(prepared.finished), prepared.most_shards) == ([0], 1)

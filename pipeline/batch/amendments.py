@@ -46,7 +46,9 @@ def next_tasks(
 def outdated(manifest: Manifest, finished: Mapping[int, ShardStats]) -> set[int]:
     """The parts that still hold rows of an input file as it used to be."""
     changes = [(at, amendment) for at, amendment in enumerate(manifest.amendments) if amendment.cause == "input"]
-    return {shard for at, own in changes for shard in own.rows if shard in finished and _taken_in(finished[shard]) <= at}
+    return {
+        shard for at, own in changes for shard in own.rows if shard in finished and _taken_in(finished[shard]) <= at
+    }
 
 
 def rows_of(spans: Iterable[Span]) -> Iterator[tuple[int, int]]:

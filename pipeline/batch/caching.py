@@ -1,6 +1,7 @@
 """A run's dealings with its domain's cache. A cache can only change speed, so each failure is a warning."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -13,6 +14,7 @@ from ..errors import RedraftError, brief, listing
 from .checkpoint import localise
 from .manifest import Manifest
 from .preparation import Preparation
+from .speculating import add_to_lookup_file
 from .statistics import ShardStats
 
 log = logging.getLogger(__name__)
@@ -37,9 +39,13 @@ def chosen_version(job: Job, revision: str) -> PinnedVersion | None:
 
 class RunCache:
     def __init__(self, prepared: Preparation, manifest: Manifest, spread: Spread) -> None:
-        self._job, self._folder, self._revision = prepared.job, prepared.folder, prepared.model.revision
-        self._run_id, self._spread, self._has_pinned = manifest.run_id, spread, False
-        self.contributes = self._job.cache.url is not None and not self._job.cache.read_only
+        self._job, self._folder, self._revision = prepared.job, prepared.folder, prepared.setup.model.revision
+        self._run_id, self._spread = manifest.run_id, spread
+        # A call that was cut off after the last shard has left its pin.
+        was_cut_off = prepared.stored is not None and not prepared.folder.is_marked_complete()
+        self._may_have_pinned = was_cut_off and self._job.cache.url is not None and not prepared.most_shards
+        self._contributes = self._job.cache.url is not None and not self._job.cache.read_only
+        self.wants_tokens = self._contributes or self._job.cache.lookup_dynamic is not None
 
     @cached_property
     def _store(self) -> Store:
@@ -56,7 +62,7 @@ class RunCache:
             while version:
                 with suppress(RedraftError):  # a reader may lack the right to write
                     store.pin(self._run_id, version.number, self._folder.url)
-                    self._has_pinned = True
+                    self._may_have_pinned = True
                 if store.read(version.number):  # else it was pruned before the pin was there
                     return store.pinned(version)
                 version = store.chosen()
@@ -67,7 +73,7 @@ class RunCache:
         return None
 
     def unpin(self) -> None:
-        if self._has_pinned:
+        if self._may_have_pinned:
             with _warning("`redraft cache prune` will free the version."):
                 self._store.unpin(self._run_id)
 
@@ -76,11 +82,15 @@ class RunCache:
         version = None
         with _warning("This run's outputs are not in the cache; run the job again to add them."):
             ready = self._folder.shards_with_tokens() & {stats["shard"] for stats in shards}
-            if ready and self.contributes:
+            if ready and self._contributes:
                 from .contribution import contribute  # imports numba
 
                 written_at = max(stats["finished_at"] for stats in shards)
                 version = contribute(self._store, self._folder, self._run_id, ready, written_at, self._spread)
+            if ready and (url := self._job.cache.lookup_dynamic):
+                from .contribution import read_tokens
+
+                add_to_lookup_file(url, list(read_tokens(self._folder, self._run_id, sorted(ready), math.inf).values()))
             self._folder.remove_tokens()
         self.unpin()
         return version.number if version else None

@@ -22,7 +22,7 @@ def contribute(
     """None if the cache lacks none of `shards`."""
 
     def gather(base: Version | None) -> list[Material]:
-        read = _read(folder, run_id, lacking_shards(base, run_id, shards), store.limits(base).most_bytes)
+        read = read_tokens(folder, run_id, lacking_shards(base, run_id, shards), store.limits(base).most_bytes)
         passages = join_shards([read[shard] for shard in sorted(read)])
         source = Source(id=run_id, kind="run", label=folder.url, written_at=written_at, shards=as_ranges(read))
         return [material_of(source, passages)] if len(passages.sizes) else []
@@ -30,7 +30,7 @@ def contribute(
     return publish(store, Change(f"run {folder.url}", gather), spread, lambda draft: bool(draft.added))
 
 
-def _read(folder: OutputFolder, run_id: str, shards: list[int], room: float) -> dict[int, Passages]:
+def read_tokens(folder: OutputFolder, run_id: str, shards: list[int], room: float) -> dict[int, Passages]:
     read = {}
     for shard in reversed(shards):
         file = folder.tokens_file(shard)

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..cluster.demand import Demand
@@ -32,8 +33,11 @@ class _Life:
 class Crew:
     """A place is proven once a worker there has rewritten a row. It gets a strike for a death that no row explains."""
 
-    def __init__(self, pool: Pool, demand: Demand, stall_seconds: float | str, metrics: Metrics) -> None:
-        self._pool, self._demand, self._metrics = pool, demand, metrics
+    def __init__(
+        self, pool: Pool, demand: Demand, stall_seconds: float | str, metrics: Metrics, confirm: Callable[[], None]
+    ) -> None:
+        """`confirm` raises if the driver itself can't go on."""
+        self._pool, self._demand, self._metrics, self._confirm = pool, demand, metrics, confirm
         self._is_adaptive = isinstance(stall_seconds, str)
         self._stall_seconds = _LEAST_STALL_SECONDS if isinstance(stall_seconds, str) else stall_seconds
         self._lives: dict[str, _Life] = {}
@@ -87,6 +91,7 @@ class Crew:
             others = {own.node for own in self._pool.places.values()} - {place and place.node}
             if not place or not others or lost.cause in self._refusals:
                 raise lost.error
+            self._confirm()
             self._refusals.add(lost.cause)
             self._retire(Place(place.node, ""), lost.error)
             return

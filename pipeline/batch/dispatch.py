@@ -34,7 +34,7 @@ class Dispatcher:
         self._first_ready_at: float | None = None
 
     def turns(self) -> Iterator[list[ShardStats]]:
-        """The receipts of each turn, at least one turn a second. No shard is dealt until one has shown a ready worker."""
+        """The receipts of each turn, at least one a second. The first ready worker gets no shard in its own turn."""
         while not self.backlog.is_done:
             receipts = []
             for event in self._crew.events(len(self.backlog.held), self.backlog.waiting):
@@ -96,6 +96,8 @@ class Dispatcher:
             self.backlog.case(shard).note_death(group, lost.cause, had_worked=self._crew.is_proven(lost.place))
             self._places_of_death[shard] |= {lost.place} if is_unexplained else set()
             if len(self._places_of_death[shard]) >= _MOST_PLACES_OF_DEATH:
-                raise RedraftError(f"Reading or writing shard {shard} kills every worker. The last cause: {lost.cause}.")
+                raise RedraftError(
+                    f"Reading or writing shard {shard} kills every worker. The last cause: {lost.cause}."
+                )
         self.backlog.take_back(lost.worker)
         self._crew.judge(lost, is_explained=not is_unexplained)

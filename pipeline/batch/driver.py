@@ -1,26 +1,29 @@
 """Runs a job, or resumes it. The driver may die at any point: all that matters is in the output folder."""
 
+import logging
 import os
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from ..cluster.layout import Layout, Seat, choose_layout
+from ..cluster.demand import Demand, find_demand
 from ..cluster.start import Cluster, connect
 from ..config.job import Job
 from ..domain.spreading import spread_here
-from ..errors import JobError, RedraftError
-from ..storage.files import failing_as
+from ..storage.retrying import patiently
+from .amendments import next_tasks
 from .caching import RunCache
+from .computing import IDLE_CALL, Computation
+from .lease import Lease
 from .manifest import Manifest
-from .messages import Briefing, Progress
+from .messages import Progress
 from .preparation import Preparation, prepare
+from .setup import Setup
 from .staging import stage
-from .statistics import ShardStats
 from .summary import summarise
+
+log = logging.getLogger(__name__)
 
 
 def run(
@@ -43,115 +46,102 @@ def execute(
     on_progress: Callable[[Progress], None] = lambda _: None,
 ) -> dict[str, Any]:
     started = time.monotonic()
-    if not prepared.most_shards:
-        manifest = prepared.manifest(None)
-        if dry_run:
-            return _preview(prepared, manifest, 0)
-        return _conclude(prepared, manifest, RunCache(prepared, manifest, spread_here))
-    with connect(address) as cluster:
-        layout = choose_layout(
-            prepared.job.workers, cluster.nodes(), prepared.model.weight_bytes_hint, prepared.most_shards
-        )
-        manifest = prepared.manifest(layout)
-        if dry_run:
-            return _preview(prepared, manifest, layout.count)
-        return _compute(prepared, manifest, cluster, layout, started, on_progress)
+    if dry_run:
+        return _dry_run(prepared, address)
+    with prepared.folder.leased() as lease:
+        prepared.folder.require_manifest(prepared.earlier)
+        if not prepared.most_shards:
+            manifest = prepared.manifest(None)
+            computation = Computation(prepared.job, prepared.folder, manifest, prepared.finished, lease)
+            return _conclude(prepared, computation, RunCache(prepared, manifest, spread_here))
+        with connect(address) as cluster:
+            return _compute(prepared, _demand(prepared, cluster, waits=True), lease, started, on_progress)
+
+
+def store_plan(prepared: Preparation, manifest: Manifest, lease: Lease) -> None:
+    folder = prepared.folder
+
+    def store() -> None:
+        lease.confirm()
+        if prepared.discards and prepared.earlier:
+            folder.discard(prepared.earlier)
+        folder.mark_incomplete()
+        folder.write_manifest(manifest)
+        folder.set_aside(prepared.inventory.unsound)
+        stage(manifest.files, folder.staged)
+
+    for error in prepared.inventory.unsound.values():
+        log.warning(f"{error}. Making it again; the file goes to _redraft/set-aside.")
+    patiently(f"write to the output folder {folder.url}", store)
+
+
+def _demand(prepared: Preparation, cluster: Cluster, *, waits: bool) -> Demand:
+    return find_demand(
+        cluster, prepared.job.workers, prepared.setup.weight_bytes_hint, prepared.most_shards, waits=waits
+    )
 
 
 def _compute(
-    prepared: Preparation,
-    manifest: Manifest,
-    cluster: Cluster,
-    layout: Layout,
-    started: float,
-    on_progress: Callable[[Progress], None],
+    prepared: Preparation, demand: Demand, lease: Lease, started: float, on_progress: Callable[[Progress], None]
 ) -> dict[str, Any]:
-    # These import Ray, which must wait until `connect` has prepared its environment.
-    from ..cluster.pool import Pool
-    from ..cluster.tasks import spreading_over
-    from .dispatch import Dispatcher
+    from ..cluster.tasks import spreading_over  # imports Ray, which must wait for `connect`
 
-    folder, missing = prepared.folder, _missing(prepared, manifest)
+    job, manifest = prepared.job, prepared.manifest(demand.layout)
     if not prepared.discards:
-        _store_plan(prepared, manifest)
-    job, cache = prepared.job, RunCache(prepared, manifest, spreading_over(cluster))
-    learns = layout.count > 1 and job.cache.dynamic_mb > 0 and bool(job.speculation.chain())
-    briefing = replace(prepared.briefing(manifest), static=cache.pin(), shares_tokens=learns or cache.contributes)
-    with closing(Pool(layout, cluster.worker_environment, partial(_build_worker, briefing))) as pool:
-        dispatcher = Dispatcher(pool, manifest, missing, min(layout.count, len(missing)))
-        try:
-            dispatcher.wait_for_first_worker(on_progress)
-        except BaseException:
-            # A job whose model never loaded leaves no plan behind to refuse its corrected self.
-            if not prepared.stored and not prepared.discards:
-                folder.discard()
-            if not prepared.stored:
-                cache.unpin()
-            raise
-        ready = time.monotonic()
+        store_plan(prepared, manifest, lease)
+    cache, has_begun = RunCache(prepared, manifest, spreading_over(demand.cluster)), False
+    static = cache.pin()
+    learns = demand.workers() > 1 and job.cache.dynamic_mb > 0 and bool(job.speculation.chain())
+
+    def setup_for(settings: int) -> Setup:
+        setup = prepared.setup_for(manifest, settings)
+        return replace(setup, static=static) if setup.model == prepared.setup.model else setup
+
+    def begin() -> None:
+        nonlocal has_begun
+        has_begun = True
         if prepared.discards:  # only now that the new job is known to work
-            folder.discard()
-            _store_plan(prepared, manifest)
-        try:
-            dispatcher.run(on_progress)
-        except BaseException:
-            with suppress(Exception):
-                folder.write_statistics(manifest.run_id, [*prepared.finished.values(), *dispatcher.receipts])
-            raise
-    return _conclude(prepared, manifest, cache, dispatcher.receipts, ready - started, time.monotonic() - ready)
+            store_plan(prepared, manifest, lease)
+
+    computation = Computation(job, prepared.folder, manifest, prepared.finished, lease)
+    options: dict[str, Any] = {"shares_tokens": learns or cache.wants_tokens, "on_progress": on_progress}
+    try:
+        computation.compute(demand, setup_for, started, on_first_worker=begin, **options)
+    except BaseException:
+        if not has_begun and not prepared.stored:
+            cache.unpin()
+            # A job whose model never loaded leaves no plan behind to refuse its corrected self.
+            if not prepared.discards and _holds(lease):
+                prepared.folder.discard(manifest)
+        raise
+    return _conclude(prepared, computation, cache)
 
 
-def _build_worker(briefing: Briefing, seat: Seat) -> Any:
-    from .worker import Worker  # imports torch, which the driver never needs
-
-    return Worker(briefing, seat)
-
-
-def _store_plan(prepared: Preparation, manifest: Manifest) -> None:
-    with failing_as(JobError, f"write to the output folder {prepared.folder.url}"):
-        prepared.folder.mark_incomplete()
-    prepared.folder.write_manifest(manifest, is_first=prepared.stored is None)
-    stage(manifest.files, prepared.folder.staged)
+def _holds(lease: Lease) -> bool:
+    try:
+        lease.confirm()
+    except Exception:  # of storage too, and then nothing can be removed
+        return False
+    return True
 
 
-def _missing(prepared: Preparation, manifest: Manifest) -> list[int]:
-    return [shard for shard in range(len(manifest.shards)) if shard not in prepared.finished]
+def _conclude(prepared: Preparation, computation: Computation, cache: RunCache) -> dict[str, Any]:
+    computation.call["cache_version_published"] = cache.conclude(list(computation.finished.values()))
+    return computation.conclude(is_tabled=prepared.inventory.is_tabled)
 
 
-def _conclude(
-    prepared: Preparation,
-    manifest: Manifest,
-    cache: RunCache,
-    receipts: Sequence[ShardStats] = (),
-    load_seconds: float = 0.0,
-    generate_seconds: float = 0.0,
-) -> dict[str, Any]:
-    folder, shards = prepared.folder, [*prepared.finished.values(), *receipts]
-    published = cache.conclude(shards)
-    with failing_as(RedraftError, f"mark {folder.url} as complete, though every shard is stored"):
-        if not folder.is_marked_complete() or not folder.has_statistics():
-            folder.write_statistics(manifest.run_id, shards)
-            folder.mark_complete()
+def _dry_run(prepared: Preparation, address: str | None) -> dict[str, Any]:
+    layout, workers = None, 0
+    if prepared.most_shards:
+        with connect(address) as cluster:
+            demand = _demand(prepared, cluster, waits=False)
+            layout, workers = demand.layout, demand.workers()
+    manifest = prepared.manifest(layout)
+    tasks = next_tasks(manifest.shards, manifest.amendments, prepared.finished)
     return {
-        **summarise(folder, manifest, shards),
-        "cache_version_published": published,
-        "shards_computed": len(receipts),
-        "output_tokens_computed": sum(stats["output_tokens"] for stats in receipts),
-        "load_seconds": load_seconds,
-        "generate_seconds": generate_seconds,
-    }
-
-
-def _preview(prepared: Preparation, manifest: Manifest, workers: int) -> dict[str, Any]:
-    missing = _missing(prepared, manifest)
-    return {
-        **summarise(prepared.folder, manifest, prepared.finished.values()),
-        "cache_version_published": None,
-        "shards_computed": 0,
-        "output_tokens_computed": 0,
-        "load_seconds": 0.0,
-        "generate_seconds": 0.0,
-        "shards_to_compute": len(missing),
-        "rows_to_compute": sum(map(manifest.shard_rows, missing)),
-        "workers": min(workers, len(missing)),
+        **summarise(prepared.folder, manifest, prepared.finished),
+        **IDLE_CALL,
+        "shards_to_compute": len(tasks),
+        "rows_to_compute": sum(task.rows for task in tasks.values()),
+        "workers": min(workers, len(tasks)),
     }

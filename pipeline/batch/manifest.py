@@ -3,7 +3,7 @@
 import base64
 import json
 from datetime import date
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import pyarrow as pa
 from pydantic import BaseModel, ConfigDict
@@ -12,7 +12,8 @@ from ..config.sections import Format
 from ..storage.formats import Dialect
 from ..storage.sources import DOCUMENT_SCHEMA
 
-FORMAT = 1
+FORMAT = 2
+_READABLE = (1, 2)  # format 1 lacks only fields that have defaults
 
 
 class Stored(BaseModel):
@@ -72,6 +73,15 @@ class Settings(Stored):
 
     decisive: dict[str, Any]  # by dotted key: the resolved value of everything that decides the output
     date: date  # what a chat template is told that today is
+    job: dict[str, Any] | None = None  # of a retry; the first settings have the manifest's
+
+
+class Amendment(Stored):
+    """Rows of existing shards that are to be made again. A later one overrules an earlier one."""
+
+    cause: Literal["retry", "input"]
+    settings: int
+    rows: dict[int, tuple[Span, ...]]  # by shard; empty where the shard has only lost rows
 
 
 class Manifest(Stored):
@@ -83,13 +93,14 @@ class Manifest(Stored):
     kept_columns: str  # an Arrow IPC schema in base64
     files: tuple[PlannedFile, ...] = ()
     shards: tuple[tuple[Span, ...], ...] = ()
+    amendments: tuple[Amendment, ...] = ()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         """Raises ValueError."""
         values = json.loads(data)
         version = values.get("format") if isinstance(values, dict) else None
-        if version != FORMAT:
+        if version not in _READABLE:
             raise ValueError(f"it has format {version}, and this Redraft reads format {FORMAT}; upgrade Redraft")
         return cls.model_validate(values)
 

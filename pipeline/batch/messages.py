@@ -1,14 +1,14 @@
 """What passes between the driver and its workers. No document does."""
 
-from dataclasses import dataclass
-from datetime import date
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from ..config.fields import PromptTemplates
-from ..config.job import Job
-from ..domain.versions import PinnedVersion
+from .isolation import Group
+from .lease import Lease
 from .manifest import PlannedFile
+from .setup import Setup
 from .statistics import ShardStats
 
 
@@ -16,21 +16,23 @@ from .statistics import ShardStats
 class Briefing:
     """All that a worker needs to know about the run."""
 
-    job: Job  # with the model's dtype resolved
-    revision: str
-    today: date
+    setup: Setup
     run_id: str
-    templates: PromptTemplates
     kept: pa.Schema
-    static: PinnedVersion | None = None
-    shares_tokens: bool = False  # whether a shard's tokens are stored, for other workers or for the domain's cache
+    settings: int  # which of the run's the setup stands for
+    lease: Lease
+    shares_tokens: bool  # whether a shard's tokens are stored, for other workers or for a cache
 
 
 @dataclass(frozen=True)
 class Order:
     shard: int
-    spans: tuple[tuple[PlannedFile, int, int], ...]
+    spans: tuple[tuple[PlannedFile, int, int], ...]  # the rows to compute
     attempt: int
+    amendments: int = 0  # that the part will have taken in
+    whole: tuple[tuple[str, int, int], ...] | None = None  # if the part is there: all its rows, by file name
+    groups: tuple[Group, ...] | None = None  # on trial: the rows in the order of trying
+    convicted: Mapping[int, str] = field(default_factory=dict)  # rows that get an error instead, with the cause
 
     @property
     def rows(self) -> int:
@@ -44,6 +46,9 @@ class Report:
     output_tokens: int  # of the rows and pieces finished since the last report
     wants_rows: int
     warnings: list[str]
+    has_progressed: bool
+    longest_step_seconds: float
+    trying: Group  # the rows of a shard on trial that run next
 
 
 @dataclass(frozen=True)

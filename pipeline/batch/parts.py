@@ -29,20 +29,27 @@ def result_fields(column: str, thinking: bool) -> list[pa.Field]:
 
 
 def with_results(
-    kept: pa.Table, completions: Sequence[Completion], sources: Sequence[tuple[str, int]], column: str, thinking: bool
-) -> pa.Table:
+    kept: pa.Table, completions: Sequence[Completion], sources: Sequence[tuple[str, int]], column: str, thinking: bool,
+    settings: int = 0,
+) -> pa.Table:  # fmt: skip
     values: dict[str, list[Any]] = {
         "": [completion.text for completion in completions],
         "_reasoning": [completion.reasoning for completion in completions],
         "_flags": [completion.flags for completion in completions],
         "_status": [completion.status for completion in completions],
         "_error": [completion.error for completion in completions],
-        "_source": [(file, row, 0) for file, row in sources],
+        "_source": [(file, row, settings) for file, row in sources],
         "_stats": [tuple(getattr(completion, name) for name in (*COUNTS, *_TIMES)) for completion in completions],
     }
     fields = result_fields(column, thinking)
     results = [pa.array(values[field.name.removeprefix(column)], field.type) for field in fields]
     return pa.Table.from_arrays([*kept.columns, *results], schema=pa.schema([*kept.schema, *fields]))
+
+
+def sources_of(part: pa.Table, column: str) -> list[tuple[str, int]]:
+    """Each row's file name, and its place in that file."""
+    files, rows, _ = part[f"{column}_source"].flatten()
+    return list(zip(files.to_pylist(), rows.to_pylist(), strict=True))
 
 
 def footer_of(run_id: str, stats: ShardStats) -> dict[bytes, bytes]:

@@ -1,48 +1,69 @@
 """Everything that can be settled, and refused, before Ray starts or a model loads."""
 
+import logging
 import uuid
 from dataclasses import dataclass
 from datetime import date
+from functools import cached_property
 
 import pyarrow as pa
 
 from ..cluster.layout import Layout
-from ..config.fields import PromptTemplates
 from ..config.job import Job
-from .checkpoint import Pinned, pin
+from ..errors import JobError, listing
+from .amendments import Task, next_tasks
 from .columns import kept_schema, parse_prompts, require_exact_values
 from .folder import OutputFolder
-from .identity import checks_of, decisive_settings, require_same_job, stored_commit
+from .identity import decisive_settings, require_same_job, stored_commit
+from .inventory import Inventory, take_inventory
 from .manifest import Manifest, Settings, encode_schema
-from .messages import Briefing
 from .plan import Extension, auto_shard_rows, cut_shards, match_input
+from .setup import Setup, fresh_setup, job_of_settings, stored_setup
 from .staging import with_packs
 from .statistics import ShardStats
-from .survey import survey_input
+from .survey import InputFile, survey_input
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Preparation:
-    job: Job
+    setup: Setup
     folder: OutputFolder
-    stored: Manifest | None  # the run that is resumed
-    discards: bool  # whether the folder holds a run that is to be discarded
-    finished: dict[int, ShardStats]
-    templates: PromptTemplates
+    earlier: Manifest | None  # the run that the folder holds
+    stored: Manifest | None  # that run, if it is resumed
+    inventory: Inventory
+    files: list[InputFile]
     kept: pa.Schema
-    model: Pinned
     extension: Extension
+
+    @property
+    def job(self) -> Job:
+        return self.setup.job
+
+    @property
+    def discards(self) -> bool:
+        return self.earlier is not self.stored
+
+    @property
+    def finished(self) -> dict[int, ShardStats]:
+        return self.inventory.finished
+
+    @cached_property
+    def tasks(self) -> dict[int, Task]:
+        """For the shards that are planned already."""
+        return next_tasks(self.extension.shards, self.extension.amendments, self.finished)
 
     @property
     def most_shards(self) -> int:
         """An upper bound on the shards to compute, known before their size is."""
         size = self.job.workers.shard_rows
         new = self.extension.rows if size == "auto" else -(-self.extension.rows // size)
-        return len(self.stored.shards) - len(self.finished) + new if self.stored else max(1, new)
+        return len(self.tasks) + new if self.stored else max(1, new)
 
     def manifest(self, layout: Layout | None) -> Manifest:
         """The stored plan with the new rows added. `layout` may be None when there are none."""
-        job, shards = self.job, self.stored.shards if self.stored else ()
+        job, shards = self.job, self.extension.shards
         on_gpus = bool(layout and layout.gpus)
         if layout:
             size = job.workers.shard_rows
@@ -51,45 +72,66 @@ class Preparation:
         if self.stored:
             run_id, settings = self.stored.run_id, self.stored.settings
         else:
-            dtype = job.model.dtype if job.model.dtype != "auto" else self.model.gpu_dtype if on_gpus else "float32"
+            dtype = (
+                job.model.dtype if job.model.dtype != "auto" else self.setup.model.gpu_dtype if on_gpus else "float32"
+            )
             run_id = uuid.uuid4().hex
-            settings = (Settings(decisive=decisive_settings(job, self.model.revision, dtype), date=date.today()),)
-        needed = {span.file for shard, spans in enumerate(shards) if shard not in self.finished for span in spans}
+            settings = (Settings(decisive=decisive_settings(job, self.setup.model.revision, dtype), date=date.today()),)
+        needed = {
+            span.file
+            for spans in (self.extension.spans, *(task.spans for task in self.tasks.values()))
+            for span in spans
+        }
         return Manifest(
             run_id=run_id,
             job=job.model_dump(mode="json", exclude_unset=True),
             settings=settings,
-            fields=tuple(self.templates.fields),
+            fields=tuple(self.setup.templates.fields),
             kept_columns=encode_schema(self.kept),
             files=with_packs(self.extension.files, needed, self.folder.staged),
             shards=shards or ((),),  # an input without rows still gets one part, so that readers find the schema
+            amendments=self.extension.amendments,
         )
 
-    def briefing(self, manifest: Manifest) -> Briefing:
-        settings = manifest.settings[0]
-        model = self.job.model.model_copy(update={"dtype": settings.decisive["model.dtype"]})
-        job = self.job.model_copy(update={"model": model, "checks": checks_of(self.job, settings)})
-        return Briefing(job, self.model.revision, settings.date, manifest.run_id, self.templates, self.kept)
+    def setup_for(self, manifest: Manifest, index: int) -> Setup:
+        """For the run's settings of this index."""
+        settings = manifest.settings[index]
+        if not index:
+            return self.setup.settled(settings)
+        return stored_setup(job_of_settings(self.job, manifest, index), settings, self.files)
 
 
 def prepare(job: Job, *, restart: bool) -> Preparation:
     """Reads, and writes nothing."""
+    for remark in job.speculation.remarks():
+        log.warning(remark)
     folder = OutputFolder(job.output.path)
     earlier = folder.read_manifest()
     stored = None if restart else earlier
-    files = survey_input(job, stored.files if stored else ())
+    found = survey_input(job, stored.files if stored else ())
     if earlier is None:
         folder.require_unused()
-    extension = match_input(job, stored, files)
-    planned = {file.url for file in extension.files}
-    files = [file for file in files if file.url in planned]
+    extension = match_input(job, stored, found)
+    files = extension.current(found)
     templates = parse_prompts(job, files)
     kept = stored.kept if stored else kept_schema(job, files)
     require_exact_values(files, kept)
-    model = pin(job.model, stored_commit(job, stored))
+    setup = fresh_setup(job, templates, stored_commit(job, stored))
     if stored:
-        require_same_job(job, model.revision, stored.settings[0])
-    finished = folder.read_statistics(stored) if stored else {}
-    return Preparation(
-        job, folder, stored, restart and earlier is not None, finished, templates, kept, model, extension
-    )
+        require_same_job(job, setup.model.revision, stored.settings[0])
+    inventory = take_inventory(folder, earlier) if earlier else Inventory({}, {}, [], is_tabled=False)
+    _refuse_strays(folder, inventory.strays)
+    inventory = inventory if stored else Inventory({}, {}, [], is_tabled=False)
+    prepared = Preparation(setup, folder, earlier, stored, inventory, files, kept, extension)
+    extension.require_readable(span for task in prepared.tasks.values() for span in task.spans)
+    return prepared
+
+
+def _refuse_strays(folder: OutputFolder, strays: list[str]) -> None:
+    if parts := [name for name in strays if name.startswith("part-")]:
+        raise JobError(
+            f"{folder.url} holds {listing(parts, 5)}, which its run didn't plan, so readers would get foreign rows or "
+            "some twice. Move that away."
+        )
+    if strays:
+        log.warning(f"Readers of {folder.url} will take {listing(strays, 5)} for part of the output. Move that away.")

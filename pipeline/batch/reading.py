@@ -12,12 +12,15 @@ from ..errors import RedraftError
 from ..storage.files import Location, failing_as, locate
 from ..storage.parquet import RangeReader, read_footer
 from ..storage.ranges import Ranges
+from ..storage.retrying import patiently
 from ..storage.schemas import conform, values_at
 from ..storage.sources import FAULT, digest_of, read_batches
 from .manifest import PlannedFile
 from .messages import Order
 
-_CHANGED = "the file has changed since the run was planned"
+
+def _changed(file: PlannedFile) -> RedraftError:
+    return RedraftError(f"{file.url} has changed since the run was planned. Run the job again: see input.on_changed.")
 
 
 @dataclass(frozen=True)
@@ -33,14 +36,24 @@ class ShardReader:
     A file that isn't parquet is read from its staged copy or, where there is none, from its start.
     """
 
-    def __init__(self, kept: pa.Schema, fields: Sequence[str]) -> None:
-        self._kept, self._fields = kept, fields
+    def __init__(self, kept: pa.Schema, fields: Sequence[str], *, is_patient: bool = False) -> None:
+        self._kept, self._fields, self._is_patient = kept, fields, is_patient
         # A dotted field may be a column itself, or lie within any column that its name starts with.
         starts = (".".join(name.split(".")[:end]) for name in fields for end in range(1, name.count(".") + 2))
         self._columns = list(dict.fromkeys([*kept.names, *starts, FAULT.name]))
         self._open: tuple[str, Ranges] | None = None
 
     def read(self, order: Order) -> ShardRows:
+        return patiently("read the input", lambda: self._read(order)) if self._is_patient else self._read(order)
+
+    def _read(self, order: Order) -> ShardRows:
+        try:
+            return self._read_spans(order)
+        except RedraftError:
+            self._open = None  # it may stand anywhere
+            raise
+
+    def _read_spans(self, order: Order) -> ShardRows:
         kept, fields, sources = [], [], []
         for file, start, stop in order.spans:
             with failing_as(RedraftError, f"read rows {start} to {stop} of {file.url}"):
@@ -90,11 +103,11 @@ def source_batches(file: PlannedFile) -> Generator[pa.RecordBatch]:
     for batch in read_batches(location, file.source.dialect, file.source.schema):
         if (now := location.stamp()) != stamp:
             if digest_of(location) != file.digest:
-                raise OSError(_CHANGED)
+                raise _changed(file)
             stamp = now
         yield batch
 
 
 def _require_unchanged(file: PlannedFile, location: Location) -> None:
     if location.fs.size(location.path) != file.size or read_footer(location, file.size).digest != file.digest:
-        raise OSError(_CHANGED)
+        raise _changed(file)

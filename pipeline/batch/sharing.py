@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 class TokenSharing:
     """This only ever changes speed, so no failure of it stops a shard."""
 
-    def __init__(self, folder: OutputFolder, briefing: Briefing, loop: DecodeLoop, background: Executor) -> None:
-        self._folder, self._loop, self._background = folder, loop, background
+    def __init__(self, briefing: Briefing, loop: DecodeLoop, background: Executor) -> None:
+        self._folder, self._loop, self._background = OutputFolder(briefing.setup.job.output.path), loop, background
         self._is_on, self._run_id = briefing.shares_tokens, briefing.run_id
         self._arriving: deque[Future[Passages]] = deque()
         self._add(Passages.of([]))  # compiles

@@ -86,7 +86,7 @@ def _write_pack(members: Sequence[PlannedFile]) -> None:
     schema = source.schema.append(FAULT)
     with (
         spooled(locate(staged.url)) as spool,
-        pq.ParquetWriter(spool, schema, compression="zstd", use_dictionary=False, write_statistics=False) as writer,
+        pq.ParquetWriter(spool, schema, compression="zstd", use_dictionary=False, write_table=False) as writer,
     ):
         group, size = [], 0
         for batch in _batches(members):
@@ -117,4 +117,4 @@ def _planned_batches(file: PlannedFile) -> Iterator[pa.RecordBatch]:
             left -= len(batch)
             if left <= 0:
                 return
-        raise OSError("the file has changed since the run was planned")
+        raise RedraftError(f"{file.url} has lost rows since the run was planned. Run the job again.")

@@ -1,7 +1,8 @@
 """One row of statistics for each shard."""
 
+import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,10 @@ SCHEMA = pa.schema(
         ("cache_version", pa.int64()),
         ("started_at", pa.float64()),
         ("finished_at", pa.float64()),
+        ("strategy_notes", pa.map_(pa.string(), pa.string())),
+        ("pauses_by_strategy", pa.map_(pa.string(), pa.int64())),
+        ("amendments", pa.int64()),
+        ("part_bytes", pa.int64()),
         # Null for shards that a release without checks stored.
         ("rows_flagged", pa.int64()),
         ("rows_by_flag", pa.map_(pa.string(), pa.int64())),
@@ -59,15 +64,58 @@ def shard_statistics(completions: Sequence[Completion], waited_seconds: float, *
         "rows_flagged": sum(bool(completion.flags) for completion in completions),
         "rows_by_flag": dict(Counter(flag for completion in completions for flag in completion.flags)),
         **counts,
-        "acceptance_rate": ratio(counts["accepted_tokens"], counts["drafted_tokens"]),
-        "tokens_per_step": ratio(counts["output_tokens"], counts["steps"]),
-        "seconds": seconds,
-        "tokens_per_second": ratio(counts["output_tokens"], seconds),
+        **_rates(counts, seconds),
         "first_token_seconds_median": median,
         "first_token_seconds_p95": p95,
         **{f"{phase}_seconds": phases.get(phase, 0.0) for phase in _STEP_PHASES},
         **{name: add_up(getattr(completion, name) for completion in completions) for name in BREAKDOWNS},
     }
+
+
+def amended_statistics(earlier: ShardStats, new: ShardStats, part: pa.Table, column: str) -> ShardStats:
+    """What changes in `new`, the statistics of some rows, once they stand in `part`. All time that was spent counts."""
+    statuses, flags = Counter(part[f"{column}_status"].to_pylist()), part[f"{column}_flags"].to_pylist()
+    by_row = part.select([f"{column}_stats"]).flatten()
+    counts = {name: sum(by_row[f"{column}_stats.{name}"].to_pylist()) for name in COUNTS}
+    times = [name for name in SCHEMA.names if name.endswith("_seconds")]
+    totals = {name: f"{name.partition('_')[0]}_tokens" for name in BREAKDOWNS}
+    # A row doesn't say which strategy drafted it, so the earlier breakdown shrinks evenly.
+    shares = {name: ratio(counts[total] - new[total], earlier[total]) or 0 for name, total in totals.items()}
+    return {
+        "rows": len(part),
+        **{f"rows_{status}": statuses[status] for status in STATUSES},
+        "rows_flagged": sum(map(bool, flags)),
+        "rows_by_flag": dict(Counter(flag for own in flags for flag in own)),
+        **counts,
+        **_rates(counts, earlier["seconds"] + new["seconds"]),
+        **{name: earlier[name] + new[name] for name in times},
+        **{name: add_up([_scaled(earlier[name], shares[name]), new[name]]) for name in BREAKDOWNS},
+        **{name: earlier[name] for name in ("first_token_seconds_median", "first_token_seconds_p95")},
+    }
+
+
+def compact(stats: ShardStats) -> ShardStats:
+    """A driver holds tens of thousands of these, so they share their texts."""
+
+    def shared(value: Any) -> Any:
+        return sys.intern(value) if isinstance(value, str) else compact(value) if isinstance(value, dict) else value
+
+    return {sys.intern(key): shared(value) for key, value in stats.items()}
+
+
+def _rates(counts: Mapping[str, int], seconds: float) -> ShardStats:
+    return {
+        "acceptance_rate": ratio(counts["accepted_tokens"], counts["drafted_tokens"]),
+        "tokens_per_step": ratio(counts["output_tokens"], counts["steps"]),
+        "seconds": seconds,
+        "tokens_per_second": ratio(counts["output_tokens"], seconds),
+    }
+
+
+def _scaled(counts: Mapping[str, int], share: float) -> dict[str, int]:
+    """Rounded so that they still add up."""
+    ends = np.round(np.cumsum([0, *counts.values()]) * share).astype(int)
+    return dict(zip(counts, np.diff(ends).tolist(), strict=True))
 
 
 def ratio(part: float, whole: float) -> float | None:

@@ -1,26 +1,26 @@
 """A run in figures, from storage alone."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 from ..engine.completion import add_up
-from ..errors import JobError
-from .folder import OutputFolder
+from .amendments import outdated
+from .folder import OutputFolder, open_run
+from .inventory import finished_statistics
 from .manifest import Manifest
 from .statistics import COUNTS, STATUSES, ShardStats, ratio
 
 
 def status(output: str | os.PathLike[str]) -> dict[str, Any]:
     """The progress and speed of the run in `output`, as `redraft status --json` prints them."""
-    folder = OutputFolder(os.fspath(output))
-    manifest = folder.read_manifest()
-    if manifest is None:
-        raise JobError(f"There is no Redraft run in {output}. Name the folder that was given as output.path.")
-    return summarise(folder, manifest, folder.read_statistics(manifest).values())
+    folder, manifest = open_run(output)
+    return summarise(folder, manifest, finished_statistics(folder, manifest))
 
 
-def summarise(folder: OutputFolder, manifest: Manifest, shards: Collection[ShardStats]) -> dict[str, Any]:
+def summarise(folder: OutputFolder, manifest: Manifest, finished: Mapping[int, ShardStats]) -> dict[str, Any]:
+    shards = [finished[shard] for shard in finished.keys() - outdated(manifest, finished)]
+    newest = max(shards, key=lambda stats: stats["finished_at"], default={})
     counts = {name: sum(stats[name] for stats in shards) for name in COUNTS}
     by_status = {name: sum(stats[f"rows_{name}"] for stats in shards) for name in STATUSES}
     seconds = sum(stats["seconds"] for stats in shards)
@@ -36,6 +36,8 @@ def summarise(folder: OutputFolder, manifest: Manifest, shards: Collection[Shard
         "shards_done": len(shards),
         **counts,
         "accepted_by_strategy": add_up(stats["accepted_by_strategy"] for stats in shards),
+        "pauses_by_strategy": add_up(stats.get("pauses_by_strategy") or {} for stats in shards),
+        "strategy_notes": newest.get("strategy_notes") or {},
         "drafted_by_level": add_up(stats["drafted_by_level"] for stats in shards),
         "accepted_by_level": add_up(stats["accepted_by_level"] for stats in shards),
         "acceptance_rate": ratio(counts["accepted_tokens"], counts["drafted_tokens"]),

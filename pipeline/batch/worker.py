@@ -1,86 +1,78 @@
 """A worker: reads its shards, keeps one batch full across their borders, and publishes their parts."""
 
-import logging
-import os
-import resource
-import sys
 import time
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from logging.handlers import BufferingHandler
+from typing import Any, Protocol
 
 import pyarrow as pa
-import torch
-import transformers
 
 from ..cluster.layout import Seat
-from ..domain.fetching import open_static
-from ..engine.rewriter import Rewriter
-from ..engine.rows import Finished
-from ..engine.workset import Workset
-from ..errors import RedraftError
-from ..storage.files import failing_as
-from ..storage.parquet import to_bytes
-from .checkpoint import localise
-from .folder import OutputFolder
+from ..engine.completion import Completion
+from .isolation import Group
+from .lease import confirmed
 from .messages import Briefing, Order, Report
-from .parts import footer_of, with_results
+from .publishing import Publisher
 from .reading import ShardReader, ShardRows
-from .sharing import TokenSharing
-from .statistics import ShardStats, shard_statistics
+from .statistics import ShardStats
+from .warnings import Warnings
 
 _REPORT_SECONDS = 1.0
-_PIECE_BITS = 32  # a request's id is its shard, then its place among the shard's pieces
+
+
+class Decoder(Protocol):
+    """A `work` has `running`, its requests that haven't ended, and `rows_done`. Some methods run on a second thread."""
+
+    batch_rows: int
+
+    @property
+    def busy(self) -> bool: ...
+
+    def prepare(self, fields: Sequence[Mapping[str, Any]], sources: Sequence[tuple[str, int]]) -> Any: ...
+
+    def start(self, work: Any) -> None: ...
+
+    def step(self) -> int:
+        """Returns the tokens of the requests that it ended."""
+
+    def complete(self, work: Any, shard: int | None) -> list[Completion]:
+        """With a `shard`, other workers and the domain's cache may learn from it."""
+
+    def learn_from(self, shards: Sequence[int]) -> None: ...
+
+    def facts(self) -> dict[str, Any]:
+        """For the statistics of the shard that is being written."""
+
+
+DecoderMaker = Callable[[Briefing, Seat, Executor], Decoder]
 
 
 @dataclass
 class _Shard:
     order: Order
     rows: ShardRows
-    work: Workset
-    started_at: float
-    read_seconds: float
-    waited_seconds: float = 0.0  # for which the batch stood empty until this shard was read
+    work: Any  # None on trial
+    facts: dict[str, Any]
 
 
 class Worker:
     """Reading, tokenizing and writing happen on a second thread, so that the device never waits for them."""
 
-    def __init__(self, briefing: Briefing, seat: Seat) -> None:
-        self._warnings = BufferingHandler(sys.maxsize)
-        logging.getLogger(__name__.partition(".")[0]).addHandler(self._warnings)
-        transformers.logging.disable_progress_bar()
-        torch.set_num_threads(seat.threads)
-        device = torch.device("cuda:0" if seat.gpus and torch.cuda.is_available() else "cpu")
-        if seat.gpus and device.type == "cpu":
-            logging.getLogger(__name__).warning(
-                "torch can't use the worker's GPU, so it runs on the CPU. Install a CUDA build, or set workers.gpus: 0."
-            )
-
-        job = briefing.job
-        static, self._cache_version = open_static(briefing.static)
-        self._rewriter = Rewriter(
-            job.model_copy(update={"model": localise(job.model, briefing.revision)}),
-            briefing.templates,
-            device,
-            today=briefing.today,
-            truncate=job.input.on_too_long == "truncate",
-            memory_share=seat.gpus if device.type == "cuda" else seat.memory_share,
-            static=static,
-        )
-        self._loop = self._rewriter.new_loop(job.speculation)
-        self._briefing, self._name, self._device = briefing, seat.name, device
-        self._device_name = f"cuda:{os.environ.get('CUDA_VISIBLE_DEVICES', '0')}" if device.type == "cuda" else "cpu"
-        self._reader = ShardReader(briefing.kept, briefing.templates.fields)
-        self._folder = OutputFolder(job.output.path)
-        self._background = ThreadPoolExecutor(1)
-        self._sharing = TokenSharing(self._folder, briefing, self._loop, self._background)
-        self._reading: deque[Future[_Shard]] = deque()
-        self._decoding: dict[int, _Shard] = {}
-        self._writing: deque[Future[ShardStats]] = deque()
-        self._rows_done: dict[int, int] = {}
-        self._requests_left = 0  # a row that is not yet read counts as one
+    def __init__(self, briefing: Briefing, make_decoder: DecoderMaker, seat: Seat) -> None:
+        self._warnings, self._background = Warnings(), ThreadPoolExecutor(1)
+        confirmed(briefing.lease)
+        self._decoder = make_decoder(briefing, seat, self._background)
+        self._reader = ShardReader(briefing.kept, briefing.setup.templates.fields, is_patient=True)
+        self._publisher, self._name = Publisher(briefing), seat.name
+        self._splits_rows = bool(briefing.setup.job.chunking.max_tokens)
+        self._reading: deque[tuple[Order, Future[_Shard]]] = deque()
+        self._decoding: list[_Shard] = []
+        self._writing: deque[tuple[Order, Future[ShardStats]]] = deque()
+        self._trial: Iterator[bool] | None = None
+        self._trying: Group = ()
+        self._waited = 0.0  # for which the batch has stood empty until a shard was read
         pa.array([0])  # pyarrow's first conversion imports much; better now than between two steps
 
     def advance(self, orders: list[Order], landed: list[int]) -> Report:
@@ -88,101 +80,96 @@ class Worker:
 
         `landed` names shards of other workers, to learn from.
         """
-        self._sharing.ask_for(landed)
-        for order in orders:
-            self._reading.append(self._background.submit(self._read, order))
-            self._rows_done[order.shard] = 0
-            self._requests_left += order.rows
-        deadline, was_wanting, tokens = time.monotonic() + _REPORT_SECONDS, self._wanted() > 0, 0
-        while self._reading or self._loop.busy:
-            while self._reading and (self._reading[0].done() or not self._loop.busy):
-                self._start(self._reading.popleft())
-            self._sharing.take_in()
-            if self._loop.busy:
-                tokens += sum(map(self._finish, self._loop.step()))
-            if (
-                time.monotonic() > deadline
-                or (self._wanted() and not was_wanting)
-                or (self._writing and self._writing[0].done())
-            ):
+        self._decoder.learn_from(landed)
+        self._reading += [(order, self._background.submit(self._read, order)) for order in orders]
+        deadline, was_wanting = time.monotonic() + _REPORT_SECONDS, self._wanted() > 0
+        tokens, longest_step, has_progressed = 0, 0.0, False
+        while self._reading or self._decoding or self._trial or self._writing:
+            has_progressed |= self._start_what_is_read()
+            if self._trial and next(self._trial, True):
+                return self._report(tokens, longest_step, has_progressed=True)
+            started, ended = time.monotonic(), 0
+            if self._decoder.busy:
+                ended, has_progressed = self._decoder.step(), True
+                tokens, longest_step = tokens + ended, max(longest_step, time.monotonic() - started)
+            elif not self._decoding and not self._trial:
+                awaited: Future[Any] = (self._reading or self._writing)[0][1]
+                wait([awaited], max(0, deadline - started))
+                self._waited += (time.monotonic() - started) * bool(self._reading)
+            is_wanting = (ended or not self._decoder.busy) and self._write_what_is_decoded() and not was_wanting
+            if is_wanting or time.monotonic() > deadline or (self._writing and self._writing[0][1].done()):
                 break
-        return self._report(tokens)
+        return self._report(tokens, longest_step, has_progressed=has_progressed)
 
     def _wanted(self) -> int:
-        """Rows that would fill the batch and leave as many again waiting."""
-        room = max(0, 2 * self._rewriter.capacity.rows - self._requests_left)
-        if self._briefing.job.chunking.max_tokens:  # one row may fill it, so each shard is read before the next comes
+        """Rows that would fill the batch and leave as many again waiting. One that isn't read yet is one request."""
+        left = sum(order.rows for order, _ in self._reading) + sum(shard.work.running for shard in self._decoding)
+        room = max(0, 2 * self._decoder.batch_rows - left)
+        if self._splits_rows:  # one row may fill it, so each shard is read before the next comes
             return 0 if self._reading else min(room, 1)
         return room
 
-    def _start(self, reading: Future[_Shard]) -> None:
-        asked = time.perf_counter()
-        shard = reading.result()
-        shard.waited_seconds = time.perf_counter() - asked
-        self._requests_left += shard.work.running - shard.order.rows
-        self._decoding[shard.order.shard] = shard
-        self._loop.add(shard.work.longest_first())
-        self._count_done(shard)
+    def _start_what_is_read(self) -> bool:
+        waiting = len(self._reading)
+        while self._reading and self._reading[0][1].done():
+            shard = self._reading.popleft()[1].result()
+            shard.facts["waited_seconds"], self._waited = self._waited, 0.0
+            if shard.work is None:
+                self._trial, self._on_trial = self._try(shard), shard.order
+            else:
+                self._decoder.start(shard.work)
+                self._decoding.append(shard)
+        return len(self._reading) < waiting
 
-    def _finish(self, finished: Finished) -> int:
-        shard = self._decoding[finished.id >> _PIECE_BITS]
-        shard.work.record(finished)
-        self._requests_left -= 1
-        self._count_done(shard)
-        return len(finished.tokens)
+    def _write_what_is_decoded(self) -> bool:
+        """Returns whether there is room for more rows."""
+        for shard in [shard for shard in self._decoding if not shard.work.running]:
+            self._writing.append((shard.order, self._background.submit(self._write, shard)))
+        self._decoding = [shard for shard in self._decoding if shard.work.running]
+        return self._wanted() > 0
 
-    def _count_done(self, shard: _Shard) -> None:
-        self._rows_done[shard.order.shard] = shard.work.rows_done
-        if not shard.work.running:
-            self._writing.append(self._background.submit(self._write, self._decoding.pop(shard.order.shard)))
+    def _try(self, shard: _Shard) -> Iterator[bool]:
+        """Runs a suspect shard group by group. Yields whether the driver must hear of it before the next step."""
+        fields, sources = shard.rows.fields, shard.rows.sources
+        results = {
+            row: Completion(text=None, status="error", error=f"the row ended its worker twice: {cause}")
+            for row, cause in shard.order.convicted.items()
+        }
+        for self._trying in shard.order.groups or ():
+            yield True
+            work = self._decoder.prepare([fields[row] for row in self._trying], [sources[row] for row in self._trying])
+            self._decoder.start(work)
+            while work.running:
+                yield False
+            results.update(zip(self._trying, self._decoder.complete(work, None), strict=True))
+        self._trying = ()
+        yield True
+        completions = [results[row] for row in range(len(fields))]
+        self._writing.append((shard.order, self._background.submit(self._write, shard, completions)))
+        self._trial = None
 
-    def _report(self, tokens: int) -> Report:
+    def _report(self, tokens: int, longest_step: float, *, has_progressed: bool) -> Report:
         receipts = []
-        while self._writing and (self._writing[0].done() or not (self._reading or self._loop.busy)):
-            receipts.append(self._writing.popleft().result())
-            del self._rows_done[receipts[-1]["shard"]]
-        warnings = [record.getMessage() for record in self._warnings.buffer]
-        self._warnings.flush()
-        return Report(receipts, dict(self._rows_done), tokens, self._wanted(), warnings)
+        while self._writing and self._writing[0][1].done():
+            receipts.append(self._writing.popleft()[1].result())
+        rows_done = {
+            **{order.shard: 0 for order, _ in self._reading},
+            **({self._on_trial.shard: 0} if self._trial else {}),
+            **{shard.order.shard: shard.work.rows_done for shard in self._decoding},
+            **{order.shard: order.rows for order, _ in self._writing},
+        }
+        warnings, has_progressed = self._warnings.take(), has_progressed or bool(receipts)
+        return Report(receipts, rows_done, tokens, self._wanted(), warnings, has_progressed, longest_step, self._trying)
 
     def _read(self, order: Order) -> _Shard:
         started_at, started = time.time(), time.perf_counter()
         rows = self._reader.read(order)
-        work = self._rewriter.codec.prepare(rows.fields, rows.sources, order.shard << _PIECE_BITS)
-        return _Shard(order, rows, work, started_at, time.perf_counter() - started)
+        work = self._decoder.prepare(rows.fields, rows.sources) if order.groups is None else None
+        facts = {"worker": self._name, "started_at": started_at, "read_seconds": time.perf_counter() - started}
+        return _Shard(order, rows, work, facts)
 
-    def _write(self, shard: _Shard) -> ShardStats:
-        started, job = time.perf_counter(), self._briefing.job
-        completions = self._rewriter.codec.complete(shard.work, self._loop.strategies)
-        table = with_results(shard.rows.kept, completions, shard.rows.sources, job.output.column, job.prompt.thinking)
-        self._sharing.publish(shard.order.shard, shard.work)
-        stats: ShardStats = {}
-
-        def footer() -> dict[bytes, bytes]:
-            stats.update(
-                shard_statistics(
-                    completions,
-                    shard.waited_seconds,
-                    read_seconds=shard.read_seconds,
-                    write_seconds=time.perf_counter() - started,
-                    shard=shard.order.shard,
-                    worker=self._name,
-                    device=self._device_name,
-                    cache_version=self._cache_version,
-                    attempts=shard.order.attempt,
-                    peak_memory_bytes=self._peak_memory(),
-                    started_at=shard.started_at,
-                    finished_at=time.time(),
-                )
-            )
-            return footer_of(self._briefing.run_id, stats)
-
-        data = to_bytes(table, footer)
-        with failing_as(RedraftError, f"write to {self._folder.url}"):
-            self._folder.publish_part(shard.order.shard, data)
-        return stats
-
-    def _peak_memory(self) -> int:
-        if self._device.type == "cuda":
-            return torch.cuda.max_memory_allocated(self._device)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    def _write(self, shard: _Shard, completions: list[Completion] | None = None) -> ShardStats:
+        started, order = time.perf_counter(), shard.order
+        if completions is None:
+            completions = self._decoder.complete(shard.work, order.shard if order.whole is None else None)
+        return self._publisher.publish(order, shard.rows, completions, shard.facts | self._decoder.facts(), started)

@@ -3,15 +3,19 @@
 import logging
 import os
 from collections.abc import Sequence
+from datetime import date
+from functools import partial
 from typing import Any
 
 import yaml
 
 from ..batch.caching import chosen_version
-from ..batch.checkpoint import localise, pin
+from ..batch.checkpoint import pin
+from ..batch.setup import Setup
+from ..batch.speculating import find_assistants
+from ..cluster.errands import call_here_or_there
 from ..config.job import Job, load_job
-from ..domain.fetching import open_static
-from .figures import figures
+from .figures import Trials, figures
 from .sample import take_sample
 from .settings import PLAIN, make_request, strategy_entries
 
@@ -26,20 +30,19 @@ def bench(
     rows: int = 32,
     repeats: int = 3,
     expected: str | None = None,
+    address: str | None = None,
 ) -> dict[str, Any]:
     """Time one worker on a sample of the job's rows, and return what `redraft bench --json` prints. Writes nothing."""
     job = job if isinstance(job, Job) else load_job(job, None, ["output"])
     request = make_request(job, strategies, batch_sizes, rows, repeats)
     sample = take_sample(job, rows, expected)
-    revision = pin(job.model, None).revision
-    model, pinned = localise(job.model, revision), chosen_version(job, revision)
-    static, cache_version = open_static(pinned)
-    if static:
-        log.info(f"Drafting from cache version {cache_version}. If it was built from these rows, it flatters them.")
-
-    from .trials import run_trials  # imports torch, which a refusal shouldn't wait for
-
-    trials = run_trials(job.model_copy(update={"model": model}), sample, request, static, log.info)
+    model, speculations = pin(job.model, None), list(request.speculations.values())
+    for remark in job.speculation.remarks() if not strategies else ():
+        log.warning(remark)
+    if static := chosen_version(job, model.revision):
+        log.info(f"Drafting from cache version {static.version.number}. If it holds these rows, it flatters them.")
+    setup = Setup(job, model, date.today(), sample.templates, find_assistants(job, speculations), static)
+    trials = call_here_or_there(address, job.workers, setup.weight_bytes_hint, partial(_run, setup, sample, request))
     answers = None if sample.answers is None else [sample.answers[at] for at in trials.rows]
     settings = [
         {"strategy": label, "batch_size": size, **figures(runs, trials.runs[PLAIN, size], answers)}
@@ -58,7 +61,7 @@ def bench(
         "model": job.model.name,
         "device": trials.device,
         "threads": trials.threads,
-        "cache_version": cache_version,
+        "cache_version": trials.cache_version,
         "load_seconds": trials.load_seconds,
         "rows": len(trials.rows),
         "rows_left_out": trials.left_out,
@@ -67,6 +70,12 @@ def bench(
         "recommended": advice,
         "job_lines": "".join(_lines(section, keys) for section, keys in advice.items()),
     }
+
+
+def _run(*arguments: Any) -> Trials:
+    from .trials import run_trials  # imports torch, which a refusal shouldn't wait for
+
+    return run_trials(*arguments)
 
 
 def _lines(section: str, keys: dict[str, Any]) -> str:

@@ -6,16 +6,31 @@ from statistics import fmean, median
 from typing import Any, NamedTuple
 
 from ..batch.statistics import ratio
-from ..engine.completion import Completion
+from ..engine.completion import Completion, add_up
 
 
 class Run(NamedTuple):
     seconds: float
     completions: list[Completion]
+    notes: dict[str, str]
+    pauses: dict[str, int]
 
     @property
     def tokens_per_second(self) -> float:
         return sum(done.output_tokens for done in self.completions) / self.seconds
+
+
+Setting = tuple[str, int]  # a speculation's label, and the rows in flight
+
+
+class Trials(NamedTuple):
+    device: str
+    threads: int
+    cache_version: int | None
+    load_seconds: float
+    rows: list[int]  # of the sample, that were timed
+    left_out: dict[str, int]  # by status
+    runs: dict[Setting, list[Run]]
 
 
 def figures(runs: Sequence[Run], plain: Sequence[Run], answers: Sequence[Any] | None) -> dict[str, Any]:
@@ -39,6 +54,9 @@ def figures(runs: Sequence[Run], plain: Sequence[Run], answers: Sequence[Any] | 
         "output_tokens": round(total("output_tokens") / len(runs)),
         "tokens_per_step": ratio(total("output_tokens"), total("steps")),
         "acceptance_rate": ratio(total("accepted_tokens"), total("drafted_tokens")),
+        "accepted_by_strategy": add_up(done.accepted_by_strategy for done in runs[0].completions),
+        "pauses_by_strategy": runs[0].pauses,
+        "strategy_notes": runs[0].notes,
         "equal_to_plain": sum(all(done.text == first.text for done in others) for first, *others in by_row),
         "score": None if answers is None else score([done.text for done in runs[0].completions], answers),
     }

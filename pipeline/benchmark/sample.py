@@ -34,7 +34,7 @@ def take_sample(job: Job, count: int, expected: str | None) -> Sample:
     templates = parse_prompts(job, files)
     if expected is not None:
         _require_text_column(files, expected)
-    spans = _spread(match_input(job, None, files).files, count)
+    spans = spread(match_input(job, None, files).files, count)
     if not spans:
         raise JobError(f"The input {listing(job.input.paths)} has no rows to measure.")
     fields = list(dict.fromkeys([*templates.fields, *([] if expected is None else [expected])]))
@@ -54,7 +54,7 @@ def _require_text_column(files: Sequence[InputFile], name: str) -> None:
             raise JobError(f"--expected needs a column of text, but '{name}' holds {paths[name][1]}.")
 
 
-def _spread(files: Sequence[PlannedFile], count: int) -> list[tuple[PlannedFile, int, int]]:
+def spread(files: Sequence[PlannedFile], count: int) -> list[tuple[PlannedFile, int, int]]:
     """Short runs of rows, each at a random place in its own equal part of the input."""
     total = sum(file.planned_rows for file in files)
     count = min(count, total)

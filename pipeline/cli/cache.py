@@ -1,13 +1,12 @@
 """The `redraft cache` commands."""
 
-import signal
 from typing import Any
 
 import click
 
 from ..config.job import Job
 from . import cache_report as report
-from .options import json_option, takes_job
+from .options import address_option, json_option, takes_job
 from .terminal import print_result
 
 _takes_cache_job = takes_job("input", "output", "prompt")
@@ -27,13 +26,12 @@ def cache() -> None:
 @click.option("--corpus", multiple=True, metavar="PATH", help="Plain text: a file, folder or glob; may be repeated.")
 @click.option("--leave-out", multiple=True, metavar="SOURCE", help="Take this run or file out, and keep it out.")
 @click.option("--force", is_flag=True, help="Publish even if the new version drafts worse.")
-@click.option("--address", metavar="HOST:PORT", help="Join this Ray cluster instead of starting Ray here.")
+@address_option
 @json_option
 def build(job: Job, as_json: bool, **options: Any) -> None:
     """Compact the cache, fold in runs and text, and publish a new version."""
     from ..nightly.build import build_cache
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     print_result(build_cache(job, **options), as_json, report.describe_build)
 
 

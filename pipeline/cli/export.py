@@ -18,7 +18,7 @@ from .options import json_option, list_option
 @json_option
 def export(output: str, as_json: bool, **options: Any) -> None:
     """Write a run's rewrites as JSON Lines, CSV, or files named like their sources."""
-    from ..export.command import export as write
+    from ..exporting.command import export as write
 
     terminal.print_result(write(output, **options), as_json, _describe)
 

@@ -8,16 +8,22 @@ from typing import Any, NoReturn
 import click
 
 from ..config.job import Job
-from ..errors import JobError, RedraftError
+from ..errors import RedraftError, Unfinished
 from ..report.wording import inert
 from . import terminal
+from .audit import retry, verify
 from .bench_report import describe_bench
 from .cache import cache
 from .completion import completion, offer_paths
-from .options import json_option, list_option, takes_job
+from .export import export
+from .llamacpp import llamacpp_flags
+from .options import address_option, json_option, list_option, takes_job
 from .preview import preview
 from .report import report
+from .schema import schema
 from .status import status
+from .submit import submit
+from .training import train_draft
 
 
 class _Commands(click.Group):
@@ -30,23 +36,26 @@ class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
         as_json = "--json" in context.args
         terminal.show_logs()
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             return super().invoke(context)
         except RedraftError as error:
-            _fail(str(error), error.exit_status, as_json)
+            _fail(str(error), error.exit_status, as_json, error.result if isinstance(error, Unfinished) else {})
         except KeyboardInterrupt:
-            kept = " Finished shards are kept; the same command goes on from there."
-            _fail("Stopped." + (kept if context.invoked_subcommand == "run" else ""), 1, as_json)
+            kept = " Finished work is kept; the same command goes on from there, which resumes it."
+            _fail("Stopped." + kept * (context.invoked_subcommand in ("run", "retry", "train-draft")), 1, as_json, {})
         except Exception as error:
             if as_json and not isinstance(error, click.exceptions.Exit):
                 click.echo(json.dumps({"error": str(error), "exit_status": getattr(error, "exit_code", 1)}))
             raise
 
 
-def _fail(message: str, exit_status: int, as_json: bool) -> NoReturn:
+def _fail(message: str, exit_status: int, as_json: bool, result: dict[str, Any]) -> NoReturn:
+    if "shards_done" in result and not as_json:
+        terminal.print_result(result, as_json, terminal.describe_run)
     terminal.errors.print(f"Error: {inert(message)}")
     if as_json:
-        click.echo(json.dumps({"error": message, "exit_status": exit_status}))
+        click.echo(json.dumps({"error": message, **result, "exit_status": exit_status}))
     sys.exit(exit_status)
 
 
@@ -58,11 +67,12 @@ def main() -> None:
 
 @main.command()
 @takes_job()
-@click.option("--address", metavar="HOST:PORT", help="Join this Ray cluster instead of starting Ray here.")
+@address_option
 @click.option("--dry-run", is_flag=True, help="Say what would be computed, and write nothing.")
 @click.option("--restart", is_flag=True, help="Discard the job's earlier results first.")
 @click.option("--yes", is_flag=True, help="Don't ask before --restart discards them.")
 @json_option
+@llamacpp_flags
 def run(job: Job, address: str | None, dry_run: bool, restart: bool, yes: bool, as_json: bool) -> None:
     """Run a job, or resume it.
 
@@ -71,10 +81,9 @@ def run(job: Job, address: str | None, dry_run: bool, restart: bool, yes: bool, 
     from ..batch.driver import execute
     from ..batch.preparation import prepare
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     prepared = prepare(job, restart=restart)
     if prepared.discards and not yes and not dry_run:
-        _confirm(f"Discard the results in {job.output.path}?")
+        terminal.confirm_restart(job.output.path)
     with terminal.progress_display() as show:
         summary = execute(prepared, address, dry_run=dry_run, on_progress=show)
     terminal.print_result(summary, as_json, terminal.describe_run)
@@ -87,28 +96,18 @@ def run(job: Job, address: str | None, dry_run: bool, restart: bool, yes: bool, 
 @click.option("--rows", default=32, show_default=True, help="Rows to sample from across the input.")
 @click.option("--repeats", default=3, show_default=True, help="Timed runs of each setting.")
 @click.option("--expected", metavar="COLUMN", help="Score the texts against this column's answers.")
+@address_option
 @json_option
+@llamacpp_flags
 def bench(job: Job, as_json: bool, **options: Any) -> None:
     """Compare settings on the job's own rows.
 
-    One worker runs in this process, and nothing is written.
+    One worker runs, in this process or at --address, and nothing is written.
     """
     from ..benchmark.command import bench as measure
 
     terminal.print_result(measure(job, **options), as_json, describe_bench)
 
 
-main.add_command(cache)
-main.add_command(completion)
-main.add_command(preview)
-main.add_command(report)
-main.add_command(status)
-
-
-def _confirm(question: str) -> None:
-    try:
-        confirmed = click.confirm(question, err=True)
-    except click.Abort:
-        confirmed = False
-    if not confirmed:
-        raise JobError("Nothing was discarded. To restart without a question, add --yes.")
+for command in cache, completion, export, preview, report, retry, schema, status, submit, train_draft, verify:
+    main.add_command(command)

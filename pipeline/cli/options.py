@@ -12,23 +12,26 @@ from ..config.reading import parse_assignment
 from .llamacpp import job_with_flags
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document on standard output.")
+address_option = click.option("--address", metavar="HOST:PORT", help="Join this Ray cluster instead of working here.")
+overrides_option = click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=lambda context, option, assignments: dict(map(parse_assignment, assignments)),
+    help="Override section.key with a YAML value; may be repeated.",
+)
 
 _JOB_OPTIONS = (
     click.argument("job_file", metavar="[JOB]", required=False),
     click.option(
-        "--input", "inputs", multiple=True, metavar="PATH", help="Parquet files, a folder or a glob; may be repeated."
+        "--input", "inputs", multiple=True, metavar="PATH", help="Files, a folder or a glob; may be repeated."
     ),
     click.option("--output", metavar="PATH", help="The output folder."),
     click.option("--model", metavar="NAME", help="A hub name, a folder or a URL."),
     click.option("--prompt", help=r"The prompt, with {text} for the document. A typed \n is a line break."),
     click.option("--limit", type=int, metavar="N", help="Only the first N rows."),
-    click.option(
-        "--set",
-        "assignments",
-        multiple=True,
-        metavar="KEY=VALUE",
-        help="Override section.key with a YAML value; may be repeated.",
-    ),
+    overrides_option,
 )
 
 
@@ -57,7 +60,7 @@ def takes_job_loader(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def with_job(
         job_file: str | None, inputs: tuple[str, ...], output: str | None, model: str | None, prompt: str | None,
-        limit: int | None, assignments: tuple[str, ...], **rest: Any,
+        limit: int | None, overrides: dict[str, Any], **rest: Any,
     ) -> None:  # fmt: skip
         short_forms = {
             "input.paths": list(inputs) or None,
@@ -66,8 +69,7 @@ def takes_job_loader(command: Callable[..., None]) -> Callable[..., None]:
             "prompt.user": prompt and _with_line_breaks(prompt),
             "input.limit": limit,
         }
-        overrides = {key: value for key, value in short_forms.items() if value is not None}
-        overrides |= dict(map(parse_assignment, assignments))
+        overrides = {key: value for key, value in short_forms.items() if value is not None} | overrides
         command(lambda optional: job_with_flags(lambda flags: load_job(job_file, overrides | flags, optional)), **rest)
 
     for option in reversed(_JOB_OPTIONS):

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from ..config.job import Job
 from ..report.wording import duration, inert
-from .options import json_option, takes_job
+from .options import address_option, json_option, takes_job
 from .terminal import counted, print_result
 
 _MOST_CHARACTERS = 6000
@@ -23,7 +23,7 @@ _MARGIN = "  │ "  # so that no line of a document can pass for ours
 @click.option("--show-prompt", is_flag=True, help="Show each prompt exactly as the model gets it.")
 @click.option("--seconds", default=60.0, show_default=True, help="Measure the speed for about so long; 0 skips it.")
 @click.option("--price", type=float, metavar="AMOUNT", help="What one worker costs for an hour.")
-@click.option("--address", metavar="HOST:PORT", help="Use one worker of this Ray cluster.")
+@address_option
 @json_option
 def preview(job: Job, as_json: bool, **options: Any) -> None:
     """Rewrite a few rows, show what changed, and estimate the whole job.

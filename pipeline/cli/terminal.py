@@ -11,6 +11,7 @@ import click
 from rich import progress as bars
 from rich.console import Console
 
+from ..errors import JobError
 from ..report.wording import duration, inert
 
 if TYPE_CHECKING:
@@ -31,6 +32,15 @@ class _LogLines(logging.Handler):
 
 def print_result(result: dict[str, Any], as_json: bool, describe: Callable[[dict[str, Any]], str]) -> None:
     click.echo(json.dumps(result, indent=2) if as_json else inert(describe(result)))
+
+
+def confirm_restart(output: str) -> None:
+    try:
+        confirmed = click.confirm(f"Discard the results in {output}?", err=True)
+    except click.Abort:
+        confirmed = False
+    if not confirmed:
+        raise JobError("Nothing was discarded. To restart without a question, add --yes.")
 
 
 def table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, Callable[[Any], object]]) -> str:

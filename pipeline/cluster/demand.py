@@ -32,8 +32,8 @@ def find_demand(cluster: Cluster, settings: Workers, weight_bytes: int, most: in
     """`most` workers could be given any work. If no node can hold one, this `waits` for one, or else supposes one."""
     ceiling, gpus = None if cluster.is_embedded else cluster.ceiling(), settings.gpus
     scales = not cluster.is_embedded and bool(ceiling or settings.max)
-    wait = _SCALING_WAIT_SECONDS if scales else _FIXED_WAIT_SECONDS
-    wait, again = (wait, _SCALING_WAIT_SECONDS) if settings.wait_seconds == "auto" else (settings.wait_seconds,) * 2
+    again = _SCALING_WAIT_SECONDS if settings.wait_seconds == "auto" else settings.wait_seconds
+    wait = _FIXED_WAIT_SECONDS if settings.wait_seconds == "auto" and not scales else again
     needs_gpu = bool(ceiling and ceiling.gpus) if gpus == "auto" else gpus > 0
     nodes, most = cluster.nodes(), min(most, settings.max or most)
     if not cluster.is_embedded and not any(node.gpus if needs_gpu else node.cpus or node.gpus for node in nodes):
@@ -43,7 +43,9 @@ def find_demand(cluster: Cluster, settings: Workers, weight_bytes: int, most: in
         return Demand(cluster, layout, settings.count == "auto" and not cluster.is_embedded, wait, again)
     # The nodes that are here show a worker's shape. More are to come, so the workers needn't share these.
     layout = choose_layout(settings.model_copy(update={"count": "auto"}), nodes, weight_bytes, most)
-    count = settings.max or (layout.fitting([ceiling] if ceiling else []) if settings.count == "auto" else settings.count)
+    count = settings.max or (
+        layout.fitting([ceiling] if ceiling else []) if settings.count == "auto" else settings.count
+    )
     return Demand(cluster, replace(layout, count=max(1, min(most, count))), False, wait, again)
 
 

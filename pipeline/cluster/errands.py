@@ -15,7 +15,9 @@ from .start import connect
 T = TypeVar("T")
 
 
-def call_workers(demand: Demand, build: Callable[[Seat], Callable[..., T]], tasks: Sequence[tuple[Any, ...]]) -> list[T]:
+def call_workers(
+    demand: Demand, build: Callable[[Seat], Callable[..., T]], tasks: Sequence[tuple[Any, ...]]
+) -> list[T]:
     """One worker for each task. They begin together, so that they slow each other as they would in a run."""
     from .pool import Answer, Lost, Pool, Ready  # Ray must wait until `connect` has prepared for it
 
@@ -41,13 +43,11 @@ def call_workers(demand: Demand, build: Callable[[Seat], Callable[..., T]], task
     return [answers[worker] for worker in ready]
 
 
-def call_here_or_there(address: str | None, settings: Workers, weight_bytes: int, errand: Callable[[], T]) -> T:
+def call_here_or_there(
+    address: str | None, settings: Workers, weight_bytes: int, errand: Callable[[Seat | None], T]
+) -> T:
     """In this process, or with an `address`, on one worker of that cluster."""
     if address is None:
-        return errand()
+        return errand(None)
     with connect(address) as cluster:
-        return call_workers(find_demand(cluster, settings, weight_bytes, 1), partial(_as_worker, errand), [()])[0]
-
-
-def _as_worker(errand: Callable[[], T], seat: Seat) -> Callable[[], T]:
-    return errand
+        return call_workers(find_demand(cluster, settings, weight_bytes, 1), partial(partial, errand), [()])[0]

@@ -68,6 +68,16 @@ def _join(address: str, stack: ExitStack) -> Cluster:
 
 
 def _embed(stack: ExitStack) -> Cluster:
+    real_home = os.path.expanduser("~")
+    with starting_privately(stack):
+        # No document passes through the object store.
+        _init(stack, address="local", include_dashboard=False, object_store_memory=100 << 20)
+    return Cluster({"HOME": real_home}, is_embedded=True)
+
+
+@contextmanager
+def starting_privately(stack: ExitStack) -> Iterator[None]:
+    """Nodes that start within this block keep to loopback. `stack` must last as long as they do."""
     # A head node asks cloud metadata addresses where it runs, unless its HOME holds this file.
     home = Path(tempfile.mkdtemp(prefix="redraft-"))
     stack.callback(shutil.rmtree, home, ignore_errors=True)
@@ -93,9 +103,7 @@ def _embed(stack: ExitStack) -> Cluster:
         # Ray reads the variable once, and the caller may have imported it already.
         stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
         ray_constants.ENABLE_RAY_CLUSTER = False
-        # No document passes through the object store.
-        _init(stack, address="local", include_dashboard=False, object_store_memory=100 << 20)
-    return Cluster({"HOME": real_home}, is_embedded=True)
+        yield
 
 
 def _init(stack: ExitStack, **options: Any) -> None:

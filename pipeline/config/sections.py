@@ -123,7 +123,9 @@ class Workers(Section):
     shard_rows: Auto | Count = "auto"
     kv_cache_mb: Auto | Annotated[Number, Field(gt=0)] = "auto"
     wait_seconds: Auto | Annotated[Number, Field(gt=0)] = "auto"  # for a node that can hold a worker
-    stall_seconds: Auto | Annotated[Number, Field(gt=0)] = "auto"  # without progress, after which a worker counts as hung
+    stall_seconds: Auto | Annotated[Number, Field(gt=0)] = (
+        "auto"  # without progress, after which a worker counts as hung
+    )
 
     @model_validator(mode="after")
     def _counts_agree(self) -> Self:

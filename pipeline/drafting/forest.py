@@ -31,7 +31,7 @@ class Forest:
     """
 
     def __init__(self, rows: int, most_nodes: int) -> None:
-        self.nodes = Nodes(*np.zeros((3, 0), np.int64), np.zeros(0), np.zeros(0, np.int64))
+        self.nodes = Nodes(*np.zeros((len(Nodes._fields), 0), np.int64))
         self.tip_rows, self.tip_chances = np.arange(rows), np.ones(rows)
         self.tip_paths = np.zeros((rows, 0), np.int64)  # the nodes from the root to each tip
         self.room = np.full(rows, most_nodes)

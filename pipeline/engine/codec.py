@@ -26,7 +26,7 @@ class Limits:
 
 class RowCodec:
     def __init__(self, settings: EngineSettings, splitter: RowSplitter, decoder: OutputDecoder, limits: Limits) -> None:
-        self._splitter, self._decoder, self._limits = splitter, decoder, limits
+        self.splitter, self._decoder, self._limits = splitter, decoder, limits
         self._seed, self._keeps_reasoning = settings.sampling.seed, settings.prompt.thinking
         self._chunking, self._checker = settings.chunking, Checker(settings.checks, splitter.templates)
 
@@ -34,7 +34,7 @@ class RowCodec:
         self, rows: Sequence[Mapping[str, Any]], sources: Sequence[tuple[str, int]], first_id: int = 0
     ) -> Workset:
         """A row's source, its file's name and its place there, seeds its draws. Request ids count from `first_id`."""
-        split, ids = self._splitter.split(rows), count(first_id)
+        split, ids = self.splitter.split(rows), count(first_id)
         tickets = [
             [self._ticket(piece, next(ids), row_key(self._seed, *source, at)) for at, piece in enumerate(row.pieces)]
             for row, source in zip(split, sources, strict=True)
@@ -81,7 +81,7 @@ class RowCodec:
         )
 
     def _ticket(self, piece: Piece, request_id: int, key: int) -> Ticket | Completion:
-        limits, context, prompt, wanted = self._limits, self._splitter.context, piece.prompt, piece.wanted_tokens
+        limits, context, prompt, wanted = self._limits, self.splitter.context, piece.prompt, piece.wanted_tokens
         if piece.refusal:
             return piece.refusal
         if len(prompt) >= limits.cache_tokens:

@@ -1,5 +1,6 @@
 """The engine on its own: texts in, completions out, without Ray or storage."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -10,9 +11,12 @@ import torch
 
 from ..config.fields import PromptTemplates
 from ..config.job import EngineSettings
+from ..config.sections import Workers
 from ..errors import JobError
 from .completion import Completion
 from .rewriter import Rewriter
+
+log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -38,7 +42,7 @@ class Engine:
     ) -> None:
         if isinstance(fields, str) or not fields:
             raise JobError(f"fields must be a list of names, the text first; got {fields!r}.")
-        if unused := {"count", "gpus", "shard_rows"} & set(workers or ()):
+        if unused := set(workers or ()) & (Workers.model_fields.keys() - {"batch_size", "kv_cache_mb"}):
             raise JobError(f"workers.{min(unused)} only applies to a job. An Engine takes batch_size and kv_cache_mb.")
         settings = EngineSettings(
             model=model if isinstance(model, Mapping) else {"name": model},
@@ -51,6 +55,8 @@ class Engine:
         )
         templates = PromptTemplates.parse(settings.prompt.system, settings.prompt.user, fields, fields[0])
         templates = replace(templates, checked=settings.checks.fields(fields))
+        for remark in settings.speculation.remarks():
+            log.warning(remark)
         chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self._rewriter = Rewriter(settings, templates, chosen, today=date.today())
         self._loop = self._rewriter.new_loop(settings.speculation)

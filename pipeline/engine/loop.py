@@ -126,7 +126,7 @@ class DecodeLoop:
         return drafts, authors, seconds
 
     def _forward(self, plan: Plan) -> tuple[torch.Tensor, np.ndarray] | None:
-        """The logits and their samples, or None if the step must be made again, smaller. No row has advanced by then."""
+        """The logits and their samples, or None if the step must be made again, smaller. No row has advanced."""
         try:
             logits = self._target.forward(plan.step)
             return logits, self._sampler.sample(logits, plan, self._rows.history, self._rows.keys)
@@ -158,7 +158,7 @@ class DecodeLoop:
         counts = step.row_starts[1:] - step.row_starts[:-1]
         self._rows.tally.phase_seconds[plan.slots] += np.outer(counts / len(step.tokens), phase_seconds)
         if self._cost and self._budget:
-            load, rows = load_of(step.row_cached, counts, len(step.sampled)), np.count_nonzero(added)
+            load, rows = load_of(step.row_cached, counts, len(step.sampled)), int(np.count_nonzero(added))
             self._cost.add_step(load, sum(phase_seconds) - drafting_seconds)
             self._budget.observe(rows, load.samples - rows, int(added.sum()) - rows, drafting_seconds)
 

@@ -31,6 +31,7 @@ from .probing import probe_cost
 from .rows import Request
 from .sampling import Sampler
 from .speculator import Caches, Speculator
+from .workset import Workset
 
 
 class Rewriter:
@@ -85,7 +86,7 @@ class Rewriter:
         self.runner.store_prefix(self.prefix, pass_tokens, self.speculator.see_prefix)
 
         self._sampling = settings.sampling
-        decoder = OutputDecoder(
+        self.decoder = decoder = OutputDecoder(
             checkpoint.tokenizer,
             settings.sampling.stop,
             reasons=encoder.reasons,
@@ -112,7 +113,9 @@ class Rewriter:
         self, loop: DecodeLoop, rows: Sequence[Mapping[str, Any]], sources: Sequence[tuple[str, int]]
     ) -> list[Completion]:
         """Run `rows` to their ends on an idle loop. A row's source, a file's name and a place, seeds its draws."""
-        work = self.codec.prepare(rows, sources)
+        return self.finish(loop, self.codec.prepare(rows, sources))
+
+    def finish(self, loop: DecodeLoop, work: Workset) -> list[Completion]:
         if self.model.shape.device.type == "cuda":
             torch.cuda.set_device(self.model.shape.device)  # another engine may have taken its turn
         try:

@@ -4,6 +4,7 @@ Places whose last tokens differ sort apart, so ranges of last tokens can be sort
 """
 
 from itertools import pairwise
+
 import numba
 import numpy as np
 

@@ -1,6 +1,7 @@
 """llama.cpp's n-gram cache files. A record, all int32: 4 context tokens (-1 if unused), k, k followers with counts."""
 
 from itertools import pairwise
+
 import numba
 import numpy as np
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from ..batch.caching import store_of
 from ..batch.checkpoint import localise, pin
 from ..config.job import Job
 from ..config.sections import Model
@@ -37,9 +38,7 @@ def open_store(job: Job, *, writes: bool = False) -> tuple[Store, PinnedModel]:
     if writes and job.cache.read_only:
         raise JobError("The job has cache.read_only on. To change the cache, add --set cache.read_only=false.")
     model = pinned_model(job)
-    from ..model.tokenizer import fingerprint
-
-    return Store(job.cache, fingerprint(tokenizer_of(model))), model
+    return store_of(job, model.revision), model
 
 
 def required_version(store: Store) -> Version:

@@ -1,12 +1,12 @@
 """Plain text files as material for a cache."""
 
-from itertools import pairwise
 import codecs
 import hashlib
 import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 

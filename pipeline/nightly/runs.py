@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..batch.folder import OutputFolder
+from ..batch.inventory import finished_statistics
 from ..batch.manifest import Manifest, Settings
 from ..batch.messages import Order
 from ..batch.reading import ShardReader
@@ -58,7 +59,7 @@ def find_runs(urls: Sequence[str]) -> list[FinishedRun]:
         if not found:
             raise JobError(f"There is no Redraft run in {url}. Name a folder that was given as output.path.")
         for folder, manifest in found:
-            runs.setdefault(manifest.run_id, FinishedRun(folder.url, manifest, folder.read_statistics(manifest)))
+            runs.setdefault(manifest.run_id, FinishedRun(folder.url, manifest, finished_statistics(folder, manifest)))
     return list(runs.values())
 
 

@@ -4,19 +4,20 @@ import logging
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ..batch.caching import chosen_version
-from ..batch.checkpoint import pin
-from ..cluster.layout import choose_layout
+from ..batch.setup import fresh_setup
+from ..cluster.demand import find_demand
+from ..cluster.errands import call_workers
 from ..cluster.start import connect
 from ..config.job import Job, load_job
 from ..errors import JobError
 from ..report.examples import as_text
 from .estimate import estimate
 from .messages import Findings, Task
-from .placement import run_trials
 from .sample import draw_sample
 
 log = logging.getLogger(__name__)
@@ -40,17 +41,18 @@ def preview_job(
     job = job if isinstance(job, Job) else load_job(job, None, ["output"])
     _require_valid(rows, seconds, price)
     templates, drawn, total = draw_sample(job, rows)
-    model = pin(job.model, None)
-    build = partial(_build_trial, job, templates, model.revision, chosen_version(job, model.revision))
+    setup = fresh_setup(job, templates)
+    setup = replace(setup, static=chosen_version(job, setup.model.revision))
     shards = total if job.workers.shard_rows == "auto" else math.ceil(total / job.workers.shard_rows)
 
     log.info("Loading the model" + (f", then measuring for up to about {seconds:g} s" if seconds else ""))
     with connect(address) as cluster:
-        layout = choose_layout(job.workers, cluster.nodes(), model.weight_bytes_hint, shards if seconds else 1)
+        demand = find_demand(cluster, job.workers, setup.weight_bytes_hint, shards if seconds else 1)
+        layout = demand.layout
         # Workers on one machine's CPUs share its memory bus, so one alone would look too fast.
         count = 1 if address or layout.gpus == 1 else min(layout.count, len(drawn))
         tasks = [Task(drawn[at::count], len(drawn[at:rows:count]), seconds) for at in range(count)]
-        findings = run_trials(cluster, layout, build, tasks, job.workers.wait_seconds)
+        findings = call_workers(demand, partial(_build_trial, setup), [(task,) for task in tasks])
     for warning in dict.fromkeys(warning for own in findings for warning in own.warnings):
         log.warning(warning)
     return {

@@ -9,7 +9,7 @@ from ..batch.messages import Order
 from ..batch.plan import match_input
 from ..batch.reading import ShardReader
 from ..batch.survey import survey_input
-from ..benchmark.sample import _spread
+from ..benchmark.sample import spread
 from ..config.fields import PromptTemplates
 from ..config.job import Job
 from ..errors import JobError, listing
@@ -27,7 +27,7 @@ def draw_sample(job: Job, at_least: int) -> tuple[PromptTemplates, list[Row], in
     if not planned.rows:
         raise JobError(f"The input {listing(job.input.paths)} has no rows to preview.")
     affordable = int(_TEXT_BYTES * planned.rows / max(1.0, planned.text_bytes))
-    spans = _spread(planned.files, max(at_least, _FEWEST_ROWS, min(_MOST_ROWS, affordable)))
+    spans = spread(planned.files, max(at_least, _FEWEST_ROWS, min(_MOST_ROWS, affordable)))
     read = ShardReader(pa.schema([]), templates.fields).read(Order(0, tuple(spans), 1))
     rows = [
         # A view of a huge cell can't be sent to a worker.

@@ -1,30 +1,19 @@
 """A worker that tokenizes its share of the sample, and rewrites as much of it as its time allows."""
 
-import logging
-import sys
 import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from datetime import date
 from itertools import accumulate
-from logging.handlers import BufferingHandler
 from typing import Any
 
-import torch
-
-from ..batch.checkpoint import localise
+from ..batch.loading import load
+from ..batch.setup import Setup
+from ..batch.warnings import Warnings
 from ..cluster.layout import Seat
-from ..config.fields import PromptTemplates
-from ..config.job import Job
-from ..domain.fetching import open_static
-from ..domain.versions import PinnedVersion
 from ..engine.completion import Completion
 from ..engine.loop import DecodeLoop
-from ..engine.pieces import RowSplitter, SplitRow
-from ..engine.rewriter import Rewriter
+from ..engine.pieces import SplitRow
 from ..engine.rows import Finished
-from ..model.loading import Checkpoint
-from ..model.prompts import PromptEncoder
 from ..model.step import PAGE
 from .messages import Findings, Row, Size, Task
 from .pacing import Round, steady_pace
@@ -33,36 +22,17 @@ _FIRST_PIECES = 4
 
 
 class Trial:
-    def __init__(
-        self, job: Job, templates: PromptTemplates, revision: str, static: PinnedVersion | None, seat: Seat
-    ) -> None:
-        self._warnings = BufferingHandler(sys.maxsize)
-        logging.getLogger(__name__.partition(".")[0]).addHandler(self._warnings)
-        torch.set_num_threads(seat.threads)
-        on_gpu = bool(seat.gpus) and torch.cuda.is_available()
-        self._device = torch.cuda.get_device_name(0) if on_gpu else "cpu"
-        job = job.model_copy(update={"model": localise(job.model, revision)})
-        today, truncate = date.today(), job.input.on_too_long == "truncate"
-        self._rewriter = Rewriter(
-            job,
-            templates,
-            torch.device("cuda:0" if on_gpu else "cpu"),
-            today=today,
-            truncate=truncate,
-            memory_share=seat.gpus if on_gpu else seat.memory_share,
-            static=open_static(static)[0],
-        )
-        self._loop = self._rewriter.new_loop(job.speculation)
-        encoder = PromptEncoder(Checkpoint(job.model).tokenizer, job.prompt, templates, today)
-        self._splitter = RowSplitter(encoder, job, self._rewriter.max_context, truncate=truncate)
+    def __init__(self, setup: Setup, seat: Seat) -> None:
+        self._warnings, loaded = Warnings(), load(setup, seat)
+        self._rewriter, self._device = loaded.rewriter, loaded.device_name
+        self._loop, self._splitter = self._rewriter.new_loop(loaded.speculations[0]), self._rewriter.codec.splitter
 
-    def run(self, task: Task) -> Findings:
+    def __call__(self, task: Task) -> Findings:
         split = self._splitter.split([row.fields for row in task.rows])
         sizes = list(map(self._size, split))
         prompts = [[self._splitter.prompt_text(row, piece) for piece in row.pieces] for row in split[: task.shown]]
         completions, rounds = self._rewrite_in_rounds(task, sizes)
-        warnings = [record.getMessage() for record in self._warnings.buffer]
-        return Findings(self._device, sizes, completions, prompts, steady_pace(rounds), warnings)
+        return Findings(self._device, sizes, completions, prompts, steady_pace(rounds), self._warnings.take())
 
     def _size(self, row: SplitRow) -> Size:
         lengths = [len(piece.prompt) for piece in row.pieces if not piece.refusal]

@@ -3,7 +3,8 @@
 import os
 from typing import Any
 
-from ..batch.folder import OutputFolder
+from ..batch.folder import open_run
+from ..batch.inventory import finished_statistics
 from ..batch.summary import summarise
 from ..errors import JobError
 from ..storage.files import Location, failing_as, locate
@@ -20,13 +21,10 @@ def write_report(output: str | os.PathLike[str], html: str | os.PathLike[str], *
     """
     if not isinstance(examples, int) or not 0 <= examples <= _MOST_EXAMPLES:
         raise JobError(f"--examples takes a whole number from 0 to {_MOST_EXAMPLES}; got {examples!r}.")
-    folder, target = OutputFolder(os.fspath(output)), locate(os.fspath(html))
-    manifest = folder.read_manifest()
-    if manifest is None:
-        raise JobError(f"There is no Redraft run in {output}. Name the folder that was given as output.path.")
+    (folder, manifest), target = open_run(output), locate(os.fspath(html))
     _require_harmless(target, locate(folder.url))
-    shards = folder.read_statistics(manifest)
-    summary = summarise(folder, manifest, shards.values())
+    shards = finished_statistics(folder, manifest)
+    summary = summarise(folder, manifest, shards)
     chosen = choose_examples(folder, manifest, shards, examples)
     page = render(summary, manifest, shards, chosen).encode()
     with failing_as(JobError, f"write the report to {target.url}"):

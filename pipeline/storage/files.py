@@ -55,10 +55,24 @@ class Location(NamedTuple):
     def names(self) -> list[str]:
         """What lies directly in this folder; nothing if it isn't there."""
         try:
-            entries = self.fs.ls(self.path, detail=False)
+            # fsspec's listing fails when a local file vanishes during it.
+            entries = os.listdir(self.path) if self.is_local else self.fs.ls(self.path, detail=False)
         except FileNotFoundError:
             return []
         return [entry.rstrip("/").rpartition("/")[2] for entry in entries if entry.rstrip("/") != self.path]
+
+    def sizes(self) -> dict[str, int]:
+        """Of what lies directly in this folder, from one listing."""
+        if self.is_local:
+            sizes = {}
+            for name in self.names():
+                with suppress(FileNotFoundError):
+                    sizes[name] = os.path.getsize(self.join(name).path)
+            return sizes
+        with suppress(FileNotFoundError):
+            entries = self.fs.ls(self.path, detail=True)
+            return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] for entry in entries}
+        return {}
 
     def files(self) -> dict[str, tuple[int, float]]:
         """The size and the age in seconds of each file directly in this folder. An unknown age is 0."""

@@ -53,7 +53,8 @@ def to_bytes(table: pa.Table, footer: Callable[[], dict[bytes, bytes]]) -> bytes
     """`footer` is asked once the rows are encoded. Its entries stay out of the schema, so all parts share one."""
     sink = pa.BufferOutputStream()
     # Version 1 pages are the ones that every reader knows.
-    with pq.ParquetWriter(sink, table.schema, compression="zstd", data_page_version="1.0") as writer:
+    options = {"compression": "zstd", "data_page_version": "1.0", "write_page_checksum": True}
+    with pq.ParquetWriter(sink, table.schema, **options) as writer:
         writer.write_table(table)
         writer.add_key_value_metadata(footer())
     return sink.getvalue().to_pybytes()

@@ -15,7 +15,14 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 180
-_LASTING = (FileExistsError, FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError, pa.ArrowException)
+_LASTING = (
+    FileExistsError,
+    FileNotFoundError,
+    IsADirectoryError,
+    NotADirectoryError,
+    PermissionError,
+    pa.ArrowException,
+)
 _LASTING_CODES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 

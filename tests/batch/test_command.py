@@ -30,6 +30,7 @@ def arguments(tmp_path, llama, monkeypatch):
     settings = [
         "sampling.max_new_tokens=40",
         "sampling.temperature=1",
+        "limits.max_cut_fraction=1",
         "workers={count: 1, batch_size: 2, shard_rows: 4}",
     ]
     return [

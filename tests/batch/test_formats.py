@@ -42,7 +42,8 @@ def put(folder, files):
 def start(job):
     """What the driver does before it deals shards."""
     prepared = prepare(job, restart=False)
-    driver._store_plan(prepared, prepared.manifest(Layout(1, 1, 0, 1)))
+    with prepared.folder.leased() as lease:
+        driver.store_plan(prepared, prepared.manifest(Layout(1, 1, 0, 1)), lease)
     return prepared.folder.read_manifest()
 
 

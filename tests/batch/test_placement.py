@@ -1,9 +1,11 @@
 import os
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import psutil
 import pytest
 
+from pipeline.cluster.demand import Demand
+from pipeline.cluster.errands import call_workers
 from pipeline.cluster.layout import Layout, choose_layout
 from pipeline.cluster.start import connect
 from pipeline.config.sections import Workers
@@ -19,28 +21,14 @@ def cluster():
 
 
 def what_workers_see(cluster, layout):
-    from pipeline.cluster.pool import Answer, Pool, Ready
-
-    def build(seat):
+    def look():
         return {
             "gpus": os.environ["CUDA_VISIBLE_DEVICES"],
             "cores": os.sched_getaffinity(0),
             "home": os.environ["HOME"],
         }
 
-    seen = []
-    with closing(Pool(layout, cluster.worker_environment, build)) as pool:
-        for _ in range(layout.count):
-            pool.add_worker()
-        for _ in range(120):
-            event = pool.next_event(timeout=1)
-            if isinstance(event, Ready):
-                pool.call(event.worker, "copy")
-            elif isinstance(event, Answer):
-                seen.append(event.value)
-            if len(seen) == layout.count:
-                break
-    return seen
+    return call_workers(Demand(cluster, layout, False, 120, 120), lambda seat: look, [()] * layout.count)
 
 
 @pytest.mark.parametrize(("gpus", "expected"), [("auto", ["0", "1"]), (0.5, ["0", "0", "1", "1"])])

@@ -33,7 +33,7 @@ def plan(job):
 def store_plan(job):
     prepared = prepare(job, restart=False)
     manifest = prepared.manifest(ONE_WORKER)
-    prepared.folder.write_manifest(manifest, is_first=prepared.stored is None)
+    prepared.folder.write_manifest(manifest)
     return manifest
 
 

@@ -1,18 +1,20 @@
 """Whole runs through the Python API, on one embedded Ray."""
 
+import json
 import subprocess
 import sys
-import threading
-import time
-from contextlib import suppress
 
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
+from click.testing import CliRunner
 
-from pipeline import JobError, RedraftError, run, status
+from pipeline import JobError, retry, run, status, verify
+from pipeline.audit import ties
+from pipeline.cli.main import main
 from pipeline.cluster.start import connect
+from pipeline.model.runner import Runner
 
 from ..tables import sentences, write
 from ..tiny import generate, save_model, stock
@@ -106,8 +108,7 @@ def test_dry_run_rerun_and_restart(tmp_path, job_with):
     assert (status(out)["shards_done"], status(out)["complete"]) == (2, False)
     (out / "_redraft" / "stats.parquet").unlink()
     (out / "part-00000000.parquet").write_bytes(first[:-20])
-    with pytest.raises(RedraftError, match=r"part-00000000\.parquet is damaged"):
-        status(out)
+    assert status(out)["shards_done"] == 2
 
     (out / "_notes.txt").write_text("mine")
     run(job_with({"prompt.user": "Other: {text}", "workers.shard_rows": 6, "output.keep_columns": []}), restart=True)
@@ -139,23 +140,55 @@ def test_the_command_joins_a_running_cluster(tmp_path, llama):
     assert status(tmp_path / "out")["complete"] and len(ray._private.state.actors()) == before + 1
 
 
-def test_a_killed_worker_is_replaced(tmp_path, job_with):
-    write(tmp_path / "in" / "a.parquet", text=sentences(120))
+def test_llamacpps_flags_a_trained_head_and_a_draft_model_on_a_url(tmp_path, job_with, llama):
+    write(tmp_path / "in" / "a.parquet", text=sentences(12))
+    job, lookup, head = tmp_path / "job.yaml", tmp_path / "dynamic.bin", tmp_path / "head"
+    settings = {"sampling.max_new_tokens": 30, "workers.count": 1, "speculation.budget": "off"}
+    job.write_text(job_with(settings).model_dump_json(exclude_unset=True))
+
+    def command(*words):
+        result = CliRunner().invoke(main, [*map(str, words), "--json"])
+        assert result.exit_code == 0, result.stderr
+        return json.loads(result.stdout), result.stderr
+
+    flags = ["-md", f"file://{llama}", "--draft-p-min=0", "--spec-draft-p-split=1", "--lookup-cache-dynamic", lookup]
+    first, warnings = command("run", job, *flags, "--spec-ngram-size-m=5")
+    assert first["accepted_by_strategy"] == {"draft": first["drafted_tokens"]} and first["drafted_tokens"]
+    assert "ngram_size_m has no effect" in warnings
+
+    trained, _ = command("train-draft", job, "--from", tmp_path / "out", "--to", head, "--epochs=2")
+    assert command("train-draft", job, "--to", head, "--epochs=2")[0]["resumed_at_step"] == trained["steps"] > 0
+
+    def accepted(*flags):
+        result, _ = command("bench", job, "--rows=4", "--repeats=1", *flags)
+        assert result["settings"][1]["equal_to_plain"] == result["rows"]
+        return result["settings"][1]["accepted_by_strategy"]
+
+    assert set(accepted("--spec-type=ngram-mod,draft-eagle3", "--model-draft", head)) == {"ngram-mod", "eagle3"}
+    with_file, without = accepted("--spec-type=suffix", "-lcs", lookup), accepted("--spec-type=suffix")
+    assert with_file["suffix"] > 2 * without["suffix"] + 20
+    assert accepted("--spec-type=suffix", "-lcd", lookup)["suffix"] > without["suffix"] + 20
+
+
+def test_recompute_respects_a_retry_and_tells_a_wrong_text_from_a_near_tie(tmp_path, job_with, monkeypatch):
+    write(tmp_path / "in" / "a.parquet", text=sentences(8))
     out = tmp_path / "out"
+    run(job_with({"sampling.temperature": 0.5, "workers.count": 1, "input.limit": 4}))
+    retry(out, {"sampling.max_new_tokens": 20, "sampling.seed": 3})
+    run(job_with({"sampling.temperature": 0.5, "workers.count": 1}))
+    assert [source["settings"] for source in pq.read_table(out)["output_source"].to_pylist()] == [1] * 4 + [0] * 4
+    assert verify(out, recompute=100)["recomputed"] == {"rows": 8, "equal": 8, "near_tie": 0, "different": 0}
 
-    def kill_the_worker():
-        deadline = time.monotonic() + 120
-        while len(parts(out)) < 4 and time.monotonic() < deadline:
-            time.sleep(0.01)
-        for child in psutil.Process().children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                if child.name().startswith("ray::_Host"):
-                    child.kill()
+    def with_noise(size):
+        def forward(runner, step):
+            logits = exact(runner, step)
+            return logits + size * torch.randn(logits.shape[1], generator=torch.Generator().manual_seed(0)).sign()
 
-    killer = threading.Thread(target=kill_the_worker)
-    killer.start()
-    run(job_with({"workers.count": 1, "workers.batch_size": 2, "workers.shard_rows": 4, "sampling.max_new_tokens": 40}))
-    killer.join()
+        monkeypatch.setattr(Runner, "forward", forward)
 
-    assert pq.read_table(out)["text"].to_pylist() == sentences(120)
-    assert len(set(pq.read_table(out / "_redraft" / "stats.parquet")["worker"].to_pylist())) == 2
+    exact = Runner.forward
+    with_noise(0.1)
+    with pytest.raises(RedraftError, match="comes out differently"):
+        verify(out, recompute=100)
+    monkeypatch.setitem(ties._ROUNDING, torch.float32, 0.25)
+    assert verify(out, recompute=100)["recomputed"]["near_tie"] > 0

@@ -8,6 +8,7 @@ import fsspec
 import pyarrow.parquet as pq
 import pytest
 
+from benchmarks.loopback import S3_SECRET
 from pipeline import bench, build_cache, run, status
 from pipeline.batch import dispatch
 from pipeline.batch.gossip import Gossip
@@ -16,7 +17,6 @@ from pipeline.cluster.start import connect
 from pipeline.domain import indexing
 from pipeline.domain.fetching import open_segments
 
-from ..conftest import S3_SECRET
 from ..tables import sentences, write
 from ..tiny import TEXTS
 from .conftest import add, contents

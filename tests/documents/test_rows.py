@@ -9,9 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline import Engine, Job, JobError, run, status
-from pipeline.batch import preparation
+from pipeline.batch import preparation, setup
 from pipeline.batch.checkpoint import Pinned
 from pipeline.batch.folder import OutputFolder
+from pipeline.batch.inventory import finished_statistics
 from pipeline.config.documents import NO_CHECKS
 from pipeline.config.fields import MOST_ROW_BYTES
 from pipeline.engine.rows import Ending, Finished
@@ -141,12 +142,12 @@ def test_a_run_from_before_checks_goes_on_without_them(tmp_path, monkeypatch):
     folder = OutputFolder(str(stored / "run"))
     manifest = folder.read_manifest()
     revision = manifest.settings[0].decisive["model.revision"]
-    monkeypatch.setattr(preparation, "pin", lambda *_: Pinned(revision, "float32", 1))  # the weights aren't kept
+    monkeypatch.setattr(setup, "pin", lambda *_: Pinned(revision, "float32", 1))  # the weights aren't kept
     values = manifest.job | {"input": {"paths": [stored / "input"]}, "output": {"path": stored / "run"}}
 
-    assert preparation.prepare(Job(**values), restart=False).briefing(manifest).job.checks == NO_CHECKS
+    assert preparation.prepare(Job(**values), restart=False).setup_for(manifest, 0).job.checks == NO_CHECKS
     for section in {"checks": {"numbers": True}}, {"chunking": CHUNKING}:
         with pytest.raises(JobError, match="These settings differ"):
             preparation.prepare(Job(**values | section), restart=False)
-    folder.write_statistics(manifest.run_id, folder.read_statistics(manifest).values())
+    folder.write_table(manifest.run_id, finished_statistics(folder, manifest).values())
     assert status(stored / "run").items() >= {"rows_flagged": 0, "rows_by_flag": {}}.items()

@@ -1,7 +1,6 @@
 """Runs the decode loop with a drafter that knows the answers, so that long drafts and side branches get accepted."""
 
 import random
-from dataclasses import replace
 
 import numpy as np
 
@@ -64,7 +63,7 @@ def prompts_of(rewriter, texts):
 def decode(rewriter, texts, drafter=None, *, rows=8, pass_tokens=None, seed=0, limit=None, **speculation):
     speculation = Speculation(**{"strategies": "none", "budget": "off", **speculation})
     if limit:
-        rewriter.codec._limits = replace(rewriter.codec._limits, max_new_tokens=limit)
+        rewriter.codec.splitter._max_new_tokens = limit
     loop = rewriter.new_loop(speculation, rows, Chain([Link("oracle", drafter)], rows) if drafter else None)
     if pass_tokens:
         loop._pass_tokens = pass_tokens

@@ -114,11 +114,7 @@ def test_each_branch_of_a_tree_goes_on_as_the_draft_model_would(llama):
     own = {"strategies": "draft", "draft_model": str(llama), "p_min": 0, "p_split": 0.15, "n_max": 30}
     rewriter = load(llama, own)
     loop = rewriter.new_loop(Speculation(**own), 2)
-    loop.add(
-        request
-        for ticket in rewriter.codec.prepare([{"text": text} for text in TEXTS[:2]], [0, 1], [0, 0])
-        for request in [ticket.request]
-    )
+    loop.add(rewriter.codec.prepare([{"text": text} for text in TEXTS[:2]], [("", 0)] * 2).requests)
     loop.step()
     history, slots = loop._rows.history, loop._rows.live
     drafts, _ = loop._chain.draft(history, slots, np.array([9, 9], np.int32), Terms())
@@ -186,7 +182,7 @@ def test_a_poor_strategy_pauses_and_is_tried_again(llama):
     own = {"strategies": "nasd", "budget": "off", "min_acceptance_rate": 0.9}
     rewriter = load(llama, own, max_new_tokens=100)
     loop = rewriter.new_loop(Speculation(**own), 1)
-    [paused] = rewriter.rewrite(loop, [{"text": TEXTS[0]}], [0])
+    [paused] = rewriter.rewrite(loop, [{"text": TEXTS[0]}], [("", 0)])
     [free] = decode(rewriter, TEXTS[:1], strategies="nasd")
     assert loop.pauses()["nasd"] >= 2 and 64 <= paused.drafted_tokens < free.drafted_tokens / 2
 
@@ -198,7 +194,7 @@ class TestAuto:
         [assistant] = rewriter.speculator._assistants.values()
         assistant.cost = cost
         loop = rewriter.new_loop(Speculation(**own), 1)
-        return accepted(rewriter.rewrite(loop, [{"text": text} for text in TEXTS], range(5))), loop.notes()
+        return accepted(rewriter.rewrite(loop, [{"text": text} for text in TEXTS], [("", 0)] * 5)), loop.notes()
 
     def test_it_takes_a_model_that_is_right_and_cheap(self, llama):
         counts, notes = self.run(llama, PassCost(0, 0))

@@ -3,6 +3,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
+from pipeline.batch.inventory import finished_statistics
 from pipeline.batch.parts import footer_of, with_results
 from pipeline.batch.preparation import prepare
 from pipeline.batch.statistics import shard_statistics
@@ -42,7 +43,7 @@ class StoredRun:
         self.input = write(Path(job.input.paths[0]) / "<b>a.parquet", id=range(40), text=self.texts)
         prepared = prepare(job, restart=False)
         self.folder, self.manifest = prepared.folder, prepared.manifest(Layout(2, 1, 0, 1))
-        self.folder.write_manifest(self.manifest, is_first=True)
+        self.folder.write_manifest(self.manifest)
         self.url = self.folder.url
 
     def store(self, *shards):
@@ -54,8 +55,8 @@ class StoredRun:
             facts = {"shard": shard, "worker": f"worker-{shard % 2}", "device": "cpu", "cache_version": None}
             facts |= {"attempts": 1, "read_seconds": 0.1, "write_seconds": 0.1}
             stats = shard_statistics(completions, 0.0, started_at=1.0 + shard, finished_at=3.0 + shard, **facts)
-            self.folder.publish_part(shard, to_bytes(table, footer_of(self.manifest.run_id, stats).copy))
-        if len(self.folder.finished_shards()) == 4:
+            self.folder.part(shard).publish(to_bytes(table, footer_of(self.manifest.run_id, stats).copy))
+        if len(finished_statistics(self.folder, self.manifest)) == 4:
             self.folder.mark_complete()
         return self
 

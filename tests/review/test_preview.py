@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from pipeline import JobError
-from pipeline.batch.checkpoint import pin
+from pipeline.batch.setup import fresh_setup
 from pipeline.cli.main import main
 from pipeline.cli.preview import describe_estimate, show_rows
 from pipeline.cluster.layout import Seat
@@ -55,9 +55,9 @@ def test_a_trial_counts_pieces_and_rewrites_what_its_time_allows(tmp_path, job_w
     write(tmp_path / "in" / "a.parquet", text=["\n\n".join(sentences(3))] * 20)
     job = job_with({"chunking.max_tokens": 30, "workers.batch_size": 4})
     templates, rows, _ = draw_sample(job, 1)
-    trial = Trial(job, templates, pin(job.model, None).revision, None, Seat("a", 1, 0, 0.1))
+    trial = Trial(fresh_setup(job, templates), Seat("a", 1, 0, 0.1))
 
-    hurried, brief, whole = (trial.run(Task(rows, 3, seconds)) for seconds in (0, 1e-9, 1e6))
+    hurried, brief, whole = (trial(Task(rows, 3, seconds)) for seconds in (0, 1e-9, 1e6))
 
     assert [len(own.completions) for own in (hurried, brief, whole)] == [3, 3, 20]
     assert [len(prompts) for prompts in whole.prompts] == [3, 3, 3]

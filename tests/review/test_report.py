@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 from pipeline import JobError, status
 from pipeline.batch.folder import OutputFolder
+from pipeline.batch.inventory import finished_statistics
 from pipeline.cli.main import main
 from pipeline.cli.terminal import describe_run
 from pipeline.report.charts import by_shard
@@ -19,7 +20,7 @@ from ..test_stored import FORMATS
 
 
 def examples_of(run, count=5):
-    return choose_examples(run.folder, run.manifest, run.folder.read_statistics(run.manifest), count)
+    return choose_examples(run.folder, run.manifest, finished_statistics(run.folder, run.manifest), count)
 
 
 def source_of(example):
@@ -35,7 +36,7 @@ def test_each_flag_and_status_has_its_rows(planned):
 
 def test_only_the_parts_with_examples_are_read(planned):
     run = planned().store(0, 1, 2, 3)
-    shards = run.folder.read_statistics(run.manifest)
+    shards = finished_statistics(run.folder, run.manifest)
     Path(run.url, "part-00000001.parquet").unlink()
     assert len(choose_examples(run.folder, run.manifest, shards, 1)) == 4
 
@@ -91,7 +92,7 @@ def test_refusals(planned, tmp_path, output, html, options, cause):
 def test_notes_pauses_and_flags_are_shown_where_present(planned):
     run = planned().store(0)
     summary = status(run.url) | {"strategy_notes": {"auto": "chose suffix"}, "pauses_by_strategy": {"draft": 1234}}
-    page = render(summary, run.manifest, OutputFolder(run.url).read_statistics(run.manifest), {})
+    page = render(summary, run.manifest, finished_statistics(OutputFolder(run.url), run.manifest), {})
     for text in page, describe_run(summary):
         assert "auto: chose suffix" in text and "1,234" in text and "numbers" in text
 

@@ -7,7 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..batch.folder import OutputFolder
+from ..batch.amendments import outdated
+from ..batch.folder import OutputFolder, open_run
+from ..batch.inventory import finished_statistics
 from ..batch.manifest import Manifest
 from ..batch.statistics import STATUSES
 from ..errors import JobError, RedraftError, listing, suggest
@@ -34,16 +36,14 @@ def export(
 
     `format` is jsonl, csv or files, and by default follows the name. `status` keeps only rows with those statuses.
     """
-    folder, target = OutputFolder(os.fspath(output)), locate(os.fspath(to))
-    manifest = folder.read_manifest()
-    if manifest is None:
-        raise JobError(f"There is no Redraft run in {output}. Name the folder that was given as output.path.")
+    (folder, manifest), target = open_run(output), locate(os.fspath(to))
     format = format or _format_for(target.path)
     wanted = _statuses([status] if isinstance(status, str) else status)
     if format not in (*_TABLE_WRITERS, "files"):
         raise JobError(f"The format must be jsonl, csv or files; got '{format}'.")
+    finished = finished_statistics(folder, manifest)
     with failing_as(JobError, f"export {folder.url} to {target.url}"):
-        shards = sorted(folder.finished_shards() & set(range(len(manifest.shards))))
+        shards = sorted(finished.keys() - outdated(manifest, finished))
         if len(shards) < len(manifest.shards) and not partial:
             raise JobError(
                 f"The run in {output} has {len(shards)} of its {len(manifest.shards)} shards. "

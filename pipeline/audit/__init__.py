@@ -1,0 +1,1 @@
+"""Looking over a stored run: `redraft verify` and `redraft retry`."""

@@ -1,0 +1,75 @@
+"""A model and a file system that misbehave. Workers import this module, since their model comes from it."""
+
+import errno
+import os
+import time
+from pathlib import Path
+
+import fsspec
+from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
+
+from benchmarks.stand_in import StandIn
+
+
+class Moody(StandIn):
+    """It does what a row's text says, and notes each row that it decodes in `diary`."""
+
+    def __init__(self, *arguments, diary, step_seconds=0.0, bad_node=None, hurry=None):
+        """`bad_node` is "all", or a file with a node's id. Once the file `hurry` exists, steps take no time."""
+        import ray
+
+        super().__init__(*arguments, step_seconds)
+        self.diary, self.bad_node, self.hurry = diary, bad_node, hurry
+        self.node = ray.get_runtime_context().get_node_id()
+
+    def see(self, texts):
+        if self.hurry and self.hurry.exists():
+            self._step_seconds = 0
+        if self.bad_node == "all" or (
+            self.bad_node and self.bad_node.exists() and self.bad_node.read_text() == self.node
+        ):
+            raise RuntimeError("the device has fallen off the bus")
+        for text in texts:
+            mark = self.diary.with_name(text)
+            if text.startswith("poison"):
+                os._exit(1)
+            if text.endswith("once") and not mark.exists():
+                mark.touch()
+                time.sleep(3600) if text.startswith("hang") else os._exit(1)
+        with self.diary.open("a") as file:
+            file.write("".join(f"{text}\n" for text in texts))
+
+
+class Shaky(AbstractFileSystem):
+    """Local files. A file `_fail` beside a part holds an error number for each of the next writes of a part."""
+
+    protocol, root_marker = "shaky", "/"
+
+    def ls(self, path, detail=True, **options):
+        return LocalFileSystem().ls(self._strip_protocol(path), detail)
+
+    def info(self, path, **options):
+        return LocalFileSystem().info(self._strip_protocol(path))
+
+    def makedirs(self, path, exist_ok=False):
+        os.makedirs(path, exist_ok=True)
+
+    def rm_file(self, path):
+        os.remove(path)
+
+    def _open(self, path, mode="rb", **options):
+        return open(path, mode)
+
+    def pipe_file(self, path, value, mode="overwrite", **options):
+        plan = Path(path).with_name("_fail")
+        if "/part-" in path and plan.exists() and (codes := plan.read_text().split()):
+            plan.write_text(" ".join(codes[1:]))
+            if code := int(codes[0]):
+                raise OSError(code, os.strerror(code))
+        if mode == "create" and os.path.exists(path):
+            raise OSError(errno.EINVAL, "a precondition failed")
+        Path(path).write_bytes(value)
+
+
+fsspec.register_implementation("shaky", Shaky, clobber=True)

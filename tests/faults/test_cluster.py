@@ -1,0 +1,147 @@
+"""A head without workers, nodes that come and go, a real Jobs server and a real S3 server."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import urllib.request
+
+import fsspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import yaml
+
+from benchmarks.loopback import Nodes
+from pipeline import Engine, RedraftError, status
+from pipeline.cluster.start import connect
+
+from ..tables import sentences
+from .conftest import capitals, in_background, rows, wait_for
+
+
+@pytest.fixture(scope="module")
+def nodes(s3):
+    with Nodes(include_dashboard=True) as nodes:
+        yield nodes
+
+
+@pytest.fixture
+def add_node(nodes):
+    added = []
+    yield lambda: added.append(nodes.add()) or added[-1]
+    for node in added:
+        if node.all_processes:
+            nodes.kill(node)
+
+
+@pytest.fixture
+def submit(nodes):
+    def submit(*arguments, **variables):
+        command = [sys.executable, "-m", "pipeline", "submit", f"--address=http://{nodes.head.webui_url}", "--json"]
+        done = subprocess.run(
+            [*command, *map(str, arguments)], capture_output=True, text=True, env=os.environ | variables
+        )
+        return done.returncode, json.loads(done.stdout), done.stderr
+
+    return submit
+
+
+def test_a_submitted_job_finishes_although_a_node_goes_and_another_comes(
+    tmp_path, llama, bucket, nodes, add_node, submit
+):
+    storage, texts = fsspec.filesystem("s3", use_listings_cache=False), sentences(240)
+    storage.put(f"{llama}/", f"{bucket}/model/", recursive=True)
+    with storage.open(f"{bucket}/in/a.parquet", "wb") as file:
+        pq.write_table(pa.table({"text": texts}), file)
+    job = {
+        "input": {"paths": [f"{bucket}/in"]},
+        "output": {"path": (out := f"{bucket}/out")},
+        "model": {"name": f"{bucket}/model", "dtype": "bfloat16"},  # needs no kernels, which each upload would compile
+        "prompt": {"user": "{text}"},
+        "sampling": {"max_new_tokens": 100},
+        "speculation": {"strategies": "none"},
+        "cache": {"url": f"{bucket}/caches"},
+        "workers": {"shard_rows": 4, "batch_size": 1},
+        "limits": {"max_cut_fraction": 1},
+    }
+    (file := tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
+    leaving, _ = add_node(), add_node()
+
+    name = submit(file, "--detach")[1]["submission_id"]
+    wait_for(lambda: len(storage.glob(f"{out}/part-*")) >= 2, 400)
+    nodes.kill(leaving)
+    add_node()
+    code, result, log = submit("--attach", name)
+
+    assert (code, result["state"], result["rows_done"], result["cache_version_published"]) == (
+        0,
+        "succeeded",
+        240,
+        1,
+    ), log
+    assert "its node is gone" in log and status(out)["complete"]
+    table = pq.read_table(out.removeprefix("s3://"), filesystem=storage)
+    engine = Engine(
+        {"name": llama, "dtype": "bfloat16"},
+        sampling=job["sampling"],
+        speculation=job["speculation"],
+        workers={"batch_size": 1},
+    )
+    assert table["text"].to_pylist() == texts
+    assert table["output"].to_pylist()[::40] == [done.text for done in engine.generate(texts[::40])]
+
+    code, result, _ = submit(file, "--set=sampling.seed=1")
+    assert code == 2 and "sampling.seed" in result["error"]
+    code, result, log = submit(file, "--cache-build", "--from", out)
+    assert code == 0 and result["version"] >= 1, log
+
+
+def test_submit_refuses_what_the_cluster_cannot_do_and_a_stopped_job_is_no_success(stage, submit):
+    stage.write("a", rows(4))
+    (file := stage.folder / "job.yaml").write_text(stage.job().model_dump_json(exclude_unset=True))
+    code, result, _ = submit(file)
+    assert code == 2 and "input.paths" in result["error"] and "--shared-paths" in result["error"]
+    code, result, _ = submit(file, "--shared-paths", RAY_AUTH_TOKEN="not the cluster's")
+    assert code == 2 and "RAY_AUTH_TOKEN" in result["error"]
+
+    name = submit(file, "--shared-paths", "--detach")[1]["submission_id"]  # it waits for a node
+    assert submit("--stop", name)[:2] == (0, {"submission_id": name, "state": "stopped"})
+    code, result, _ = submit("--attach", name)
+    assert code == 1 and "was stopped" in result["error"]
+
+
+class TestDriver:
+    @pytest.fixture(autouse=True, scope="class")
+    def joined(self, nodes):
+        with connect(nodes.address):
+            yield
+
+    @pytest.mark.parametrize("gpus", ["auto", 1])
+    def test_a_request_that_no_node_meets_ends_by_its_deadline(self, stage, gpus):
+        stage.write("a", rows(4))
+        with pytest.raises(RedraftError, match=r"No node had room.*workers\.wait_seconds"):
+            stage.run({"workers": {"gpus": gpus, "wait_seconds": 1}})
+
+    def test_work_starts_from_no_node_grows_and_passes_over_a_bad_one(self, stage, nodes, add_node):
+        texts, bad = stage.write("a", rows(4000)), stage.folder / "bad-node"
+        stage.behave(step_seconds=0.25, bad_node=bad, hurry=(hurry := stage.folder / "hurry"))
+        outcome = in_background(lambda: stage.run({"workers": {"shard_rows": 40, "batch_size": 20}}))
+        add_node()
+        wait_for(stage.diary.read_text)
+        bad.write_text(add_node().node_id)
+
+        def metrics():
+            with urllib.request.urlopen(f"http://127.0.0.1:{nodes.head.metrics_export_port}", timeout=10) as page:
+                return page.read().decode()
+
+        def failures():
+            lines = [line for line in metrics().splitlines() if line.startswith("ray_redraft_failures")]
+            time.sleep(0.5)
+            return max((float(line.split()[-1]) for line in lines), default=0)
+
+        wait_for(lambda: failures() >= 5)
+        assert all(f"ray_redraft_{name}" in metrics() for name in ("rows", "tokens", "workers"))
+        hurry.touch()
+        assert outcome()["rows_by_status"] == {"ok": 4000} and stage.column() == capitals(texts)

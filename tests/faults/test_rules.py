@@ -1,0 +1,87 @@
+"""The integer logic of isolation and limits, and the lease."""
+
+import json
+import random
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline import JobError, RedraftError
+from pipeline.batch import lease
+from pipeline.batch.folder import OutputFolder
+from pipeline.batch.isolation import Case
+from pipeline.batch.limits import RowLimits
+from pipeline.batch.statistics import STATUSES
+from pipeline.config.sections import Limits
+
+
+@given(st.data(), st.integers(1, 3000))
+def test_exactly_the_poisoned_rows_are_convicted_after_few_deaths(data, count):
+    poisoned = data.draw(st.sets(st.integers(0, count - 1), min_size=1, max_size=3))
+    case = Case(count)
+    while not case.is_on_trial:
+        case.note_death(None, "died", had_worked=True)
+    while True:
+        groups = case.groups()
+        assert sorted([row for group in groups for row in group] + list(case.convicted)) == list(range(count))
+        fatal = next((group for group in groups if poisoned.intersection(group)), None)
+        if not fatal:
+            break
+        case.note_death(fatal, "died", had_worked=True)
+        assert case.deaths <= 2 + 6 * len(poisoned)
+    assert set(case.convicted) == poisoned
+
+
+def test_a_worker_that_never_worked_convicts_nobody():
+    case = Case(3, deaths=2)
+    for _ in range(20):
+        case.note_death(case.groups()[0], "died", had_worked=False)
+    assert not case.convicted
+
+
+def shard(rows, failed):
+    return {"rows": rows, **{f"rows_{status}": failed * (status == "error") for status in STATUSES}}
+
+
+def test_a_few_failed_rows_fail_a_job_only_if_none_is_allowed():
+    assert not RowLimits(Limits(), 20, [shard(20, 5)]).breach()
+    assert "max_failed_fraction" in RowLimits(Limits(), 2000, [shard(2000, 21)]).breach()
+    assert RowLimits(Limits(max_failed_fraction=0), 20, [shard(20, 1)]).breach()
+
+
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("clustered", [False, True])
+def test_a_run_within_its_limit_is_never_stopped_early(seed, clustered):
+    failed = [100] * 9 + [0] * 991 if clustered else [0] * 400 + [1] * 300 + [2] * 300
+    random.Random(seed).shuffle(failed)
+    limits = RowLimits(Limits(), 100_000, [])
+    for count in failed:
+        limits.add(shard(100, count), was_drawn=True)
+        assert not limits.foreseen_breach()
+
+
+def test_the_claim_of_a_killed_driver_is_taken_over_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "_SILENCE_SECONDS", 3600)
+    program = "import os, sys, pipeline.batch.folder as f\nwith f.OutputFolder(sys.argv[1]).leased(): os._exit(0)"
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
+    assert list(tmp_path.rglob("*.claim"))
+    with OutputFolder(str(tmp_path)).leased() as held:
+        held.confirm()
+    assert not list(tmp_path.rglob("*.claim"))
+
+
+def test_a_silent_driver_on_another_machine_loses_its_claim_and_a_living_one_keeps_it(tmp_path, monkeypatch):
+    folder = OutputFolder(str(tmp_path))
+    monkeypatch.setattr(lease, "_BEAT_SECONDS", 0.05)
+    with folder.leased(), pytest.raises(JobError, match="Another run"), folder.leased():
+        pass
+    monkeypatch.setattr(lease, "_BEAT_SECONDS", 3600)
+    monkeypatch.setattr(lease, "_SILENCE_SECONDS", 0.6)
+    with folder.leased() as silent:
+        [claim] = tmp_path.rglob("*.claim")
+        claim.write_text(json.dumps(json.loads(claim.read_text()) | {"machine": "another"}))
+        with folder.leased(), pytest.raises(RedraftError, match="taken the folder over"):
+            silent.confirm()
