@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .audit.retrying import retry
-    from .audit.verifying import verify
+    from .audit.retry import retry
+    from .audit.verify import verify
     from .batch.driver import run
     from .batch.summary import status
     from .benchmark.command import bench
@@ -50,10 +50,10 @@ _MODULES = {
     "build_cache": ".nightly.build",
     "export": ".exporting.command",
     "preview_job": ".preview.command",
-    "retry": ".audit.retrying",
+    "retry": ".audit.retry",
     "submit": ".submission.command",
     "train_draft": ".training.command",
-    "verify": ".audit.verifying",
+    "verify": ".audit.verify",
     "write_report": ".report.command",
     "run": ".batch.driver",
     "status": ".batch.summary",

@@ -1,7 +1,7 @@
 """Errors that a user can act on, and helpers to word them."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 
@@ -30,6 +30,14 @@ def suggest(word: str, known: Iterable[str]) -> str:
     by_folded = {name.strip().casefold(): name for name in known}
     nearest = difflib.get_close_matches(word.strip().casefold(), by_folded, n=1)
     return f" Did you mean '{by_folded[nearest[0]]}'?" if nearest else ""
+
+
+def known_names(kind: str, names: str | Iterable[str], known: Collection[str]) -> list[str]:
+    names = [names] if isinstance(names, str) else list(names)
+    for name in names:
+        if name not in known:
+            raise JobError(f"There is no {kind} '{name}'; they are {listing(known)}.{suggest(name, known)}")
+    return names
 
 
 def listing(names: Iterable[str], most: int = 20) -> str:

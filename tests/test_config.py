@@ -4,15 +4,20 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
+import click
 import jsonschema
 import pytest
 import yaml
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import Job, JobError
+from pipeline.cli.llamacpp import llamacpp_flags
+from pipeline.cli.options import takes_job
 from pipeline.config.fields import Template
 from pipeline.config.reading import parse_assignment, with_overrides
+from pipeline.config.remarks import remarks_on
 from pipeline.config.schema import job_schema
 
 MINIMAL = {"input.paths": "in", "output.path": "out", "model.name": "org/model", "prompt.user": "{text}"}
@@ -63,12 +68,14 @@ def test_a_bad_value_is_refused_with_its_key(assignment, message):
     [
         ("{p_split: 0.2}", "speculation.p_split has no effect, since [auto] doesn't use it. It is for draft, eagle3."),
         ("{strategies: [{name: nasd, p_min: 0.5}]}", "p_min has no effect on 'nasd'."),
+        ("{n_max: 8, strategies: [{name: nasd, n_max: 4}]}", "speculation.n_max has no effect, since each"),
         ("{strategies: ngram-simple, ngram_size_m: 4}", "'ngram-simple' never drafts, since ngram_size_m (4) is below"),
         ("{strategies: [nasd, ngram-mod], ngram_size_n: 4, n_min: 0, p_split: null, min_acceptance_rate: 0.3}", None),
     ],
 )
 def test_a_setting_without_effect_gets_a_remark(settings, remark):
-    remarks = job_with(f"speculation={settings}").speculation.remarks()
+    job = job_with(f"speculation={settings}")
+    remarks = remarks_on(job.speculation, job.cache)
     assert [own[: len(remark or "")] for own in remarks] == ([remark] if remark else [])
 
 
@@ -202,7 +209,8 @@ def test_the_schema_takes_the_shipped_jobs_and_every_default():
 def test_the_shipped_jobs_pass_validation_without_torch_or_ray(path):
     check = (
         "import sys, pipeline.cli.main, pipeline.batch.driver as driver\n"
-        "driver.prepare(driver.Job.load(sys.argv[1]), restart=True)\n"
+        "job = driver.Job.load(sys.argv[1])\n"
+        "assert job.output.path.startswith('s3://') or driver.prepare(job, restart=True)\n"
         "assert not {'torch', 'ray', 'numba'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", check, path], check=True)
@@ -226,3 +234,12 @@ def test_which_braces_are_fields(prompt, filled):
 def test_escaped_braces_and_values_come_through_unchanged(literal, value):
     template = Template.parse(literal.replace("{", "{{").replace("}", "}}") + "{text}", ["text"], "prompt.user")
     assert "".join(piece.text for piece in template.fill({"text": value})) == literal + value
+
+
+def test_llamacpps_flags_become_keys_and_a_types_own_flag_stays_with_it():
+    seen = []
+    command = click.command()(takes_job("input", "output", "prompt")(llamacpp_flags(lambda job: seen.append(job))))
+    flags = "--model=a/b --spec-type=ngram-mod,draft-simple -md a/c --spec-ngram-mod-n-min=9 --spec-draft-n-max=12"
+    assert CliRunner().invoke(command, flags.split()).exit_code == 0
+    parts = [(part.name, part.model, part.n_min, part.n_max) for part in seen[0].speculation.parts()]
+    assert parts == [("ngram-mod", None, 9, 12), ("draft", "a/c", 0, 12)]

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 
-from pipeline.cli.main import main
+from .test_docs import parsed
 
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -37,7 +37,4 @@ def test_the_cluster_installs_this_version_with_versions_that_it_allows():
 @pytest.mark.parametrize("name", ["kuberay/rayjob.yaml", "kuberay/nightly.yaml", "nightly.cron"])
 def test_a_scheduled_command_parses_and_names_a_job_that_is_there(name):
     [line] = [line for line in (ROOT / "jobs" / name).read_text().splitlines() if "jobs/s3.yaml" in line]
-    words, command = shlex.split(line.rpartition("redraft ")[2]), main
-    while hasattr(command, "commands"):
-        command = command.commands[words.pop(0)]
-    assert (ROOT / command.make_context("redraft", words).params["job_file"]).is_file()
+    assert (ROOT / parsed(line.rpartition("redraft ")[2])["job_file"]).is_file()

@@ -7,12 +7,11 @@ from ..batch.folder import OutputFolder
 from ..batch.manifest import Manifest
 from ..batch.plan import Extension, match_input
 from ..batch.survey import InputFile, survey_input
-from ..config.job import Job
-from ..config.reading import with_overrides
+from ..config.job import Job, overridden
 
 
 def stored_job(folder: OutputFolder, manifest: Manifest, overrides: Mapping[str, Any]) -> Job:
-    return Job(**with_overrides(manifest.job, {**overrides, "output.path": folder.url}))
+    return Job(**overridden(manifest.job, {**overrides, "output.path": folder.url}))
 
 
 def planned_input(job: Job, manifest: Manifest) -> tuple[Extension, list[InputFile]]:

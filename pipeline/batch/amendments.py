@@ -51,6 +51,11 @@ def outdated(manifest: Manifest, finished: Mapping[int, ShardStats]) -> set[int]
     }
 
 
+def current(manifest: Manifest, finished: Mapping[int, ShardStats]) -> dict[int, ShardStats]:
+    stale = outdated(manifest, finished)
+    return {shard: stats for shard, stats in finished.items() if shard not in stale}
+
+
 def rows_of(spans: Iterable[Span]) -> Iterator[tuple[int, int]]:
     return ((file, row) for file, start, stop in spans for row in range(start, stop))
 

@@ -14,7 +14,6 @@ from ..errors import RedraftError, brief, listing
 from .checkpoint import localise
 from .manifest import Manifest
 from .preparation import Preparation
-from .speculating import add_to_lookup_file
 from .statistics import ShardStats
 
 log = logging.getLogger(__name__)
@@ -89,6 +88,7 @@ class RunCache:
                 version = contribute(self._store, self._folder, self._run_id, ready, written_at, self._spread)
             if ready and (url := self._job.cache.lookup_dynamic):
                 from .contribution import read_tokens
+                from .lookup_files import add_to_lookup_file
 
                 add_to_lookup_file(url, list(read_tokens(self._folder, self._run_id, sorted(ready), math.inf).values()))
             self._folder.remove_tokens()

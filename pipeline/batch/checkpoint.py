@@ -34,7 +34,7 @@ def pin(model: Model, stored_commit: str | None) -> Pinned:
     revision, text = _pin_folder(model) if is_folder(model.name) else _pin_hub(model, stored_commit)
     try:
         config = json.loads(text)
-        config = {**config, **(config.get("text_config") or {})}
+        config = {**config, **(config.get("text_config") or config.get("transformer_layer_config") or {})}
     except (ValueError, TypeError) as error:
         raise JobError(f"The config.json of the model {model.name} is damaged: {brief(error)}.") from error
     dtype = config.get("dtype") or config.get("torch_dtype")

@@ -95,8 +95,8 @@ def require_fit(file: InputFile, kept: pa.Schema, *, keeps_all: bool) -> None:
         else:
             continue
         raise JobError(
-            f"The new file {file.url} doesn't fit the output so far: {problem}. "
-            "Run it into another folder, or set input.on_new: ignore."
+            f"The file {file.url} doesn't fit the output so far: {problem}. "
+            "Run it into another folder, or leave it out with input.on_new: ignore (on_changed: keep if it has changed)."
         )
 
 

@@ -72,10 +72,10 @@ class Computation:
                 briefing = Briefing(
                     setup_for(settings), manifest.run_id, manifest.kept, settings, self._lease, shares_tokens
                 )
-                self._run_pass(demand, briefing, tasks, show)
-        except BaseException:
-            with suppress(Exception):  # the footers hold the same
-                if self._computed:
+                self._run_pass(demand, briefing, tasks, show, may_stop_early=not only_amends and not settings)
+        except BaseException as error:
+            with suppress(Exception):  # the footers hold the same, so Ctrl-C needn't wait for a store that may be down
+                if self._computed and (isinstance(error, Exception) or self._folder.root.is_local):
                     self._lease.confirm()
                     self._folder.write_table(manifest.run_id, self.finished.values())
             raise
@@ -97,8 +97,8 @@ class Computation:
             return self._summary()
 
         summary = patiently(f"conclude the run in {folder.url}, though its parts are stored", mark)
-        if breach:
-            raise Unfinished(breach, summary)
+        if breach or not is_whole:
+            raise Unfinished(breach or "The run still lacks shards. Run its job to finish it.", summary)
         return summary
 
     def _summary(self) -> dict[str, Any]:
@@ -111,8 +111,9 @@ class Computation:
         return {shard: task for shard, task in tasks.items() if task.settings == first}
 
     def _run_pass(
-        self, demand: Demand, briefing: Briefing, tasks: Mapping[int, Task], show: Callable[[Progress], None]
-    ) -> None:
+        self, demand: Demand, briefing: Briefing, tasks: Mapping[int, Task], show: Callable[[Progress], None],
+        *, may_stop_early: bool,
+    ) -> None:  # fmt: skip
         # These import Ray, which must wait until `connect` has prepared its environment.
         from ..cluster.metrics import Metrics
         from ..cluster.pool import Pool
@@ -121,7 +122,6 @@ class Computation:
 
         standing = (stats for shard, stats in self.finished.items() if shard not in tasks)
         limits, metrics = RowLimits(self._job.limits, self._manifest.rows, standing), Metrics(briefing.run_id)
-        only_adds = not any(task.amends for task in tasks.values())  # amended rows may be better than they were
         build = partial(Worker, briefing, make_decoder)
         with closing(Pool(demand.layout, demand.cluster.worker_environment, build)) as pool:
             crew = Crew(pool, demand, self._job.workers.stall_seconds, metrics, partial(confirmed, self._lease))
@@ -130,7 +130,7 @@ class Computation:
                 self._take(receipts, dispatcher, limits)
                 show(dispatcher.progress())
                 if not dispatcher.backlog.is_done:
-                    self._respect(limits.foreseen_breach() if only_adds else None, crew.worker_seconds)
+                    self._respect(limits.foreseen_breach() if may_stop_early else None, crew.worker_seconds)
             self._worker_seconds += crew.worker_seconds
 
     def _take(self, receipts: list[ShardStats], dispatcher: "Dispatcher", limits: RowLimits) -> None:

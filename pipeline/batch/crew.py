@@ -10,7 +10,6 @@ from ..cluster.demand import Demand
 from ..cluster.metrics import Metrics
 from ..cluster.pool import Answer, Event, Lost, Place, Pool, Ready
 from ..errors import RedraftError
-from ..storage.retrying import PATIENCE_SECONDS
 from .messages import Report
 
 log = logging.getLogger(__name__)
@@ -20,6 +19,7 @@ _LOADING_SECONDS = 3600  # a download may be slow
 _MOST_STRIKES = 5
 _OTHER_PLACE_SECONDS = 10
 _REVIEW_SECONDS = 1
+_NOWHERE = Place("", "")  # of a worker that couldn't start
 
 
 @dataclass
@@ -31,7 +31,7 @@ class _Life:
 
 
 class Crew:
-    """A place is proven once a worker there has rewritten a row. It gets a strike for a death that no row explains."""
+    """A place gets a strike for each death that no row explains, until a worker there publishes a part."""
 
     def __init__(
         self, pool: Pool, demand: Demand, stall_seconds: float | str, metrics: Metrics, confirm: Callable[[], None]
@@ -41,7 +41,7 @@ class Crew:
         self._is_adaptive = isinstance(stall_seconds, str)
         self._stall_seconds = _LEAST_STALL_SECONDS if isinstance(stall_seconds, str) else stall_seconds
         self._lives: dict[str, _Life] = {}
-        self._proven: set[Place] = set()
+        self._have_worked: set[str] = set()  # the workers that have rewritten a row
         self._strikes: Counter[Place] = Counter()
         self._refusals: set[str] = set()
         self._room, self._reviewed_at = demand.workers(), time.monotonic()
@@ -63,7 +63,8 @@ class Crew:
         for event in events:
             self._note(event, now)
         if now - self._reviewed_at >= _REVIEW_SECONDS:
-            events += self._review(now)
+            hung = {lost.worker: lost for lost in self._review(now)}
+            events = [*(event for event in events if event.worker not in hung), *hung.values()]
         return events
 
     def call(self, worker: str, *arguments: object) -> None:
@@ -74,16 +75,15 @@ class Crew:
         self._lives.pop(worker, None)
         self._pool.release(worker)
 
-    def is_proven(self, place: Place | None) -> bool:
-        return place in self._proven
+    def has_worked(self, worker: str) -> bool:
+        return worker in self._have_worked
 
     def may_try_a_suspect(self, worker: str) -> bool:
-        """An unproven place takes turns, since either it or the suspect shard may be at fault."""
-        place = self._pool.places[worker]
-        return place in self._proven or self._strikes[place] % 2 == 0
+        """After a strike, another shard comes first, since either the place or the suspect may be at fault."""
+        return self._strikes[self._pool.places[worker]] % 2 == 0
 
-    def judge(self, lost: Lost, *, is_explained: bool) -> None:
-        """`is_explained`: a row may have caused it. Raises if the run can't go on."""
+    def judge(self, lost: Lost, *, among_rows: bool, on_trial: bool) -> None:
+        """It was decoding if it died `among_rows`. Raises if the run can't go on."""
         place = lost.place
         self._metrics.count_failure("node" if lost.with_its_node else "storage" if lost.error else "worker")
         if lost.error:
@@ -96,18 +96,25 @@ class Crew:
             self._retire(Place(place.node, ""), lost.error)
             return
         log.warning(f"Lost {lost.worker}: {lost.cause}.")
-        if place and not lost.with_its_node and not (is_explained and place in self._proven):
+        place = place or _NOWHERE
+        if among_rows and self.has_worked(lost.worker):
+            self._strikes[place] *= not on_trial
+        elif not lost.with_its_node:
             self._strikes[place] += 1
             failure = RedraftError(f"The workers keep failing. The last cause: {lost.cause}.")
-            if not self._proven and self._strikes.total() >= _MOST_STRIKES * min(3, self._room):
+            if not self._have_worked and self._strikes.total() >= _MOST_STRIKES * min(3, self._room):
                 raise failure
-            if self._strikes[place] >= _MOST_STRIKES:
+            if self._strikes[place] >= _MOST_STRIKES and place != _NOWHERE:
                 self._retire(place, failure)
 
     def _retire(self, place: Place, reason: RedraftError) -> None:
         log.warning(f"Retired {place.slot or 'all workers'} of node {place.node[:8]}. {reason}")
         self._pool.retire(place)
-        self._wait = time.monotonic(), _OTHER_PLACE_SECONDS, reason
+        self._wait = (
+            time.monotonic(),
+            self._demand.wait_seconds if self._demand.scales else _OTHER_PLACE_SECONDS,
+            reason,
+        )
 
     def _scale(self, busy: int, waiting_shards: int) -> None:
         workers = self._pool.workers
@@ -128,12 +135,12 @@ class Crew:
         if isinstance(event, Answer):
             report: Report = event.value
             place = self._pool.places[event.worker]
-            self._proven |= {place} if report.output_tokens else set()
+            self._have_worked |= {event.worker} if report.output_tokens else set()
             self._strikes[place] *= not report.receipts
         life.is_ready, life.heard_at = True, now
         life.progressed_at = now if isinstance(event, Ready) or event.value.has_progressed else life.progressed_at
 
-    def _review(self, now: float) -> list[Event]:
+    def _review(self, now: float) -> list[Lost]:
         self._reviewed_at, self._room = now, self._demand.workers()
         since, seconds, failure = self._wait
         if not self._pool.places and now - since > seconds:
@@ -146,13 +153,13 @@ class Crew:
     def _hangs(self, life: _Life, now: float) -> bool:
         if not life.is_ready:
             return now - life.placed_at > _LOADING_SECONDS
-        # One that answers without progress waits for storage, which has its own patience.
-        stalled = max(now - life.heard_at, now - life.progressed_at - 2 * PATIENCE_SECONDS)
-        return stalled > self._stall_seconds
+        # One that answers without progress waits for a read or a write.
+        return max(now - life.heard_at, (now - life.progressed_at) / 2) > self._stall_seconds
 
     def _end_hung(self, worker: str, now: float) -> Lost:
         place, seconds = self._pool.places[worker], now - self._lives[worker].progressed_at
-        if self._is_adaptive and not self._proven:  # nothing is known yet of how long a step takes
+        was_answering = now - self._lives[worker].heard_at <= self._stall_seconds
+        if self._is_adaptive and (was_answering or not self._have_worked):  # it may only take longer than is known
             self._stall_seconds *= 2
         self.release(worker)
         return Lost(worker, f"it made no progress for {seconds:.0f} s", place)

@@ -93,11 +93,11 @@ class Dispatcher:
         held, group = list(self.backlog.held.get(lost.worker, ())), self._trying.pop(lost.worker, ())
         is_unexplained = not held or (self.backlog.is_on_trial(held[0]) and not group)
         for shard in [] if lost.with_its_node or lost.error else held:
-            self.backlog.case(shard).note_death(group, lost.cause, had_worked=self._crew.is_proven(lost.place))
+            self.backlog.case(shard).note_death(group, lost.cause, had_worked=self._crew.has_worked(lost.worker))
             self._places_of_death[shard] |= {lost.place} if is_unexplained else set()
             if len(self._places_of_death[shard]) >= _MOST_PLACES_OF_DEATH:
                 raise RedraftError(
                     f"Reading or writing shard {shard} kills every worker. The last cause: {lost.cause}."
                 )
         self.backlog.take_back(lost.worker)
-        self._crew.judge(lost, is_explained=not is_unexplained)
+        self._crew.judge(lost, among_rows=not is_unexplained, on_trial=bool(group))

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..cluster.demand import Demand, find_demand
@@ -51,7 +52,8 @@ def execute(
     with prepared.folder.leased() as lease:
         prepared.folder.require_manifest(prepared.earlier)
         if not prepared.most_shards:
-            manifest = prepared.manifest(None)
+            if (manifest := prepared.manifest(None)) != prepared.stored:  # verify and retry go by the stored job
+                patiently(f"write to {prepared.folder.url}", partial(prepared.folder.write_manifest, manifest))
             computation = Computation(prepared.job, prepared.folder, manifest, prepared.finished, lease)
             return _conclude(prepared, computation, RunCache(prepared, manifest, spread_here))
         with connect(address) as cluster:
@@ -59,18 +61,19 @@ def execute(
 
 
 def store_plan(prepared: Preparation, manifest: Manifest, lease: Lease) -> None:
-    folder = prepared.folder
+    folder, unsound = prepared.folder, prepared.inventory.unsound
 
     def store() -> None:
         lease.confirm()
         if prepared.discards and prepared.earlier:
+            folder.set_aside(unsound)
             folder.discard(prepared.earlier)
         folder.mark_incomplete()
         folder.write_manifest(manifest)
-        folder.set_aside(prepared.inventory.unsound)
+        folder.set_aside(unsound)
         stage(manifest.files, folder.staged)
 
-    for error in prepared.inventory.unsound.values():
+    for error in unsound.values():
         log.warning(f"{error}. Making it again; the file goes to _redraft/set-aside.")
     patiently(f"write to the output folder {folder.url}", store)
 

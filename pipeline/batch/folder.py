@@ -46,6 +46,10 @@ class OutputFolder:
     def leased(self) -> AbstractContextManager[Lease]:
         return leased(self.url, self._own.join("drivers"))
 
+    def has_driver(self) -> bool:
+        """One that was killed still counts."""
+        return bool(self._own.join("drivers").names())
+
     def read_manifest(self) -> Manifest | None:
         with failing_as(JobError, f"read {self._manifest.url}"), suppress(FileNotFoundError, NotADirectoryError):
             return Manifest.from_bytes(self._manifest.read())

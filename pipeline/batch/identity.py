@@ -42,10 +42,15 @@ def stored_commit(job: Job, stored: Manifest | None) -> str | None:
     return decisive["model.revision"] if decisive["model.name"] == job.model.name else None
 
 
+def in_full(stored: Settings) -> dict[str, Any]:
+    """With the keys that a run from an earlier release lacks."""
+    return _document_settings(Chunking(), NO_CHECKS) | stored.decisive
+
+
 def require_same_job(job: Job, revision: str, stored: Settings) -> None:
     dtype = stored.decisive["model.dtype"] if job.model.dtype == "auto" else job.model.dtype
     now = decisive_settings(job.model_copy(update={"checks": checks_of(job, stored)}), revision, dtype)
-    before = _document_settings(Chunking(), NO_CHECKS) | stored.decisive
+    before = in_full(stored)
     changes = [
         f"  {key}: was {_short(value)}, now {_short(now[key])}" for key, value in before.items() if now[key] != value
     ]

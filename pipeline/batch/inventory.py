@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..errors import RedraftError
 from ..storage.files import failing_as
+from .amendments import current
 from .folder import OutputFolder, UnsoundPart, part_name
 from .manifest import Manifest
 from .statistics import ShardStats, compact
@@ -44,18 +45,18 @@ def take_inventory(folder: OutputFolder, manifest: Manifest) -> Inventory:
         with ThreadPoolExecutor(16) as threads:
             for start in range(0, len(others), _AT_ONCE):
                 list(threads.map(inspect, others[start : start + _AT_ONCE]))
-    strays = sorted(name for name in sizes if ".parquet" in name and not name.startswith(("_", ".")))
+    strays = sorted(name for name in sizes if name != "lost+found" and not name.startswith(("_", ".")))
     return Inventory(
         {shard: finished[shard] for shard in sorted(finished.keys() - unsound.keys())}, unsound, strays, is_tabled
     )
 
 
 def finished_statistics(folder: OutputFolder, manifest: Manifest) -> dict[int, ShardStats]:
-    """For a command that only reads."""
+    """Of the parts that are sound and up to date, for a command that only reads."""
     inventory = take_inventory(folder, manifest)
     for error in inventory.unsound.values():
         log.warning(f"{error}. Run the job to make it again.")
-    return inventory.finished
+    return current(manifest, inventory.finished)
 
 
 def _noted(folder: OutputFolder, present: set[int]) -> dict[int, UnsoundPart]:

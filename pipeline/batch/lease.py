@@ -25,7 +25,7 @@ from ..storage.retrying import patiently
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-_BEAT_SECONDS, _SILENCE_SECONDS = 2, 20
+_BEAT_SECONDS, _SILENCE_SECONDS, _RELEASE_SECONDS = 2, 20, 4
 _CLAIM, _BEAT = ".claim", ".beat"
 
 
@@ -55,9 +55,9 @@ def leased(output: str, folder: Location) -> Iterator[Lease]:
         yield Lease(output, folder.join(name + _CLAIM).url)
     finally:
         ended.set()
-        with suppress(Exception):  # the next driver would wait a little
-            _remove(folder, name)
-            folder.remove_if_empty()
+        # Ctrl-C mustn't wait for a store that is down. The next driver would only wait a little.
+        (releasing := threading.Thread(target=_release, args=(folder, name), daemon=True)).start()
+        releasing.join(_RELEASE_SECONDS)
 
 
 def confirmed(lease: Lease) -> None:
@@ -128,6 +128,12 @@ def _beat(folder: Location, name: str, ended: threading.Event) -> None:
             folder.join(name + _BEAT).publish(str(time.time()).encode())
             if ended.is_set():
                 _remove(folder, name)
+
+
+def _release(folder: Location, name: str) -> None:
+    with suppress(Exception):
+        _remove(folder, name)
+        folder.remove_if_empty()
 
 
 def _remove(folder: Location, name: str) -> None:

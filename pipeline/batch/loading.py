@@ -13,8 +13,8 @@ from ..domain.fetching import open_static
 from ..engine.rewriter import Rewriter
 from ..model.loading import local_device
 from .checkpoint import localise
+from .lookup_files import with_lookup_files
 from .setup import Setup
-from .speculating import with_lookup_files
 
 log = logging.getLogger(__name__)
 

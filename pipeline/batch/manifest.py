@@ -112,9 +112,6 @@ class Manifest(Stored):
     def rows(self) -> int:
         return sum(file.planned_rows for file in self.files)
 
-    def shard_rows(self, shard: int) -> int:
-        return sum(span.stop - span.start for span in self.shards[shard])
-
 
 def decode_schema(encoded: str) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(encoded)))

@@ -55,7 +55,12 @@ def match_input(job: Job, stored: Manifest | None, found: Sequence[InputFile]) -
     _refuse_unwanted(job, stale, new if stored else [])
     new = [] if stored and job.input.on_new == "ignore" else new
     redone = set(stale) if job.input.on_changed == "redo" else set()
-    for file in [*new, *(known[at] for at in redone)] if stored else ():
+    unfitted = [
+        now
+        for at, now in enumerate(known)
+        if at in redone or (now and not planned[at].planned_rows and _changed(planned[at], now))
+    ]
+    for file in [*new, *unfitted]:
         if stored and file and file.rows:
             require_fit(file, stored.kept, keeps_all=job.output.keep_columns == "all")
 

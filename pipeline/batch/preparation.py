@@ -1,6 +1,7 @@
 """Everything that can be settled, and refused, before Ray starts or a model loads."""
 
 import logging
+import re
 import uuid
 from dataclasses import dataclass
 from datetime import date
@@ -10,6 +11,7 @@ import pyarrow as pa
 
 from ..cluster.layout import Layout
 from ..config.job import Job
+from ..config.remarks import remarks_on
 from ..errors import JobError, listing
 from .amendments import Task, next_tasks
 from .columns import kept_schema, parse_prompts, require_exact_values
@@ -103,7 +105,7 @@ class Preparation:
 
 def prepare(job: Job, *, restart: bool) -> Preparation:
     """Reads, and writes nothing."""
-    for remark in job.speculation.remarks():
+    for remark in remarks_on(job.speculation, job.cache):
         log.warning(remark)
     folder = OutputFolder(job.output.path)
     earlier = folder.read_manifest()
@@ -121,14 +123,14 @@ def prepare(job: Job, *, restart: bool) -> Preparation:
         require_same_job(job, setup.model.revision, stored.settings[0])
     inventory = take_inventory(folder, earlier) if earlier else Inventory({}, {}, [], is_tabled=False)
     _refuse_strays(folder, inventory.strays)
-    inventory = inventory if stored else Inventory({}, {}, [], is_tabled=False)
+    inventory = inventory if stored else inventory._replace(finished={}, is_tabled=False)
     prepared = Preparation(setup, folder, earlier, stored, inventory, files, kept, extension)
     extension.require_readable(span for task in prepared.tasks.values() for span in task.spans)
     return prepared
 
 
 def _refuse_strays(folder: OutputFolder, strays: list[str]) -> None:
-    if parts := [name for name in strays if name.startswith("part-")]:
+    if parts := [name for name in strays if re.match(r"part-\d.*\.parquet", name)]:
         raise JobError(
             f"{folder.url} holds {listing(parts, 5)}, which its run didn't plan, so readers would get foreign rows or "
             "some twice. Move that away."

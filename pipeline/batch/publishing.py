@@ -66,7 +66,8 @@ class Publisher:
                 raise
             try:
                 return self._folder.read_label(order.shard, self._briefing.run_id)
-            except UnsoundPart:  # from a run that has been discarded
+            except UnsoundPart:  # from a run that has been discarded, or that has replaced this one
+                self._briefing.lease.confirm()
                 part.publish(data)
         return None
 

@@ -42,6 +42,7 @@ class ShardReader:
         starts = (".".join(name.split(".")[:end]) for name in fields for end in range(1, name.count(".") + 2))
         self._columns = list(dict.fromkeys([*kept.names, *starts, FAULT.name]))
         self._open: tuple[str, Ranges] | None = None
+        self._missing: set[str] = set()  # staged copies
 
     def read(self, order: Order) -> ShardRows:
         return patiently("read the input", lambda: self._read(order)) if self._is_patient else self._read(order)
@@ -76,9 +77,10 @@ class ShardReader:
 
     def _reader(self, file: PlannedFile) -> tuple[Ranges, int]:
         """The reader, and the row at which `file` starts in it."""
-        if file.staged:
+        if file.staged and file.staged.url not in self._missing:
             with suppress(FileNotFoundError):
                 return self._opened(file.staged.url, None), file.staged.first
+            self._missing.add(file.staged.url)
         return self._opened(file.url, file), 0
 
     def _opened(self, url: str, file: PlannedFile | None) -> Ranges:

@@ -86,7 +86,7 @@ def _write_pack(members: Sequence[PlannedFile]) -> None:
     schema = source.schema.append(FAULT)
     with (
         spooled(locate(staged.url)) as spool,
-        pq.ParquetWriter(spool, schema, compression="zstd", use_dictionary=False, write_table=False) as writer,
+        pq.ParquetWriter(spool, schema, compression="zstd", use_dictionary=False, write_statistics=False) as writer,
     ):
         group, size = [], 0
         for batch in _batches(members):

@@ -90,7 +90,17 @@ def amended_statistics(earlier: ShardStats, new: ShardStats, part: pa.Table, col
         **_rates(counts, earlier["seconds"] + new["seconds"]),
         **{name: earlier[name] + new[name] for name in times},
         **{name: add_up([_scaled(earlier[name], shares[name]), new[name]]) for name in BREAKDOWNS},
-        **{name: earlier[name] for name in ("first_token_seconds_median", "first_token_seconds_p95")},
+        **{
+            name: earlier[name]
+            for name in (
+                "worker",
+                "device",
+                "started_at",
+                "finished_at",
+                "first_token_seconds_median",
+                "first_token_seconds_p95",
+            )
+        },
     }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..engine.completion import add_up
-from .amendments import outdated
+from .amendments import current
 from .folder import OutputFolder, open_run
 from .inventory import finished_statistics
 from .manifest import Manifest
@@ -19,7 +19,7 @@ def status(output: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def summarise(folder: OutputFolder, manifest: Manifest, finished: Mapping[int, ShardStats]) -> dict[str, Any]:
-    shards = [finished[shard] for shard in finished.keys() - outdated(manifest, finished)]
+    shards = current(manifest, finished).values()
     newest = max(shards, key=lambda stats: stats["finished_at"], default={})
     counts = {name: sum(stats[name] for stats in shards) for name in COUNTS}
     by_status = {name: sum(stats[f"rows_{name}"] for stats in shards) for name in STATUSES}

@@ -72,6 +72,7 @@ class Worker:
         self._writing: deque[tuple[Order, Future[ShardStats]]] = deque()
         self._trial: Iterator[bool] | None = None
         self._trying: Group = ()
+        self._on_trial = 0  # the shard of `_trial`
         self._waited = 0.0  # for which the batch has stood empty until a shard was read
         pa.array([0])  # pyarrow's first conversion imports much; better now than between two steps
 
@@ -115,7 +116,7 @@ class Worker:
             shard = self._reading.popleft()[1].result()
             shard.facts["waited_seconds"], self._waited = self._waited, 0.0
             if shard.work is None:
-                self._trial, self._on_trial = self._try(shard), shard.order
+                self._trial, self._on_trial = self._try(shard), shard.order.shard
             else:
                 self._decoder.start(shard.work)
                 self._decoding.append(shard)
@@ -135,13 +136,14 @@ class Worker:
             row: Completion(text=None, status="error", error=f"the row ended its worker twice: {cause}")
             for row, cause in shard.order.convicted.items()
         }
-        for self._trying in shard.order.groups or ():
+        for group in shard.order.groups or ():
+            self._trying = group
             yield True
-            work = self._decoder.prepare([fields[row] for row in self._trying], [sources[row] for row in self._trying])
+            work = self._decoder.prepare([fields[row] for row in group], [sources[row] for row in group])
             self._decoder.start(work)
             while work.running:
                 yield False
-            results.update(zip(self._trying, self._decoder.complete(work, None), strict=True))
+            results.update(zip(group, self._decoder.complete(work, None), strict=True))
         self._trying = ()
         yield True
         completions = [results[row] for row in range(len(fields))]
@@ -154,11 +156,12 @@ class Worker:
             receipts.append(self._writing.popleft()[1].result())
         rows_done = {
             **{order.shard: 0 for order, _ in self._reading},
-            **({self._on_trial.shard: 0} if self._trial else {}),
+            **({self._on_trial: 0} if self._trial else {}),
             **{shard.order.shard: shard.work.rows_done for shard in self._decoding},
             **{order.shard: order.rows for order, _ in self._writing},
         }
-        warnings, has_progressed = self._warnings.take(), has_progressed or bool(receipts)
+        warnings = self._warnings.take()
+        has_progressed |= bool(receipts or warnings)  # storage that is tried again warns each time
         return Report(receipts, rows_done, tokens, self._wanted(), warnings, has_progressed, longest_step, self._trying)
 
     def _read(self, order: Order) -> _Shard:

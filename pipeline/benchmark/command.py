@@ -15,6 +15,7 @@ from ..batch.setup import Setup
 from ..batch.speculating import find_assistants
 from ..cluster.errands import call_here_or_there
 from ..config.job import Job, load_job
+from ..config.remarks import remarks_on
 from .figures import Trials, figures
 from .sample import take_sample
 from .settings import PLAIN, make_request, strategy_entries
@@ -37,8 +38,13 @@ def bench(
     request = make_request(job, strategies, batch_sizes, rows, repeats)
     sample = take_sample(job, rows, expected)
     model, speculations = pin(job.model, None), list(request.speculations.values())
-    for remark in job.speculation.remarks() if not strategies else ():
+    compared = tuple(entry for own in speculations for entry in own.strategies if entry.name != PLAIN)
+    for remark in remarks_on(
+        job.speculation.model_copy(update={"strategies": compared or speculations[0].strategies}), job.cache
+    ):
         log.warning(remark)
+    if job.cache.lookup_dynamic:
+        log.info("A benchmark only reads the dynamic lookup cache: written back, it would flatter the next one.")
     if static := chosen_version(job, model.revision):
         log.info(f"Drafting from cache version {static.version.number}. If it holds these rows, it flatters them.")
     setup = Setup(job, model, date.today(), sample.templates, find_assistants(job, speculations), static)

@@ -50,6 +50,8 @@ def _speculation(job: Job, names: list[str]) -> Speculation:
     """The job's own section with another chain. A strategy that the job names keeps its settings."""
     if names == [PLAIN]:
         return Speculation.model_validate({"strategies": names})
+    if "+".join(names) == label(job.speculation):
+        return job.speculation
     own = dict(zip(label(job.speculation).split("+"), strategy_entries(job.speculation), strict=True))
     values = job.model_dump(exclude_unset=True)
     values["speculation"] = values.get("speculation", {}) | {

@@ -19,9 +19,9 @@ def verify(output: str, as_json: bool, **options: Any) -> None:
 
     It reads every part. After it has found a damaged one, `redraft run` makes that again.
     """
-    from ..audit import verifying
+    from ..audit.verify import verify as check
 
-    terminal.print_result(verifying.verify(output, **options), as_json, _describe_verified)
+    terminal.print_result(check(output, **options), as_json, _describe_verified)
 
 
 @click.command()
@@ -40,7 +40,7 @@ def retry(
 
     --set changes the run's job for these rows alone, as in --set sampling.max_new_tokens=2000.
     """
-    from ..audit.retrying import retry_rows
+    from ..audit.retry import retry_rows
 
     with terminal.progress_display() as show:
         result = retry_rows(output, overrides, status, flag, address, dry_run, show)

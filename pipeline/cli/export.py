@@ -24,7 +24,7 @@ def export(output: str, as_json: bool, **options: Any) -> None:
 
 
 def _describe(result: dict[str, Any]) -> str:
-    statuses = ", ".join(f"{count:,} {name}" for name, count in result["rows_by_status"].items())
+    statuses = terminal.counted(result["rows_by_status"])
     kind = "files" if result["format"] == "files" else "rows"
     lines = [f"Wrote {result['rows']:,} {kind} to {result['to']}" + (f": {statuses}." if statuses else ".")]
     if result["rows_left_out"]:

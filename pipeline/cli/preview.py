@@ -1,6 +1,5 @@
 """`redraft preview`."""
 
-import signal
 from typing import Any
 
 import click
@@ -32,7 +31,6 @@ def preview(job: Job, as_json: bool, **options: Any) -> None:
     """
     from ..preview.command import preview_job
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     result = preview_job(job, **options)
     if not as_json:
         show_rows(result["rows"], Console(soft_wrap=True))

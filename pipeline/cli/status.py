@@ -13,7 +13,7 @@ from ..report.wording import inert
 from .options import json_option
 from .terminal import describe_run, errors, print_result
 
-_CLOSING_LOOKS = 30  # after its last shard, a run still adds to the cache; or it has failed, and is never marked
+_CLOSING_LOOKS = 30  # without a change or a driver, after which the run counts as stopped
 
 
 @click.command()
@@ -26,6 +26,7 @@ _CLOSING_LOOKS = 30  # after its last shard, a run still adds to the cache; or i
 def status(output: str, watch: bool, interval: float, as_json: bool) -> None:
     """Show a run's progress and speed, during or after it."""
     from ..batch import summary
+    from ..batch.folder import OutputFolder
 
     result = summary.status(output)
     if watch:
@@ -35,9 +36,10 @@ def status(output: str, watch: bool, interval: float, as_json: bool) -> None:
                 show(inert(describe_run(result)))
                 time.sleep(max(interval, 4 * reading_seconds))  # a look at a large run reads thousands of footers
                 started = time.monotonic()
-                result = summary.status(output)
+                before, result = result, summary.status(output)
                 reading_seconds = time.monotonic() - started
-                looks_left = looks_left - 1 if result["shards_done"] == result["shards"] else _CLOSING_LOOKS
+                is_still = result == before and not OutputFolder(output).has_driver()
+                looks_left = looks_left - 1 if is_still else _CLOSING_LOOKS
     print_result(result, as_json, describe_run)
     if watch and not result["complete"]:
         sys.exit(1)

@@ -20,6 +20,7 @@ class Demand:
     follows_nodes: bool  # whether nodes that join get workers beyond the layout's count
     wait_seconds: float  # for the first worker's place
     replacement_seconds: float  # for another, once all are lost
+    scales: bool = False
 
     def workers(self) -> int:
         return max(1, self.layout.fitting(self.cluster.nodes())) if self.follows_nodes else self.layout.count
@@ -46,7 +47,7 @@ def find_demand(cluster: Cluster, settings: Workers, weight_bytes: int, most: in
     count = settings.max or (
         layout.fitting([ceiling] if ceiling else []) if settings.count == "auto" else settings.count
     )
-    return Demand(cluster, replace(layout, count=max(1, min(most, count))), False, wait, again)
+    return Demand(cluster, replace(layout, count=max(1, min(most, count))), False, wait, again, scales=True)
 
 
 def _await_node(cluster: Cluster, needs_gpu: bool, seconds: float) -> list[Node]:

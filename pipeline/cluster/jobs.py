@@ -5,7 +5,7 @@ import shlex
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,10 @@ log = logging.getLogger(__name__)
 _PACKAGE = Path(__file__).resolve().parents[1]
 _RAY_VERSIONS = ">=2.61,<3"
 _POLL_SECONDS, _PATIENCE_SECONDS = 1, 120
+_LAUNCHER = f"""import os, sys
+from {_PACKAGE.name}.cli.main import main
+main([*sys.argv[1:], os.path.join(os.path.dirname(__file__), "job.yaml")])
+"""
 
 
 class Outcome(NamedTuple):
@@ -43,8 +47,8 @@ class JobServer:
             self._version = self._client._do_request("GET", "/api/version").json()["ray_version"]
         self._own_version = ray.__version__
 
-    def submit(self, arguments: Sequence[str], files: Mapping[str, str]) -> str:
-        """Run `redraft` with `arguments` in a folder that holds `files`, and return the job's id."""
+    def submit(self, arguments: Sequence[str], job_file: str) -> str:
+        """Run `redraft` with `arguments` on a job file with this text, and return the job's id."""
         if not SpecifierSet(_RAY_VERSIONS).contains(self._version, prereleases=True):
             raise JobError(
                 f"The cluster runs Ray {self._version}, and Redraft needs {_RAY_VERSIONS}. "
@@ -52,13 +56,15 @@ class JobServer:
             )
         if self._version != self._own_version:
             log.warning(f"The cluster runs Ray {self._version}, not {self._own_version}. The job uses the cluster's.")
-        with tempfile.TemporaryDirectory() as folder, self._explaining(RedraftError):
-            for name, text in files.items():
-                Path(folder, name).write_text(text, encoding="utf-8")
+        # Not as the working folder: a node that joins replaces that, under the driver too if they share a disk.
+        with tempfile.TemporaryDirectory() as scratch, self._explaining(RedraftError):
+            (module := Path(scratch, "redraft_submitted")).mkdir()
+            (module / "job.yaml").write_text(job_file, encoding="utf-8")
+            (module / "__main__.py").write_text(_LAUNCHER)
             return self._client.submit_job(
-                entrypoint=shlex.join(["python", "-m", _PACKAGE.name, *arguments]),
+                entrypoint=shlex.join(["python", "-P", "-m", module.name, *arguments]),
                 submission_id=f"redraft-{uuid.uuid4().hex[:12]}",
-                runtime_env={"working_dir": folder, "py_modules": [str(_PACKAGE)], "excludes": ["__pycache__"]},
+                runtime_env={"py_modules": [str(_PACKAGE), str(module)], "excludes": ["__pycache__"]},
             )
 
     def outcome(self, job: str) -> Outcome:

@@ -142,9 +142,9 @@ class Pool:
         cause = getattr(error, "cause", None) or error
         if isinstance(cause, RedraftError):
             return Lost(worker, str(cause), place, error=cause)
-        if not place or getattr(error, "preempted", False) or not _node(place.node).get("Alive"):
+        if getattr(error, "preempted", False) or (place and not _node(place.node).get("Alive")):
             return Lost(worker, "its node is gone", place, with_its_node=True)
-        died = isinstance(error, ray.exceptions.RayActorError)
+        died = place and isinstance(error, ray.exceptions.RayActorError)
         return Lost(worker, "its process died" if died else f"{type(cause).__name__}: {brief(cause)}", place)
 
     def _start(self, worker: str, node: str, gpus: str) -> None:

@@ -117,9 +117,9 @@ def _init(stack: ExitStack, **options: Any) -> None:
     installed = _PACKAGE_PARENT.name in ("site-packages", "dist-packages")
     job_config = JobConfig(_py_driver_sys_path=[] if installed else [str(_PACKAGE_PARENT)])
     on_termination = signal.getsignal(signal.SIGTERM)
+    stack.enter_context(redirect_stdout(sys.stderr))  # where Ray would report a lost node
     stack.callback(ray.shutdown)
-    with redirect_stdout(sys.stderr):
-        ray.init(job_config=job_config, log_to_driver=False, logging_level=logging.ERROR, **options)
+    ray.init(job_config=job_config, log_to_driver=False, logging_level=logging.ERROR, **options)
     if on_termination is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_termination)  # Ray has replaced it
 

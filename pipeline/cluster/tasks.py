@@ -23,13 +23,15 @@ def _spread(cluster: Cluster, function: Callable[..., Any], calls: Sequence[tupl
     task, running = ray.remote(_call), deque[Any]()
     try:
         for arguments in calls:
-            running.append(task.remote(cluster.worker_environment, function, arguments))
+            running.append(
+                (task.remote(cluster.worker_environment, function, arguments), partial(function, *arguments))
+            )
             if len(running) >= window:
-                yield _result(running.popleft())
+                yield _result(cluster, *running.popleft())
         while running:
-            yield _result(running.popleft())
+            yield _result(cluster, *running.popleft())
     finally:
-        for reference in running:
+        for reference, _ in running:
             ray.cancel(reference)
 
 
@@ -38,7 +40,11 @@ def _call(environment: Mapping[str, str], function: Callable[..., Any], argument
     return function(*arguments)
 
 
-def _result(reference: Any) -> Any:
+def _result(cluster: Cluster, reference: Any, here: Callable[[], Any]) -> Any:
+    while not ray.wait([reference], timeout=1)[0]:
+        if not any(node.cpus for node in cluster.nodes()):  # only a head is left, and no other may ever come
+            ray.cancel(reference)
+            return here()
     try:
         return ray.get(reference)
     except ray.exceptions.RayError as error:

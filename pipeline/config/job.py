@@ -61,12 +61,17 @@ def load_job(
         return Job(**values)
 
 
+def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A prompt's file replaces the prompt."""
+    replaced = {f"prompt.{target}": None for key, target in PROMPT_FILES.items() if overrides.get(f"prompt.{key}")}
+    return with_overrides(values, {**replaced, **overrides})
+
+
 @contextmanager
 def _values(path: str | os.PathLike[str] | None, overrides: Mapping[str, Any] | None) -> Iterator[dict[str, Any]]:
     """The job's values. A refusal within the block names the line of each key that came from the file."""
     values, lines = ({}, {}) if path is None else read_job_file(Path(path).expanduser())
     overrides = overrides or {}
-    replaced = {f"prompt.{target}": None for key, target in PROMPT_FILES.items() if overrides.get(f"prompt.{key}")}
     own = {key: line for key, line in lines.items() if not overrides.keys() & {key, key.partition(".")[0]}}
     with naming_lines(path, own):
-        yield resolved(with_overrides(values, {**replaced, **overrides}), Path.cwd())
+        yield resolved(overridden(values, overrides), Path.cwd())

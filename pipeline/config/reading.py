@@ -105,7 +105,7 @@ def with_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
         *parents, last = dotted.split(".")
         place = merged
         for parent in parents:
-            inner = place.get(parent) or {}
+            inner = {} if place.get(parent) is None else place[parent]
             if not isinstance(inner, Mapping):
                 raise JobError(f"Can't set {dotted}: '{parent}' holds {inner!r}, not keys.")
             place[parent] = dict(inner)

@@ -18,7 +18,7 @@ class DraftSettings(Section):
     """What a strategy can be told. None leaves the choice to the strategy."""
 
     n_max: _Length | None = None
-    n_min: Whole = 0
+    n_min: _Length = 0
     p_min: Fraction | None = None
     p_split: Fraction | None = None
     min_acceptance_rate: Fraction = 0.0
@@ -131,42 +131,12 @@ class Speculation(DraftSettings):
     def chain(self) -> list[Strategy]:
         """The entries in order, each with the section's settings where it has none of its own."""
         entries = [entry for entry in self.strategies if entry.name != "none"]
-        return [entry.model_copy(update=self.given | entry.given) for entry in entries]
+        return [
+            entry.model_copy(
+                update={key: value for key, value in self.given.items() if key not in entry.model_fields_set}
+            )
+            for entry in entries
+        ]
 
     def parts(self) -> list[Settled]:
         return [part for entry in self.chain() for part in entry.parts()]
-
-    def remarks(self) -> list[str]:
-        """Settings that do nothing here, or keep a strategy from drafting."""
-        chain, names = self.chain(), ", ".join(entry.name for entry in self.strategies)
-        remarks = [
-            f"speculation.{key} has no effect, since [{names}] doesn't use it.{_users_of(key)}"
-            for key in _changed(self)
-            if not any(entry.uses(key) for entry in chain)
-        ]
-        for own, entry in zip(self.strategies, chain, strict=False):
-            unused = [key for key in _changed(own) if not entry.uses(key)]
-            remarks += [f"{key} has no effect on '{entry.name}'.{_users_of(key)}" for key in unused]
-        return remarks + [
-            f"'{part.name}' never drafts, since {reason}." for part in self.parts() if (reason := _silencer(part))
-        ]
-
-
-def _changed(settings: DraftSettings) -> list[str]:
-    return [key for key, value in settings.given.items() if value != DraftSettings.model_fields[key].default]
-
-
-def _users_of(key: str) -> str:
-    users = [name for name, own in REGISTRY.items() if key in own.defaults or key == own.needs]
-    return f" It is for {', '.join(users)}." if users else ""
-
-
-def _silencer(part: Settled) -> str | None:
-    n, m = part.ngram_size_n, part.ngram_size_m
-    if part.n_max == 0:
-        return "n_max is 0"
-    if m and m < part.n_min:
-        return f"ngram_size_m ({m}) is below n_min ({part.n_min})"
-    if m and m < n and part.name == "ngram-simple":
-        return f"ngram_size_m ({m}) is below ngram_size_n ({n})"
-    return None

@@ -10,18 +10,19 @@ class Registered(NamedTuple):
     drafter: str  # module.Class in `drafting`
     defaults: dict[str, Any]
     needs: str | None = None  # the setting that names its model
+    reads_caches: bool = False
 
 
 _NGRAM = {"ngram_size_n": 12, "ngram_size_m": 48, "n_max": None, "n_min": 0}
 _TREE = {"n_max": 16, "n_min": 0, "p_split": 0.1}
 
 REGISTRY = {
-    "suffix": Registered("suffix.Suffix", {"n_max": 32, "n_min": 0, "p_min": 0.05}),
+    "suffix": Registered("suffix.Suffix", {"n_max": 32, "n_min": 0, "p_min": 0.05}, reads_caches=True),
     "ngram-simple": Registered("ngram_simple.NgramSimple", _NGRAM),
     "ngram-map-k": Registered("ngram_map_k.NgramMapK", _NGRAM),
     "ngram-map-k4v": Registered("ngram_map_k4v.NgramMapK4V", {**_NGRAM, "min_hits": 1}),
     "ngram-mod": Registered("ngram_mod.NgramMod", {"ngram_size_n": 24, "n_max": 64, "n_min": 48}),
-    "ngram-cache": Registered("ngram_cache.NgramCache", {"n_max": 8, "n_min": 0}),
+    "ngram-cache": Registered("ngram_cache.NgramCache", {"n_max": 8, "n_min": 0}, reads_caches=True),
     "nasd": Registered(
         "nasd.Nasd",
         {

@@ -5,9 +5,11 @@ from typing import NamedTuple, Protocol
 
 from ..model.packed import PackedModel
 
+LEAST_PAGES = 16  # beyond the prefix: a few megabytes, so that short rows are drafted however tight memory is
+
 
 class Room(NamedTuple):
-    """What the target works with."""
+    """What the target works with, and the pages that are left for a model beside it."""
 
     rows: int
     pass_tokens: int

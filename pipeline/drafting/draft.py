@@ -9,14 +9,13 @@ from ..model.assembly import assemble
 from ..model.loading import Checkpoint
 from ..model.packed import PackedModel
 from ..model.runner import Runner
-from ..model.step import Step, runs, step_of
-from .assistants import Room
+from ..model.step import PAGE, Step, pages_for, runs, step_of
+from .assistants import LEAST_PAGES, Room
 from .pages import Pages
 from .protocol import History, Pass, Resources
 from .trees import PassCost, TreeDrafter
 
 _FIRST_COMPARED, _MOST_EXTRA_TOKENS = 5, 128  # models of one family rename their first tokens, and add a few
-_SPARE_PAGES = 3  # for each row: a draft, and the end of the prefix
 
 
 class SmallModel:
@@ -37,9 +36,9 @@ class SmallModel:
     def settle(self, room: Room) -> None:
         self.max_context, self.pass_tokens = min(self._checkpoint.max_context, room.max_context), room.pass_tokens
         self.prefix = np.array(room.prefix[: self.max_context], np.int32)
-        self.runner = Runner(self._model, room.pages + room.rows * _SPARE_PAGES)
-        self.runner.record_graphs(room.rows, room.pass_tokens, room.pass_tokens, self.max_context)
-        self.cost = PassCost.measure(self.forward)
+        self.runner = Runner(self._model, max(room.pages, pages_for(len(self.prefix)) + LEAST_PAGES))
+        self.runner.record_graphs(room.rows, room.pass_tokens, max(2 * room.rows, PAGE), self.max_context)
+        self.cost = PassCost.measure(self.forward, self.max_context)
         self.runner.store_prefix(self._known(self.prefix).tolist(), room.pass_tokens)
 
     def see_prefix(self, tokens: int) -> None:

@@ -13,12 +13,10 @@ from ..model.kv import KVCache, KVShape
 from ..model.loading import Checkpoint
 from ..model.packed import PackedModel
 from ..model.step import PAGE, Step, pages_for, runs, step_of, to_device
-from .assistants import Room
+from .assistants import LEAST_PAGES, Room
 from .pages import Pages
 from .protocol import History, Kept, Pass, Resources
 from .trees import PassCost, TreeDrafter
-
-_SPARE_PAGES = 2  # for each row's draft
 
 
 class Head:
@@ -35,10 +33,8 @@ class Head:
         )
         self._scoring = Scoring(layer.head_dim**-0.5)
         self._kernels = checked_kernels(self._shape, [self._scoring])
-        stored = self._stored.weights
-        weights = {
-            name: stored.pop(name).to(self.device, dtype) for name in [*design.shapes(), *stored] if name in stored
-        }
+        weights = {name: weight.to(self.device, dtype) for name, weight in self._stored.weights.items()}
+        self._stored.weights.clear()
         embedding = weights.get("embed_tokens", target.module.get_input_embeddings().weight)
         self.layer = HeadLayer(design, weights, embedding, self._kernels)
         self.page_bytes, self.vocabulary = self._shape.page_bytes, target.vocabulary
@@ -47,10 +43,10 @@ class Head:
     def settle(self, room: Room) -> None:
         # Drafts can double a pass, and graphs pad it.
         self.tap = FeatureTap(self._target, self._stored.design.target_layers or (), 3 * room.pass_tokens)
-        self.cache = KVCache(self._shape, room.pages + room.rows * (pages_for(len(room.prefix)) + _SPARE_PAGES))
+        self.cache = KVCache(self._shape, max(room.pages, LEAST_PAGES) + room.rows * pages_for(len(room.prefix)))
         with torch.inference_mode():
             state = self.prefix_states.new_ones((1, self.prefix_states.shape[1]))
-            self.cost = PassCost.measure(lambda step: self.forward(step, state.repeat(len(step.tokens), 1))[1])
+            self.cost = PassCost.measure(lambda step: self.forward(step, state.repeat(len(step.tokens), 1))[1], PAGE)
 
     @torch.inference_mode()
     def see_prefix(self, tokens: int) -> None:

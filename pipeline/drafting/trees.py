@@ -3,13 +3,14 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ..config.speculation import Settled
-from ..model.step import Step, chain_step, runs, step_of
+from ..model.step import PAGE, Step, chain_step, runs, step_of
 from .forest import Forest
 from .guesses import new_guesses, offer, score
 from .pages import Pages
@@ -29,14 +30,15 @@ class PassCost(NamedTuple):
     token: float
 
     @classmethod
-    def measure(cls, forward: Callable[[Step], torch.Tensor]) -> "PassCost":
+    def measure(cls, forward: Callable[[Step], torch.Tensor], max_context: int) -> "PassCost":
         """This writes over the first page of the KV cache."""
-        best = dict.fromkeys((1, 33), np.inf)
-        for rows in [*best] * 3:
-            step, started = chain_step([[0]] * rows, [0] * rows, np.zeros((rows, 1), np.int32)), time.perf_counter()
+        most = min(PAGE, max_context)
+        best = dict.fromkeys((1, most), np.inf)
+        for tokens in [*best] * 3:
+            step, started = chain_step([[0] * tokens], [0], np.zeros((1, 1), np.int32)), time.perf_counter()
             forward(step).topk(1).indices.cpu()
-            best[rows] = min(best[rows], time.perf_counter() - started)
-        token = max(0.0, best[33] - best[1]) / 32
+            best[tokens] = min(best[tokens], time.perf_counter() - started)
+        token = max(0.0, best[most] - best[1]) / max(1, most - 1)
         return cls(max(0.0, best[1] - token) + _HOST_SECONDS, token)
 
 
@@ -84,7 +86,7 @@ class TreeDrafter(ABC):
         rows = np.flatnonzero(reach > 0)
         rows = rows[self._pages.reserve(slots[rows], history.lengths[slots[rows]] + self.most_nodes, slots)]
         if len(rows):
-            with torch.inference_mode():
+            with torch.inference_mode(), suppress(torch.OutOfMemoryError):  # the rows then go without
                 self._note(slots[rows], self._grow(history, slots[rows], reach[rows], terms))
         offer(self._guesses, slots, depths, self._settings.n_min, drafts)
 

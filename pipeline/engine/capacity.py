@@ -22,6 +22,7 @@ class Capacity:
     rows: int
     pass_tokens: int  # known tokens in a pass; drafts may add as many again
     pages: int
+    drafting_pages: int = 0  # for each model that drafts
 
 
 def choose_capacity(
@@ -29,7 +30,7 @@ def choose_capacity(
     drafting_page_bytes: int = 0,
 ) -> Capacity:  # fmt: skip
     """Call this with the weights in place. `memory_share` is this worker's part of the device's memory."""
-    on_cpu, page_bytes = shape.device.type == "cpu", shape.page_bytes + drafting_page_bytes
+    on_cpu = shape.device.type == "cpu"
     rows = (64 if on_cpu else 512) if settings.batch_size == "auto" else settings.batch_size
     pass_tokens = max(512 if on_cpu else 2048, rows)
     if settings.kv_cache_mb != "auto":
@@ -39,15 +40,19 @@ def choose_capacity(
         # An int8 head has its sums and their rescaled copy besides.
         logit_bytes = (rows + pass_tokens) * vocabulary * (2 * shape.dtype.itemsize + (18 if is_int8 else 4))
         memory = gpu_memory_left(shape.device, memory_share, logit_bytes)
-        if memory < page_bytes * pages_for(min(max_context, _LEAST_TOKENS)):
+        if memory < shape.page_bytes * pages_for(min(max_context, _LEAST_TOKENS)):
             raise JobError(
                 "The model's weights leave no room for a KV cache in the worker's GPU memory. "
                 "Raise workers.gpus, lower workers.count, or use a smaller model or a larger GPU."
             )
     else:
         memory = 0.5 * memory_left(shape.device, memory_share)
-    pages = min(int(memory // page_bytes), (rows + 1) * (pages_for(max_context) + 1))
-    return Capacity(rows, pass_tokens, max(pages, 2))
+    longest = pages_for(max_context) + 1
+    pages = max(2, min(int(memory // shape.page_bytes), (rows + 1) * longest))
+    # Drafting takes its share, but never the room of the longest row, or it would change what can be written.
+    pages = max(min(pages, 2 * longest), min(pages, int(memory // (shape.page_bytes + drafting_page_bytes))))
+    left = max(0, int(memory - pages * shape.page_bytes))
+    return Capacity(rows, pass_tokens, pages, min(2 * pages, left // max(1, drafting_page_bytes)))
 
 
 def memory_left(device: torch.device, share: float) -> float:

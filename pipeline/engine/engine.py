@@ -11,6 +11,7 @@ import torch
 
 from ..config.fields import PromptTemplates
 from ..config.job import EngineSettings
+from ..config.remarks import remarks_on
 from ..config.sections import Workers
 from ..errors import JobError
 from .completion import Completion
@@ -55,7 +56,7 @@ class Engine:
         )
         templates = PromptTemplates.parse(settings.prompt.system, settings.prompt.user, fields, fields[0])
         templates = replace(templates, checked=settings.checks.fields(fields))
-        for remark in settings.speculation.remarks():
+        for remark in remarks_on(settings.speculation, settings.cache):
             log.warning(remark)
         chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self._rewriter = Rewriter(settings, templates, chosen, today=date.today())

@@ -7,12 +7,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..batch.amendments import outdated
 from ..batch.folder import OutputFolder, open_run
 from ..batch.inventory import finished_statistics
 from ..batch.manifest import Manifest
 from ..batch.statistics import STATUSES
-from ..errors import JobError, RedraftError, listing, suggest
+from ..errors import JobError, RedraftError, known_names
 from ..storage.files import Location, failing_as, is_within, locate
 from ..storage.formats import format_of, uncompressed
 from ..storage.spooling import spooled
@@ -38,12 +37,11 @@ def export(
     """
     (folder, manifest), target = open_run(output), locate(os.fspath(to))
     format = format or _format_for(target.path)
-    wanted = _statuses([status] if isinstance(status, str) else status)
+    wanted = known_names("status", status, STATUSES) or STATUSES
     if format not in (*_TABLE_WRITERS, "files"):
         raise JobError(f"The format must be jsonl, csv or files; got '{format}'.")
-    finished = finished_statistics(folder, manifest)
+    shards = sorted(finished_statistics(folder, manifest))
     with failing_as(JobError, f"export {folder.url} to {target.url}"):
-        shards = sorted(finished.keys() - outdated(manifest, finished))
         if len(shards) < len(manifest.shards) and not partial:
             raise JobError(
                 f"The run in {output} has {len(shards)} of its {len(manifest.shards)} shards. "
@@ -86,13 +84,6 @@ def _format_for(path: str) -> str:
         raise JobError(f"Export writes a .jsonl file, a .csv file or a folder, not {path}. Rename it, or add --format.")
     format = format_of(path)
     return format if format in _TABLE_WRITERS else "files"
-
-
-def _statuses(names: Collection[str]) -> Collection[str]:
-    for name in names:
-        if name not in STATUSES:
-            raise JobError(f"There is no status '{name}'; they are {listing(STATUSES)}.{suggest(name, STATUSES)}")
-    return names or STATUSES
 
 
 def _require_free(target: Location, is_folder: bool, overwrite: bool) -> None:

@@ -10,6 +10,7 @@ from . import hook
 from .attention import Scoring
 from .checks import check_attention, check_logits, probe_tokens, stock_logits
 from .cpu.simd import share_threads_with_torch
+from .elementwise import PLAIN
 from .fused import can_fuse, fuse_layers
 from .int8 import int8_linear
 from .kernels import Kernels, kernels_for
@@ -97,7 +98,7 @@ def checked_kernels(shape: KVShape, scorings: list[Scoring]) -> Kernels:
             check_attention(kernels.attention, shape, scorings)
     except Exception as error:
         log.warning(f"The attention kernel failed its check ({brief(error)}). Using plain attention, which is slower.")
-        return kernels._replace(attention=ReferenceAttention, new_recorder=None)
+        return kernels._replace(attention=ReferenceAttention, elementwise=PLAIN, new_recorder=None)
     return kernels
 
 

@@ -12,6 +12,7 @@ from ..batch.folder import OutputFolder
 from ..batch.inventory import finished_statistics
 from ..batch.manifest import Manifest, Settings
 from ..batch.messages import Order
+from ..batch.parts import result_fields
 from ..batch.reading import ShardReader
 from ..batch.statistics import ShardStats
 from ..config.fields import PromptTemplates
@@ -68,15 +69,27 @@ def tokenize_shard(shard: ShardOfRun, model: PinnedModel) -> Passages:
 
 
 def known_rows(shard: ShardOfRun, model: PinnedModel) -> list[KnownRow]:
-    """The rows that neither looped nor failed. Tokenizing their text again nearly always gives what was written."""
+    """The rows of the first settings that neither looped nor failed.
+
+    Tokenizing their text again nearly always gives what was written.
+    """
     decisive, tokenizer = shard.settings.decisive, tokenizer_of(model)
     table, column = OutputFolder(shard.url).read_part(shard.order.shard), decisive["output.column"]
     texts, statuses = table[column].to_pylist(), table[f"{column}_status"].to_pylist()
-    sound = [at for at, status in enumerate(statuses) if status in ("ok", "truncated") and texts[at]]
+    sources, flags = table[f"{column}_source"].to_pylist(), table[f"{column}_flags"].to_pylist()
+    sound = [
+        at
+        for at, status in enumerate(statuses)
+        if status in ("ok", "truncated")
+        and texts[at]
+        and not sources[at]["settings"]
+        and "source_kept" not in flags[at]
+    ]
     prompt = Prompt(**{key: decisive[f"prompt.{key}"] for key in Prompt.model_fields if f"prompt.{key}" in decisive})
     templates = PromptTemplates.parse(prompt.system, prompt.user, shard.fields, shard.fields[0])
     encoder = PromptEncoder(tokenizer, prompt, templates, shard.settings.date)
-    fields = _fields(shard, table)
+    results = [field.name for field in result_fields(column, decisive["prompt.thinking"])]
+    fields = _fields(shard, table.drop_columns(results))
     prompts = encoder.encode([_as_text(fields[at]) for at in sound]) if fields else [[] for _ in sound]
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     return [

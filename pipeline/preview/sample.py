@@ -29,10 +29,6 @@ def draw_sample(job: Job, at_least: int) -> tuple[PromptTemplates, list[Row], in
     affordable = int(_TEXT_BYTES * planned.rows / max(1.0, planned.text_bytes))
     spans = spread(planned.files, max(at_least, _FEWEST_ROWS, min(_MOST_ROWS, affordable)))
     read = ShardReader(pa.schema([]), templates.fields).read(Order(0, tuple(spans), 1))
-    rows = [
-        # A view of a huge cell can't be sent to a worker.
-        Row({name: bytes(cell) if isinstance(cell, memoryview) else cell for name, cell in fields.items()}, source)
-        for fields, source in zip(read.fields, read.sources, strict=True)
-    ]
+    rows = list(map(Row, read.fields, read.sources))
     random.Random(0).shuffle(rows)
     return templates, rows, planned.rows

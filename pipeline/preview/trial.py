@@ -57,7 +57,7 @@ class Trial:
             completions += done
             rounds.append(timing)
             stop, left = max(task.shown, len(completions)), task.seconds - sum(own.seconds for own in rounds[1:])
-            if left > task.seconds / 2 and (pace := steady_pace(rounds)).tokens:
+            if left > task.seconds / 2 and (pace := steady_pace(rounds)).tokens and pace.seconds:
                 read, written = ends[len(completions)], sum(row.output_tokens for row in completions)
                 affordable = left * pace.tokens / pace.seconds * read / (read + written)
                 stop = max(stop, bisect_right(ends, read + affordable) - 1)

@@ -117,6 +117,6 @@ class _ExampleReader:
 
 def as_text(value: Any) -> str:
     """A cell of the text column, whatever is wrong with it."""
-    if isinstance(value, bytes | memoryview):
+    if isinstance(value, bytes):
         return str(value, "utf-8", "replace")
     return value if isinstance(value, str) else ""

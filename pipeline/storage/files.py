@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -88,7 +88,8 @@ class Location(NamedTuple):
     def publish(self, data: bytes | bytearray, *, exclusive: bool = False) -> None:
         """Readers see all of `data` or none. With `exclusive`, raises FileExistsError rather than replace a file."""
         if self.is_local:
-            _publish_locally(self.path, data, exclusive)
+            with publishing_locally(self.path, exclusive=exclusive) as file:
+                file.write(data)
             return
         # On object stores this would create a bucket that was only mistyped.
         if not set(_EXTRAS).intersection(fsspec.core.split_protocol(self.url)[:1]):
@@ -163,13 +164,15 @@ def is_leftover(name: str) -> bool:
     return bool(_TEMPORARY.fullmatch(name))
 
 
-def _publish_locally(path: str, data: bytes | bytearray, exclusive: bool) -> None:
+@contextmanager
+def publishing_locally(path: str, *, exclusive: bool = False) -> Iterator[BinaryIO]:
+    """What the block writes appears at `path` when it ends without an error."""
     folder, name = os.path.split(path)
     os.makedirs(folder, exist_ok=True)
-    temporary = os.path.join(folder, f".{name}.{uuid.uuid4().hex}.tmp")
+    temporary = os.path.join(folder, f".{name[:40]}.{uuid.uuid4().hex}.tmp")
     try:
         with open(temporary, "wb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         if exclusive:

@@ -1,12 +1,22 @@
 """Which files a path, a folder or a glob names."""
 
 import glob
+import logging
 import os
+import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from ..errors import listing
 from .files import Location, locate, stamp_of
+
+log = logging.getLogger(__name__)
+
+_MARKERS = re.compile(
+    r"_(SUCCESS|metadata|common_metadata|redraft|temporary|delta_log|spark_metadata|started_.*|committed_.*)"
+)
 
 
 class Listed(NamedTuple):
@@ -53,14 +63,21 @@ def partitions_of(name: str) -> dict[str, str | None]:
 
 
 def _walk(folder: Location, root: Location) -> Iterator[Listed]:
-    entries = _local_entries(folder) if folder.is_local else folder.fs.find(folder.path, detail=True).items()
+    skipped: set[str] = set()
+    entries = _local_entries(folder, skipped) if folder.is_local else folder.fs.find(folder.path, detail=True).items()
     for path, info in entries:
         name = path[len(root.path) :].lstrip("/")
         if name and not path.endswith("/") and not _is_side_file(name):
             yield _listed(folder.at(path), name, info, named=False)
+        else:
+            skipped.update(islice(filter(_is_side_file, name.split("/")), 1))
+    if unexpected := sorted(name for name in skipped if name.startswith("_") and not _MARKERS.fullmatch(name)):
+        log.warning(
+            f"Left out {listing(unexpected, 5)} in {folder.url}. To read a name that starts with _, type its path."
+        )
 
 
-def _local_entries(folder: Location) -> Iterator[tuple[str, dict[str, Any]]]:
+def _local_entries(folder: Location, skipped: set[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Unlike fsspec's `find`, this follows linked folders and doesn't pass over one that it can't read."""
 
     def fail(error: OSError) -> None:
@@ -72,6 +89,7 @@ def _local_entries(folder: Location) -> Iterator[tuple[str, dict[str, Any]]]:
             folders.clear()
             continue
         visited.add(real)
+        skipped.update(filter(_is_side_file, [*folders, *files]))
         folders[:] = sorted(name for name in folders if not _is_side_file(name))
         for path in (os.path.join(parent, name) for name in files if not _is_side_file(name)):
             yield path, folder.fs.info(path)

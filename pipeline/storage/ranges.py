@@ -5,6 +5,8 @@ from collections.abc import Callable, Generator, Sequence
 
 import pyarrow as pa
 
+from .formats import Malformed
+
 
 class Ranges:
     """Ascending ranges go on where the last one ended. `batches_from(at)` gives the rows from `starts[at]` on."""
@@ -25,7 +27,7 @@ class Ranges:
             if not self._batch:
                 self._batch = next(self._batches, None)
                 if self._batch is None:
-                    raise OSError(f"it ends after {self._position} rows")
+                    raise Malformed(f"it ends after {self._position} rows")
             count = min(len(self._batch), (start if self._position < start else stop) - self._position)
             if self._position >= start:
                 pieces.append(self._batch.slice(0, count))

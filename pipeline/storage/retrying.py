@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import traceback
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,11 +11,12 @@ import tenacity
 
 from ..errors import RedraftError, brief
 from .files import failing_as
+from .formats import Malformed
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-PATIENCE_SECONDS = 180
+_PATIENCE_SECONDS = 180
 _LASTING = (
     FileExistsError,
     FileNotFoundError,
@@ -23,6 +25,7 @@ _LASTING = (
     PermissionError,
     pa.ArrowException,
 )
+_FAULTS_OF_CODE = (AssertionError, MemoryError, TypeError, UnicodeError)
 _LASTING_CODES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
@@ -30,13 +33,13 @@ def patiently(action: str, attempt: Callable[[], T]) -> T:
     """Repeat `attempt` with backoff. Raises RedraftError, in which `action` follows "Can't"."""
 
     def mention(state: tenacity.RetryCallState) -> None:
-        if state.attempt_number == 1 and state.outcome and (error := state.outcome.exception()):
-            log.warning(f"Storage failed ({brief(_root(error))}). Trying again for up to {PATIENCE_SECONDS} s.")
+        if state.outcome and (error := state.outcome.exception()):
+            log.warning(f"Storage failed ({brief(_root(error))}). Trying again for up to {_PATIENCE_SECONDS} s.")
 
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(_may_pass),
-        wait=tenacity.wait_exponential_jitter(0.25, max=10, jitter=0.25),
-        stop=tenacity.stop_after_delay(PATIENCE_SECONDS),
+        wait=tenacity.wait_exponential(multiplier=0.25, max=10) + tenacity.wait_random(0, 0.25),
+        stop=tenacity.stop_after_delay(_PATIENCE_SECONDS),
         before_sleep=mention,
         reraise=True,
     )
@@ -47,7 +50,13 @@ def patiently(action: str, attempt: Callable[[], T]) -> T:
 def _may_pass(error: BaseException) -> bool:
     """A full disk, a refusal and damaged data won't. Drivers have their own types for the rest."""
     error = _root(error)
-    is_lasting = isinstance(error, (RedraftError, MemoryError, *_LASTING)) or "Credentials" in type(error).__name__
+    frames = traceback.extract_tb(error.__traceback__)
+    if frames and "pyarrow" in frames[-1].filename:  # it raises a plain OSError for a damaged page
+        return False
+    is_lasting = (
+        isinstance(error, (RedraftError, Malformed, *_LASTING, *_FAULTS_OF_CODE))
+        or "Credentials" in type(error).__name__
+    )
     return isinstance(error, Exception) and not is_lasting and getattr(error, "errno", None) not in _LASTING_CODES
 
 

@@ -1,14 +1,11 @@
 """Publishing a file that is too large to hold in memory."""
 
-import os
 import tempfile
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import IO
 
-from .files import Location
+from .files import Location, publishing_locally
 
 
 @contextmanager
@@ -20,14 +17,5 @@ def spooled(target: Location) -> Iterator[IO[bytes]]:
             spool.flush()
             target.fs.put_file(spool.name, target.path)
         return
-    path = Path(target.path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")  # as `is_leftover` knows them
-    try:
-        with temporary.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with publishing_locally(target.path) as file:
+        yield file

@@ -17,7 +17,6 @@ from ..errors import JobError, RedraftError, Unfinished, listing
 
 log = logging.getLogger(__name__)
 
-_JOB_FILE = "job.yaml"
 _MISSING_PACKAGE = re.compile(r"^(ModuleNotFoundError|ImportError): .*", re.MULTILINE)
 
 
@@ -51,7 +50,7 @@ def submit(
     command = ["cache", "build", *map("=".join, sources)] if cache_build else ["run", *["--restart", "--yes"] * restart]
     text = yaml.safe_dump(job.model_dump(mode="json", exclude_unset=True))
     server = JobServer(address)
-    name = server.submit([*command, _JOB_FILE, "--address=auto", "--json"], {_JOB_FILE: text})
+    name = server.submit([*command, "--address=auto", "--json"], text)
     log.info(f"Submitted as {name}")
     return {"submission_id": name, "state": server.outcome(name).state} if detach else _follow(server, name)
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import psutil
 import torch
 
+from ..engine.capacity import memory_left
 from ..model.assembly import assemble
 from ..model.eagle.tap import FeatureTap, default_layers
 from ..model.loading import Checkpoint
@@ -40,7 +40,7 @@ class Teacher:
         self._runner = Runner(self.model, pages_for(LONGEST_ROW))
         self._rows, self._temperature = rows, max(temperature, _COLDEST)
         self._kept: dict[int, Lesson] = {}
-        self._room = psutil.virtual_memory().available / 4
+        self._room = memory_left(torch.device("cpu"), 0.25)
 
     def lesson(self, row: int) -> Lesson:
         lesson = self._kept.get(row) or self._compute(self._rows[row])

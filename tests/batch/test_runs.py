@@ -10,7 +10,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from pipeline import JobError, retry, run, status, verify
+from pipeline import JobError, RedraftError, retry, run, status, verify
 from pipeline.audit import ties
 from pipeline.cli.main import main
 from pipeline.cluster.start import connect

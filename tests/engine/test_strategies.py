@@ -73,7 +73,7 @@ def test_every_strategy_chain_and_tree_gives_the_text_of_plain_decoding(llama, m
     @given(
         texts=st.lists(st.text("abc de.\n", min_size=1, max_size=60).filter(str.strip), min_size=1, max_size=5),
         sampling=st.sampled_from([1, 2, 0]),
-        kv=st.sampled_from(["auto", 0.35]),  # under 20 pages: rows must wait and be evicted
+        kv=st.sampled_from(["auto", 0.13]),  # 16 pages: rows must wait and be evicted
         rows=st.integers(1, 5),
         pass_tokens=st.integers(8, 80),
         limit=st.sampled_from([40, 23, 7, 2, 1]),
@@ -160,6 +160,13 @@ def test_vocabularies_may_differ_in_padding(llama, tmp_path, padded):
     rewriter = load(target, own, presence_penalty=0.5)
     completions = decode(rewriter, TEXTS, **own)
     assert results(completions) == results(decode(rewriter, TEXTS)) and accepted(completions)
+
+
+def test_a_draft_model_takes_no_room_from_the_longest_row(llama):
+    own = {"strategies": "draft", "draft_model": str(llama)}
+    plain, drafted = (load(llama, speculation, kv=0.1) for speculation in ({}, own))
+    assert results(decode(drafted, TEXTS, **own)) == results(decode(plain, TEXTS))
+    assert drafted.capacity.pages == plain.capacity.pages
 
 
 def test_another_tokenizer_is_refused(llama, tmp_path):

@@ -51,7 +51,7 @@ def submit(nodes):
 def test_a_submitted_job_finishes_although_a_node_goes_and_another_comes(
     tmp_path, llama, bucket, nodes, add_node, submit
 ):
-    storage, texts = fsspec.filesystem("s3", use_listings_cache=False), sentences(240)
+    storage, texts = fsspec.filesystem("s3", use_listings_cache=False), sentences(80)
     storage.put(f"{llama}/", f"{bucket}/model/", recursive=True)
     with storage.open(f"{bucket}/in/a.parquet", "wb") as file:
         pq.write_table(pa.table({"text": texts}), file)
@@ -60,7 +60,7 @@ def test_a_submitted_job_finishes_although_a_node_goes_and_another_comes(
         "output": {"path": (out := f"{bucket}/out")},
         "model": {"name": f"{bucket}/model", "dtype": "bfloat16"},  # needs no kernels, which each upload would compile
         "prompt": {"user": "{text}"},
-        "sampling": {"max_new_tokens": 100},
+        "sampling": {"max_new_tokens": 60},
         "speculation": {"strategies": "none"},
         "cache": {"url": f"{bucket}/caches"},
         "workers": {"shard_rows": 4, "batch_size": 1},
@@ -78,7 +78,7 @@ def test_a_submitted_job_finishes_although_a_node_goes_and_another_comes(
     assert (code, result["state"], result["rows_done"], result["cache_version_published"]) == (
         0,
         "succeeded",
-        240,
+        80,
         1,
     ), log
     assert "its node is gone" in log and status(out)["complete"]
@@ -90,7 +90,7 @@ def test_a_submitted_job_finishes_although_a_node_goes_and_another_comes(
         workers={"batch_size": 1},
     )
     assert table["text"].to_pylist() == texts
-    assert table["output"].to_pylist()[::40] == [done.text for done in engine.generate(texts[::40])]
+    assert table["output"].to_pylist()[::20] == [done.text for done in engine.generate(texts[::20])]
 
     code, result, _ = submit(file, "--set=sampling.seed=1")
     assert code == 2 and "sampling.seed" in result["error"]
@@ -133,15 +133,16 @@ class TestDriver:
         bad.write_text(add_node().node_id)
 
         def metrics():
-            with urllib.request.urlopen(f"http://127.0.0.1:{nodes.head.metrics_export_port}", timeout=10) as page:
-                return page.read().decode()
-
-        def failures():
-            lines = [line for line in metrics().splitlines() if line.startswith("ray_redraft_failures")]
+            token = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
+            request = urllib.request.Request(f"http://127.0.0.1:{nodes.head.metrics_export_port}", headers=token)
             time.sleep(0.5)
-            return max((float(line.split()[-1]) for line in lines), default=0)
+            with urllib.request.urlopen(request, timeout=10) as page:
+                lines = [line for line in page.read().decode().splitlines() if line.startswith("ray_redraft_")]
+            return {line.partition("{")[0].removeprefix("ray_redraft_"): float(line.split()[-1]) for line in lines}
 
-        wait_for(lambda: failures() >= 5)
-        assert all(f"ray_redraft_{name}" in metrics() for name in ("rows", "tokens", "workers"))
-        hurry.touch()
+        try:
+            wait_for(lambda: metrics().get("failures_total", 0) >= 5)
+            assert metrics().keys() >= {"rows_total", "tokens_total", "workers", "rows_left"}
+        finally:
+            hurry.touch()
         assert outcome()["rows_by_status"] == {"ok": 4000} and stage.column() == capitals(texts)

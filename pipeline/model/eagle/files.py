@@ -18,7 +18,7 @@ from .tap import default_layers
 
 _DECORATION = re.compile(r"^(model\.)?(midlayer\.|layers\.0\.)?|\.weight$")
 _OUTSIDE_THE_LAYER = ("fc", "norm", "lm_head")
-_OPTIONAL = re.compile(r"d2t|t2d|embed_tokens|verifier_.*|.*rotary_emb.*")
+_UNUSED = re.compile(r"t2d|verifier_.*|.*rotary_emb.*")
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ def read_head(name: str, target: Checkpoint) -> StoredHead:
     try:
         folder = Path(name if Path(name).is_dir() else _download(name))
         design = Design.from_config(json.loads((folder / "config.json").read_bytes()))
-        weights = {_DECORATION.sub("", key): tensor for key, tensor in _read_tensors(folder).items()}
+        weights = {_DECORATION.sub("", key): tensor.detach() for key, tensor in _read_tensors(folder).items()}
+        weights = {key: tensor for key, tensor in weights.items() if not _UNUSED.fullmatch(key)}
         _check_shapes(design, weights)
         target_ids = torch.arange(design.draft_vocabulary) + weights.pop("d2t", torch.zeros(1)).long()
         layers = design.target_layers or default_layers(target.text_config.num_hidden_layers)
@@ -84,7 +85,7 @@ def _check_shapes(design: Design, weights: Mapping[str, torch.Tensor]) -> None:
             raise ValueError(f"it lacks the tensor {name}")
         if weights[name].shape != shape:
             raise ValueError(f"its {name} is {list(weights[name].shape)}, where its config.json implies {list(shape)}")
-    if others := [name for name in weights if name not in shapes and not _OPTIONAL.fullmatch(name)]:
+    if others := [name for name in weights if name not in shapes and name != "embed_tokens"]:
         raise ValueError(f"its tensor {others[0]} belongs to a variant that is not supported")
 
 
@@ -97,7 +98,10 @@ def _check_fit(head: StoredHead, target: Checkpoint) -> None:
         reason = f"it reads the layers {design.target_layers} of {config.num_hidden_layers}"
     elif design.tokenizer not in (None, fingerprint(target.tokenizer)):
         reason = "it was trained with another tokenizer"
-    elif design.layer.vocab_size != config.vocab_size or head.target_ids.max() >= config.vocab_size:
+    elif (
+        design.layer.vocab_size != config.vocab_size
+        or not 0 <= head.target_ids.min() <= head.target_ids.max() < config.vocab_size
+    ):
         reason = f"its vocabulary has {design.layer.vocab_size:,} tokens, not {config.vocab_size:,}"
     elif (config.hidden_size if embedding is None else embedding.shape[1]) != design.layer.hidden_size:
         reason = "it has no embeddings of its own width"

@@ -8,12 +8,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..batch.amendments import next_tasks, outdated, rows_of, spans_of
+from ..batch.amendments import current, next_tasks, rows_of, spans_of
 from ..batch.caching import chosen_version
 from ..batch.checkpoint import pin
 from ..batch.computing import Computation
 from ..batch.folder import OutputFolder, open_run
-from ..batch.identity import checks_of, decisive_settings, stored_commit
+from ..batch.identity import checks_of, decisive_settings, in_full, stored_commit
 from ..batch.inventory import take_inventory
 from ..batch.manifest import Amendment, Manifest, Settings, Span
 from ..batch.messages import Progress
@@ -24,7 +24,7 @@ from ..cluster.demand import find_demand
 from ..cluster.start import connect
 from ..config.job import Job
 from ..documents.checker import FLAGS
-from ..errors import JobError, listing, suggest
+from ..errors import JobError, known_names, listing
 from ..storage.retrying import patiently
 from .stored import planned_input, stored_job
 
@@ -55,16 +55,14 @@ def retry_rows(
     address: str | None, dry_run: bool, on_progress: Callable[[Progress], None],
 ) -> dict[str, Any]:  # fmt: skip
     started = time.monotonic()
-    _require_known("status", statuses, STATUSES)
-    _require_known("flag", flags, FLAGS)
+    statuses, flags = known_names("status", statuses, STATUSES), known_names("flag", flags, FLAGS)
     folder, earlier = open_run(output)
     job, inventory = stored_job(folder, earlier, overrides), take_inventory(folder, earlier)
+    job = job.model_copy(update={"checks": checks_of(job, earlier.settings[0])})
     extension, files = planned_input(job, earlier)
     settings, index = _with_settings(job, earlier, overrides)
-    current = {
-        shard: inventory.finished[shard] for shard in inventory.finished.keys() - outdated(earlier, inventory.finished)
-    }
-    rows = _select(folder, earlier, current, extension, statuses or (() if flags else _FAILED_OR_CUT), flags)
+    wanted = statuses or (() if flags else _FAILED_OR_CUT)
+    rows = _select(folder, earlier, current(earlier, inventory.finished), extension, wanted, flags)
     counts = {"rows_retried": sum(span.stop - span.start for own in rows.values() for span in own), "settings": index}
     if dry_run:
         return {"output": folder.url, "dry_run": True, **counts}
@@ -82,6 +80,7 @@ def retry_rows(
 
         def record() -> None:  # only once the settings are known to work
             lease.confirm()
+            folder.mark_incomplete()
             folder.write_manifest(manifest)
 
         computation = Computation(job, folder, manifest, inventory.finished, lease)
@@ -105,26 +104,21 @@ def retry_rows(
         return computation.conclude(is_tabled=inventory.is_tabled)
 
 
-def _require_known(kind: str, names: Sequence[str], known: Collection[str]) -> None:
-    for name in [names] if isinstance(names, str) else names:
-        if name not in known or isinstance(names, str):
-            raise JobError(f"--{kind} takes a list out of {listing(known)}; got '{name}'.{suggest(name, known)}")
-
-
 def _with_settings(job: Job, manifest: Manifest, overrides: Mapping[str, Any]) -> tuple[tuple[Settings, ...], int]:
     """The run's settings, with the job's among them at the index."""
     first, model = manifest.settings[0], pin(job.model, stored_commit(job, manifest))
     dtype = first.decisive["model.dtype"] if job.model.dtype == "auto" else job.model.dtype
     if job.model.dtype == "auto" and model.revision != first.decisive["model.revision"] and dtype != "float32":
         dtype = model.gpu_dtype
-    decisive = decisive_settings(job.model_copy(update={"checks": checks_of(job, first)}), model.revision, dtype)
+    decisive = decisive_settings(job, model.revision, dtype)
     moved = ["output.path"] * ("output.path" in overrides)
     if fixed := moved + [key for key in _SHAPING if decisive[key] != first.decisive[key]]:
         raise JobError(f"A retry can't change {listing(fixed)}, since all parts have one place and one schema.")
     for at, settings in enumerate(manifest.settings):
-        if settings.decisive == decisive:
+        if in_full(settings) == decisive:
             return manifest.settings, at
-    new = Settings(decisive=decisive, date=first.date, job=job.model_dump(mode="json", exclude_unset=True))
+    values = job.model_dump(mode="json", exclude_unset=True)
+    new = Settings(decisive=decisive, date=first.date, job=values | {"checks": job.checks.model_dump(mode="json")})
     return (*manifest.settings, new), len(manifest.settings)
 
 

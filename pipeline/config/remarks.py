@@ -1,0 +1,50 @@
+"""Speculation settings that do nothing in their job, or keep a strategy from drafting."""
+
+from collections.abc import Iterator
+
+from .sections import Cache
+from .speculation import DraftSettings, Settled, Speculation
+from .strategies import REGISTRY
+
+
+def remarks_on(speculation: Speculation, cache: Cache) -> list[str]:
+    return list(dict.fromkeys(_remarks(speculation, cache)))
+
+
+def _remarks(speculation: Speculation, cache: Cache) -> Iterator[str]:
+    entries = list(zip(speculation.strategies, speculation.chain(), strict=False))
+    names, parts = ", ".join(entry.name for entry in speculation.strategies), speculation.parts()
+    for key in _changed(speculation):
+        users = [own for own, entry in entries if entry.uses(key)]
+        if not users:
+            yield f"speculation.{key} has no effect, since [{names}] doesn't use it.{_users_of(key)}"
+        elif all(key in own.model_fields_set for own in users):
+            yield f"speculation.{key} has no effect, since each strategy that uses it has its own."
+    for own, entry in entries:
+        yield from (
+            f"{key} has no effect on '{own.name}'.{_users_of(key)}" for key in _changed(own) if not entry.uses(key)
+        )
+    if not any(REGISTRY[part.name].reads_caches for part in parts):
+        files = (key for key in ("lookup_static", "lookup_dynamic") if getattr(cache, key))
+        yield from (f"cache.{key} gives no drafts, since [{names}] reads no cache." for key in files)
+    yield from (f"'{part.name}' never drafts, since {reason}." for part in parts if (reason := _silencer(part)))
+
+
+def _changed(settings: DraftSettings) -> list[str]:
+    return [key for key, value in settings.given.items() if value != DraftSettings.model_fields[key].default]
+
+
+def _users_of(key: str) -> str:
+    users = [name for name, own in REGISTRY.items() if key in own.defaults or key == own.needs]
+    return f" It is for {', '.join(users)}." if users else ""
+
+
+def _silencer(part: Settled) -> str | None:
+    n, m = part.ngram_size_n, part.ngram_size_m
+    if part.n_max == 0:
+        return "n_max is 0"
+    if m and m < part.n_min:
+        return f"ngram_size_m ({m}) is below n_min ({part.n_min})"
+    if m and m < n and part.name == "ngram-simple":
+        return f"ngram_size_m ({m}) is below ngram_size_n ({n})"
+    return None

@@ -1,0 +1,83 @@
+"""The manual's examples: all of them parse, and those on the quick start's data run."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from pipeline import Job
+from pipeline.cli.main import main
+from pipeline.cluster.start import connect
+from pipeline.config.reading import with_overrides
+
+from .conftest import SMOL
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    return [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+
+
+COMMANDS = [command for block in blocks("sh") for command in re.findall(r"(?:^|&& )redraft (.*)", block, re.MULTILINE)]
+
+
+def parsed(line):
+    words, command = shlex.split(line), main
+    while hasattr(command, "commands"):
+        command = command.commands[words.pop(0)]
+    return command.make_context("redraft", words).params
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_a_command_parses(line):
+    job_file = parsed(line.partition(" > ")[0]).get("job_file") or ""
+    assert not job_file.startswith("jobs/") or (ROOT / job_file).is_file()
+
+
+@pytest.mark.parametrize("block", blocks("yaml"), ids=lambda block: block.split()[0])
+def test_a_piece_of_a_job_is_valid(block, tmp_path, monkeypatch):
+    monkeypatch.setenv("DATA", str(tmp_path))
+    values = yaml.safe_load(block)
+    if name := values.get("prompt", {}).get("user_file"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("{text}")
+    rest = {"input": {"paths": "in"}, "output": {"path": "out"}, "model": {"name": "a/b"}, "prompt": {"user": "{text}"}}
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(with_overrides(rest, values)))
+    assert Job.load(tmp_path / "job.yaml").model_fields_set >= values.keys()
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            assert target.exists(), (page, path)
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in titles], (
+                anchor
+            )
+
+
+def test_the_quick_start_and_what_follows_it_run(tmp_path, monkeypatch, llama):
+    shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
+    monkeypatch.chdir(tmp_path)
+    with connect(None):
+        for line in dict.fromkeys(line for line in COMMANDS if "quickstart" in line):
+            brief = ["--seconds=1"] if line.startswith("preview") else []
+            result = CliRunner().invoke(main, [*shlex.split(line), *brief])
+            assert result.exit_code == 0, (line, result.stderr)
+        assert pq.read_table("out/quickstart")["output_status"].to_pylist() == ["ok"] * 16
+        assert {"quickstart.csv", "quickstart.html", "head"} <= {path.name for path in Path("out").iterdir()}
+
+        Path("job.yaml").write_text(
+            Path("jobs/quickstart.yaml").read_text().replace("data/", "jobs/data/").replace("../", "")
+        )
+        [example] = blocks("python")
+        exec(example.replace(SMOL, str(llama)), names := {})
+        assert names["summary"]["complete"] and names["completion"].status
