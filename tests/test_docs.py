@@ -16,6 +16,7 @@ from pipeline.cluster.start import connect
 from pipeline.config.reading import with_overrides
 
 from .conftest import SMOL
+from .tiny import generate, stock
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -69,10 +70,14 @@ def test_the_quick_start_and_what_follows_it_run(tmp_path, monkeypatch, llama):
     monkeypatch.chdir(tmp_path)
     with connect(None):
         for line in dict.fromkeys(line for line in COMMANDS if "quickstart" in line):
-            brief = ["--seconds=1"] if line.startswith("preview") else []
+            brief = ["--seconds=0.1", "--set=workers.count=1"] if line.startswith("preview") else []
             result = CliRunner().invoke(main, [*shlex.split(line), *brief])
             assert result.exit_code == 0, (line, result.stderr)
-        assert pq.read_table("out/quickstart")["output_status"].to_pylist() == ["ok"] * 16
+        rows, prompt = pq.read_table("out/quickstart").to_pylist(), Job.load("jobs/quickstart.yaml").prompt.user
+        assert len(rows) == 16
+        for row in rows[::5]:
+            tokens = generate(SMOL, prompt.format(**row), row["output_stats"]["output_tokens"])
+            assert row["output"] == stock(SMOL)[1].decode(tokens, skip_special_tokens=True)
         assert {"quickstart.csv", "quickstart.html", "head"} <= {path.name for path in Path("out").iterdir()}
 
         Path("job.yaml").write_text(

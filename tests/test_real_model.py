@@ -1,29 +1,15 @@
 """SmolLM2-135M-Instruct, end to end."""
 
 import json
-import subprocess
-from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 import torch
 
-from pipeline import Engine, Job
+from pipeline import Engine
 
-from .batch.test_command import REDRAFT
 from .conftest import SHARED, SMOL
-from .tiny import chat_tokens, generate, stock
-
-
-def test_the_quickstart_gives_the_text_of_generate(tmp_path):
-    path = Path(__file__).parents[1] / "jobs" / "quickstart.yaml"
-    result = subprocess.run(
-        [REDRAFT, "run", path, "--output", tmp_path, "--set=workers.gpus=0"], capture_output=True, text=True
-    )
-    assert result.returncode == 0 and "Done: 16 of 16 rows" in result.stdout, result.stderr
-    for row in pq.read_table(tmp_path).to_pylist()[::5]:
-        tokens = generate(SMOL, Job.load(path).prompt.user.format(**row), row["output_stats"]["output_tokens"])
-        assert row["output"] == stock(SMOL)[1].decode(tokens, skip_special_tokens=True)
+from .tiny import chat_tokens, stock
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs ../shared")

@@ -8,10 +8,12 @@ import pyarrow.parquet as pq
 import pytest
 import transformers
 
-from pipeline import Job, status
+from pipeline import Engine, Job, status, verify
 from pipeline.batch import preparation, setup
+from pipeline.batch.amendments import next_tasks
 from pipeline.batch.checkpoint import Pinned
-from pipeline.batch.folder import OutputFolder
+from pipeline.batch.folder import OutputFolder, open_run
+from pipeline.batch.inventory import finished_statistics
 from pipeline.config.sections import Cache
 from pipeline.config.speculation import Speculation
 from pipeline.domain.fetching import open_segments
@@ -22,14 +24,18 @@ from pipeline.model.tokenizer import fingerprint
 from pipeline.ngram.levels import Levels
 from pipeline.ngram.passages import START
 from pipeline.ngram.rows import KnownRow, decode_shard, join_shards
+from pipeline.training.folder import HeadFolder
 
-FORMATS = sorted((Path(__file__).parent / "stored").iterdir())
+from .tiny import save_model
+
+SAMPLES = Path(__file__).parent / "stored"
+NARROW = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
 
 
-@pytest.fixture(params=FORMATS, ids=lambda folder: folder.name)
-def stored(request, tmp_path):
+@pytest.fixture
+def stored(tmp_path):
     """An unfinished run of two shards with its input and tokenizer, and the cache that both shards made."""
-    return shutil.copytree(request.param, tmp_path / "stored")
+    return shutil.copytree(SAMPLES / "format-1", tmp_path / "stored")
 
 
 def test_an_unfinished_run_opens_and_resumes(stored, monkeypatch):
@@ -57,3 +63,25 @@ def test_a_cache_is_found_by_its_tokenizer_and_drafts_the_runs_rows(stored):
         rows.append(KnownRow(tokens[1:start][::-1], 0, tokens[start + 1 :]))
     result = replay(make_chain(Speculation(), 1, Levels(0, static)), rows, 0.05)
     assert len(rows) == 12 and result.accepted["static"] > result.tokens / 2
+
+
+def test_a_run_with_a_redo_and_a_retry_opens_and_knows_what_its_lost_part_needs(tmp_path):
+    stored = shutil.copytree(SAMPLES / "format-2", tmp_path / "stored")
+    assert verify(stored / "run", {"input.paths": [stored / "input"]})["rows_found"] == 6
+    (stored / "run" / "part-00000001.parquet").unlink()
+    folder, manifest = open_run(stored / "run")
+    finished = finished_statistics(folder, manifest)
+    [first] = next_tasks(manifest.shards, manifest.amendments, finished).values()
+    [second] = next_tasks(manifest.shards, manifest.amendments, finished | {1: first._asdict()}).values()
+    assert (first.settings, first.rows, second.settings, second.rows) == (0, 2, 1, 1)
+    assert Job(**manifest.settings[1].job).sampling.max_new_tokens == 99
+
+
+def test_a_head_drafts_and_its_training_resumes(tmp_path):
+    stored = shutil.copytree(SAMPLES / "head-format-1", tmp_path / "stored")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(stored / "tokenizer")
+    target = save_model(tmp_path / "target", tokenizer=tokenizer, **NARROW)
+    speculation = {"strategies": "eagle3", "eagle3_head": stored / "head", "budget": "off"}
+    assert Engine(target, sampling={"max_new_tokens": 9}, speculation=speculation).generate(["A."])[0].drafted_tokens
+    saved = HeadFolder(str(stored / "unfinished"), {}, restart=False).saved
+    assert saved.step == 1 and saved.state["fc"].shape == saved.state["fc/exp_avg"].shape == (16, 48)

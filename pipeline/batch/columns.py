@@ -96,7 +96,7 @@ def require_fit(file: InputFile, kept: pa.Schema, *, keeps_all: bool) -> None:
             continue
         raise JobError(
             f"The file {file.url} doesn't fit the output so far: {problem}. "
-            "Run it into another folder, or leave it out with input.on_new: ignore (on_changed: keep if it has changed)."
+            "Run it into another folder, or leave it out with input.on_new: ignore or on_changed: keep."
         )
 
 

@@ -40,7 +40,7 @@ def export(
     wanted = known_names("status", status, STATUSES) or STATUSES
     if format not in (*_TABLE_WRITERS, "files"):
         raise JobError(f"The format must be jsonl, csv or files; got '{format}'.")
-    shards = sorted(finished_statistics(folder, manifest))
+    shards = finished_statistics(folder, manifest)
     with failing_as(JobError, f"export {folder.url} to {target.url}"):
         if len(shards) < len(manifest.shards) and not partial:
             raise JobError(
@@ -74,7 +74,7 @@ def export(
         "format": format,
         "rows": written.total(),
         "rows_by_status": dict(written),
-        "rows_left_out": sum(map(manifest.shard_rows, shards)) - written.total(),
+        "rows_left_out": sum(stats["rows"] for stats in shards.values()) - written.total(),
         "complete": len(shards) == len(manifest.shards),
     }
 
