@@ -18,7 +18,7 @@ from pipeline.batch.statistics import shard_statistics
 from pipeline.batch.worker import Worker
 from pipeline.cli.export import export as command
 from pipeline.cluster.layout import Seat
-from pipeline.config.fields import MOST_ROW_BYTES
+from pipeline.config.cells import MOST_ROW_BYTES
 from pipeline.engine.completion import Completion
 from pipeline.exporting.command import export
 from pipeline.storage.files import locate

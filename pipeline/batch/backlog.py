@@ -24,6 +24,10 @@ class Backlog:
         return len(self._queue) + len(self._suspects)
 
     @property
+    def has_only_suspects(self) -> bool:
+        return not self._queue
+
+    @property
     def is_done(self) -> bool:
         return not self.waiting and not any(self.held.values())
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from ..config.fields import PromptTemplates, matching
+from ..config.cells import matching
+from ..config.fields import PromptTemplates
 from ..config.job import Job
 from ..errors import JobError, listing, suggest
 from ..storage.files import failing_as, locate

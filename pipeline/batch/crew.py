@@ -138,7 +138,8 @@ class Crew:
             self._have_worked |= {event.worker} if report.output_tokens else set()
             self._strikes[place] *= not report.receipts
         life.is_ready, life.heard_at = True, now
-        life.progressed_at = now if isinstance(event, Ready) or event.value.has_progressed else life.progressed_at
+        if isinstance(event, Ready) or event.value.has_progressed or not event.value.rows_done:  # or it had no shard
+            life.progressed_at = now
 
     def _review(self, now: float) -> list[Lost]:
         self._reviewed_at, self._room = now, self._demand.workers()

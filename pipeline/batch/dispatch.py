@@ -41,7 +41,7 @@ class Dispatcher:
                 match event:
                     case Ready(worker):
                         self._first_ready_at = self._first_ready_at or time.monotonic()
-                        self.backlog.held[worker] = {}
+                        self.backlog.note_done(worker, {})
                         self._crew.call(worker, [], [])
                     case Answer(worker, report):
                         receipts += report.receipts
@@ -73,7 +73,7 @@ class Dispatcher:
         if self.backlog.held[worker]:
             self._crew.call(worker, list(map(self._order, dealt)), self._gossip.news_for(worker))
         else:
-            del self.backlog.held[worker]
+            self.backlog.take_back(worker)
             self._crew.release(worker)
 
     def _order(self, shard: int) -> Order:
@@ -92,8 +92,11 @@ class Dispatcher:
     def _take_back(self, lost: Lost) -> None:
         held, group = list(self.backlog.held.get(lost.worker, ())), self._trying.pop(lost.worker, ())
         is_unexplained = not held or (self.backlog.is_on_trial(held[0]) and not group)
+        had_worked = self._crew.has_worked(lost.worker)
         for shard in [] if lost.with_its_node or lost.error else held:
-            self.backlog.case(shard).note_death(group, lost.cause, had_worked=self._crew.has_worked(lost.worker))
+            self.backlog.case(shard).note_death(
+                group, lost.cause, had_worked=had_worked, is_last=self.backlog.has_only_suspects
+            )
             self._places_of_death[shard] |= {lost.place} if is_unexplained else set()
             if len(self._places_of_death[shard]) >= _MOST_PLACES_OF_DEATH:
                 raise RedraftError(

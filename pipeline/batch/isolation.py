@@ -35,12 +35,15 @@ class Case:
         witness = (others.pop(self.deaths % len(others)),) if others else ()
         return tuple(group for group in (witness, *_split(list(self._suspects)), *_split(others)) if group)
 
-    def note_death(self, group: Group | None, cause: str, *, had_worked: bool) -> None:
-        """`group` was running. A worker that `had_worked` on no row may be at fault itself."""
+    def note_death(self, group: Group | None, cause: str, *, had_worked: bool, is_last: bool = False) -> None:
+        """`group` was running. A worker that `had_worked` on no row may be at fault itself.
+
+        A lone row of the shard that `is_last` can have no witness, and needs none.
+        """
         self.deaths += 1
         if not group:
             return
-        if len(group) == 1 and (had_worked or len(self.convicted) == self.rows - 1):
+        if len(group) == 1 and (had_worked or (is_last and len(self.convicted) == self.rows - 1)):
             self._alone_at_deaths[group[0]] += 1
         if len(group) == 1 and self._alone_at_deaths[group[0]] >= _DEATHS_TO_CONVICT:
             self.convicted[group[0]], self._suspects = cause, ()

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..config.fields import Unusable
+from ..config.cells import Unusable
 from ..errors import RedraftError
 from ..storage.files import Location, failing_as, locate
 from ..storage.parquet import RangeReader, read_footer

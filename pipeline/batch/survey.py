@@ -13,7 +13,7 @@ from typing import TypeVar
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..config.fields import folded
+from ..config.cells import folded
 from ..config.job import Job
 from ..config.sections import Format, Input
 from ..errors import JobError, brief, listing

@@ -6,6 +6,7 @@ import click
 
 from . import terminal
 from .options import address_option, json_option, list_option, overrides_option
+from .run_report import describe_run
 
 
 @click.command()
@@ -58,4 +59,4 @@ def _describe_verified(result: dict[str, Any]) -> str:
 def _describe_retried(result: dict[str, Any]) -> str:
     if "dry_run" in result:
         return f"Would retry {result['rows_retried']:,} rows."
-    return f"Retried {result['rows_retried']:,} rows.\n{terminal.describe_run(result)}"
+    return f"Retried {result['rows_retried']:,} rows.\n{describe_run(result)}"

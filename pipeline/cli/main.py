@@ -20,6 +20,7 @@ from .llamacpp import llamacpp_flags
 from .options import address_option, json_option, list_option, takes_job
 from .preview import preview
 from .report import report
+from .run_report import describe_run
 from .schema import schema
 from .status import status
 from .submit import submit
@@ -52,7 +53,7 @@ class _Commands(click.Group):
 
 def _fail(message: str, exit_status: int, as_json: bool, result: dict[str, Any]) -> NoReturn:
     if "shards_done" in result and not as_json:
-        terminal.print_result(result, as_json, terminal.describe_run)
+        terminal.print_result(result, as_json, describe_run)
     terminal.errors.print(f"Error: {inert(message)}")
     if as_json:
         click.echo(json.dumps({"error": message, **result, "exit_status": exit_status}))
@@ -86,7 +87,7 @@ def run(job: Job, address: str | None, dry_run: bool, restart: bool, yes: bool, 
         terminal.confirm_restart(job.output.path)
     with terminal.progress_display() as show:
         summary = execute(prepared, address, dry_run=dry_run, on_progress=show)
-    terminal.print_result(summary, as_json, terminal.describe_run)
+    terminal.print_result(summary, as_json, describe_run)
 
 
 @main.command()

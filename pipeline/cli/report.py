@@ -5,7 +5,8 @@ from typing import Any
 import click
 
 from .options import json_option
-from .terminal import describe_run, print_result
+from .run_report import describe_run
+from .terminal import print_result
 
 
 @click.command()

@@ -11,7 +11,8 @@ from rich.text import Text
 
 from ..report.wording import inert
 from .options import json_option
-from .terminal import describe_run, errors, print_result
+from .run_report import describe_run
+from .terminal import errors, print_result
 
 _CLOSING_LOOKS = 30  # without a change or a driver, after which the run counts as stopped
 

@@ -9,7 +9,8 @@ from ..config.job import Job
 from ..errors import JobError
 from .cache_report import describe_build
 from .options import json_option, takes_job_loader
-from .terminal import confirm_restart, describe_run, print_result
+from .run_report import describe_run
+from .terminal import confirm_restart, print_result
 
 
 @click.command()

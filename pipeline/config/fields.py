@@ -6,44 +6,20 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from ..errors import JobError, listing, suggest
+from .cells import matching
 
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 _PLAIN_WORD = re.compile(r"[^\W\d][\w-]*(\.[\w-]+)*")
-MOST_ROW_BYTES = 32 << 20
 
 
-class Unusable(NamedTuple):
-    """Stands for a field's value that can't be read, and gives its row a status."""
-
-    status: str
-    cause: str
-
-
-def oversized(what: str) -> Unusable:
-    limit = f"the limit of {MOST_ROW_BYTES >> 20} MB, which holds with chunking.max_tokens too"
-    return Unusable("too_long", f"{what} is over {limit}; split the document")
-
-
-def folded(name: str) -> str:
-    return "".join(name.split()).casefold()
-
-
-def matching(name: str, columns: Collection[str]) -> str | None:
-    """The column of this name, or else the only one that differs from it just by case or spaces."""
-    if name in columns:
-        return name
-    alike = [column for column in columns if folded(column) == folded(name)]
-    return alike[0] if len(alike) == 1 else None
-
-
-class Piece(NamedTuple):
+class Fragment(NamedTuple):
     text: str
     is_field: bool
 
 
 @dataclass(frozen=True)
 class Template:
-    pieces: tuple[Piece, ...]
+    pieces: tuple[Fragment, ...]
 
     @classmethod
     def parse(cls, text: str, columns: Collection[str], key: str) -> Self:
@@ -54,32 +30,32 @@ class Template:
     def fields(self) -> list[str]:
         return [piece.text for piece in self.pieces if piece.is_field]
 
-    def fill(self, values: Mapping[str, str]) -> list[Piece]:
+    def fill(self, values: Mapping[str, str]) -> list[Fragment]:
         """The pieces with each field's value in its place. Values are never read for braces."""
-        return [Piece(values[piece.text], True) if piece.is_field else piece for piece in self.pieces]
+        return [Fragment(values[piece.text], True) if piece.is_field else piece for piece in self.pieces]
 
 
-def _split(text: str, columns: Collection[str], key: str) -> Iterator[Piece]:
+def _split(text: str, columns: Collection[str], key: str) -> Iterator[Fragment]:
     done = 0
     unclosed = 0  # single opening braces: in a JSON example, `}}` closes two of them and is no escape
     for match in _BRACES.finditer(text):
-        yield Piece(text[done : match.start()], False)
+        yield Fragment(text[done : match.start()], False)
         done = match.end()
         braces, name = match.group(0, 1)
         # `{ text }` is more likely code than a field.
         if name is not None and (name in columns or name == name.strip()) and (column := matching(name, columns)):
-            yield Piece(column, True)
+            yield Fragment(column, True)
         elif name is not None and _PLAIN_WORD.fullmatch(name):
             raise JobError(
                 f"{key} has the field {{{name}}}, but the input has no such column.{suggest(name, columns)}\n"
                 f"Its columns are: {listing(columns)}. For literal braces, write {{{{{name}}}}}."
             )
         elif braces == "{{" or (braces == "}}" and not unclosed):
-            yield Piece(braces[0], False)
+            yield Fragment(braces[0], False)
         else:
             unclosed = max(0, unclosed + braces.count("{") - braces.count("}"))
-            yield Piece(braces, False)
-    yield Piece(text[done:], False)
+            yield Fragment(braces, False)
+    yield Fragment(text[done:], False)
 
 
 @dataclass(frozen=True)

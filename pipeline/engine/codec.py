@@ -19,13 +19,13 @@ from .workset import Ticket, Workset
 
 
 @dataclass(frozen=True)
-class Limits:
+class Bounds:
     cache_tokens: int  # the longest row that the KV cache can hold
     vocabulary: int
 
 
 class RowCodec:
-    def __init__(self, settings: EngineSettings, splitter: RowSplitter, decoder: OutputDecoder, limits: Limits) -> None:
+    def __init__(self, settings: EngineSettings, splitter: RowSplitter, decoder: OutputDecoder, limits: Bounds) -> None:
         self.splitter, self._decoder, self._limits = splitter, decoder, limits
         self._seed, self._keeps_reasoning = settings.sampling.seed, settings.prompt.thinking
         self._chunking, self._checker = settings.chunking, Checker(settings.checks, splitter.templates)

@@ -22,7 +22,7 @@ from ..model.prompts import PromptEncoder
 from ..model.runner import Runner
 from ..model.step import PAGE, pages_for
 from .capacity import choose_capacity
-from .codec import Limits, RowCodec
+from .codec import Bounds, RowCodec
 from .completion import Completion
 from .endings import EndRules
 from .loop import DecodeLoop
@@ -96,7 +96,7 @@ class Rewriter:
         self.rules = EndRules(
             is_end, decoder.stop_suspects(vocabulary), decoder.has_stopped, settings.sampling.stop_loops
         )
-        limits = Limits((self.capacity.pages - pages_for(len(self.prefix))) * PAGE, vocabulary)
+        limits = Bounds((self.capacity.pages - pages_for(len(self.prefix))) * PAGE, vocabulary)
         self.codec = RowCodec(settings, splitter, decoder, limits)
         for speculation in speculations:
             self._warm_up(speculation)

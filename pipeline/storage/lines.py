@@ -2,7 +2,7 @@
 
 from typing import Self, TextIO
 
-from ..config.fields import MOST_ROW_BYTES
+from ..config.cells import MOST_ROW_BYTES
 from .formats import Malformed
 
 _SKIP_CHARACTERS = 1 << 20

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..config.fields import folded
+from ..config.cells import folded
 from .files import Location
 from .ranges import Ranges
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from ..config.fields import MOST_ROW_BYTES, Unusable, oversized
+from ..config.cells import MOST_ROW_BYTES, Unusable, oversized
 from .formats import Dialect, Malformed
 from .lines import Lines, Overlong, is_sound
 

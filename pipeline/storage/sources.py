@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from ..config.fields import Unusable
+from ..config.cells import Unusable
 from .files import Location
 from .formats import Dialect, Malformed
 from .records import TEXT_COLUMN, Record, read_records

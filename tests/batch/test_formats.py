@@ -22,7 +22,7 @@ from pipeline.batch.preparation import prepare
 from pipeline.batch.reading import ShardReader
 from pipeline.benchmark.sample import take_sample
 from pipeline.cluster.layout import Layout
-from pipeline.config.fields import MOST_ROW_BYTES
+from pipeline.config.cells import MOST_ROW_BYTES
 
 from ..conftest import SHARED
 from ..tables import write

@@ -13,8 +13,8 @@ from pipeline.batch import preparation, setup
 from pipeline.batch.checkpoint import Pinned
 from pipeline.batch.folder import OutputFolder
 from pipeline.batch.inventory import finished_statistics
+from pipeline.config.cells import MOST_ROW_BYTES
 from pipeline.config.documents import NO_CHECKS
-from pipeline.config.fields import MOST_ROW_BYTES
 from pipeline.engine.rows import Ending, Finished
 from pipeline.engine.sampling import row_key
 

@@ -9,7 +9,7 @@ from pipeline import JobError, status
 from pipeline.batch.folder import OutputFolder
 from pipeline.batch.inventory import finished_statistics
 from pipeline.cli.main import main
-from pipeline.cli.terminal import describe_run
+from pipeline.cli.run_report import describe_run
 from pipeline.report.charts import by_shard
 from pipeline.report.command import write_report
 from pipeline.report.examples import choose_examples
