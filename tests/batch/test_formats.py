@@ -290,7 +290,8 @@ class TestStaging:
         start(job_with({"output.path": tmp_path / "first"}))
         (tmp_path / "first").rename(tmp_path / "out")
         assert start(job_with()).files[0].staged.url == str(packs(tmp_path)[0])
-        prepare(job_with(), restart=True).folder.discard()
+        prepared = prepare(job_with(), restart=True)
+        prepared.folder.discard(prepared.earlier)
         assert not packs(tmp_path)
 
 

@@ -11,8 +11,10 @@ import pytest
 from benchmarks.loopback import S3_SECRET
 from pipeline import bench, build_cache, run, status
 from pipeline.batch import dispatch
+from pipeline.batch.driver import execute
 from pipeline.batch.gossip import Gossip
 from pipeline.batch.messages import Report
+from pipeline.batch.preparation import prepare
 from pipeline.cluster.start import connect
 from pipeline.domain import indexing
 from pipeline.domain.fetching import open_segments
@@ -99,19 +101,17 @@ def test_a_build_from_runs_and_text_counts_each_once(tmp_path, cached, command, 
     assert "no Redraft run" in command("build", "--from", tmp_path / "in", status=2)["error"]
 
 
-def test_a_resumed_job_keeps_its_pinned_version_and_prune_spares_it(tmp_path, cached, command, store_with, monkeypatch):
+def test_a_resumed_job_keeps_its_pinned_version_and_prune_spares_it(tmp_path, cached, command, store_with):
     store = store_with()
     add(store, "a")
 
-    def stop_midway(self, on_progress):
-        while not self.receipts:
-            self._handle_next(on_progress)
-        raise KeyboardInterrupt
+    def stop_midway(progress):
+        if list((tmp_path / "out").glob("part-*")):
+            raise KeyboardInterrupt
 
     job = cached("out", {"workers.shard_rows": 4, "workers.batch_size": 2})
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(dispatch.Dispatcher, "run", stop_midway)
-        run(job)
+    with pytest.raises(KeyboardInterrupt):
+        execute(prepare(job, restart=False), None, dry_run=False, on_progress=stop_midway)
     add(store, "b"), command("build")
     assert command("prune", "--keep=1")["kept"] == [1, 3]
 
@@ -152,14 +152,20 @@ def test_input_output_model_and_cache_all_work_on_s3(tmp_path, cached, bucket, l
 def test_workers_learn_from_each_other(tmp_path, job_with, monkeypatch):
     """Two workers get the same rows, the second only once the first has published them."""
     write(tmp_path / "in" / "a.parquet", text=sentences(24) * 2)
+    published = []
 
     def take_report(self, worker, report, take=dispatch.Dispatcher._take_report):
         if not hasattr(self, "first"):
             self.first = worker
-        if worker != self.first and not self.receipts:
-            self._pool.call(worker, "advance", [], [])
+        published.extend(report.receipts)
+        if worker != self.first and not published:
+            self._crew.call(worker, [], [])
         else:
-            take(self, worker, replace(report, wants_rows=0) if worker == self.first and self._attempts else report)
+            take(
+                self,
+                worker,
+                replace(report, wants_rows=0) if worker == self.first and self.backlog.attempts else report,
+            )
 
     monkeypatch.setattr(dispatch.Dispatcher, "_take_report", take_report)
     settings = ONE_WORKER | {"workers.count": 2, "workers.shard_rows": 24, "workers.batch_size": 1}
@@ -170,7 +176,9 @@ def test_workers_learn_from_each_other(tmp_path, job_with, monkeypatch):
 
 def test_a_worker_is_told_of_others_shards_only_as_far_as_it_can_afford():
     gossip = Gossip()
-    gossip.note("a", Report([{"shard": shard, "output_tokens": 100} for shard in range(5)], {}, 500, 0, []))
+    gossip.note(
+        "a", Report([{"shard": shard, "output_tokens": 100} for shard in range(5)], {}, 500, 0, [], True, 0, ())
+    )
     assert (gossip.news_for("a"), gossip.news_for("b"), gossip.news_for("b")) == ([], [4], [])
-    gossip.note("b", Report([], {}, 25, 0, []))
+    gossip.note("b", Report([], {}, 25, 0, [], True, 0, ()))
     assert gossip.news_for("b") == [3, 2]

@@ -34,7 +34,7 @@ def answered(engine, text, answer):
     for request, piece in reversed(list(zip(work.requests, work.rows[0].pieces, strict=True))):
         assert not work.rows_done
         reply, ending = answer(piece.source)
-        [tokens] = codec._splitter._encoder.encode_text([reply])
+        [tokens] = codec.splitter._encoder.encode_text([reply])
         work.record(Finished(request.id, np.array(tokens), ending, 2, [[3, 1]], [[0, 0]] * 3, [1.0] * 3, 0.5, 4.0))
     assert work.rows_done == 1
     return codec.complete(work, ["suffix"])[0]

@@ -111,9 +111,9 @@ def test_the_target_as_its_own_draft_model_is_always_right(llama, sampling):
 
 
 def test_each_branch_of_a_tree_goes_on_as_the_draft_model_would(llama):
-    own = {"strategies": "draft", "draft_model": str(llama), "p_min": 0, "p_split": 0.15, "n_max": 30}
+    own = {"strategies": "draft", "draft_model": str(llama), "p_min": 0, "p_split": 0.11, "n_max": 30}
     rewriter = load(llama, own)
-    loop = rewriter.new_loop(Speculation(**own), 2)
+    loop = rewriter.new_loop(Speculation(**own, budget="off"), 2)
     loop.add(rewriter.codec.prepare([{"text": text} for text in TEXTS[:2]], [("", 0)] * 2).requests)
     loop.step()
     history, slots = loop._rows.history, loop._rows.live
@@ -126,7 +126,7 @@ def test_each_branch_of_a_tree_goes_on_as_the_draft_model_would(llama):
                 assert token == stock(llama)[0](torch.tensor([known + path])).logits[0, -1].argmax()
                 checked.append(node + 1 != depths[node])
             path[depths[node] - 1 :] = [token]
-        assert any(checked) and len(tokens) <= 30
+        assert any(checked) and len(tokens) <= 30, depths
 
 
 def test_branches_gain_where_the_draft_model_is_often_wrong(llama, tmp_path):

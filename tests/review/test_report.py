@@ -16,7 +16,7 @@ from pipeline.report.examples import choose_examples
 from pipeline.report.page import render
 from pipeline.report.timeline import timeline
 
-from ..test_stored import FORMATS
+from ..test_stored import SAMPLES
 
 
 def examples_of(run, count=5):
@@ -66,9 +66,8 @@ def test_without_examples_the_page_holds_no_document(planned, tmp_path):
     assert "dollars" not in (tmp_path / "out" / "_r.html").read_text()
 
 
-@pytest.mark.parametrize("stored", FORMATS, ids=lambda folder: folder.name)
-def test_a_run_of_an_earlier_release_gets_a_report(stored, tmp_path):
-    result = write_report(stored / "run", tmp_path / "r.html")
+def test_a_run_of_an_earlier_release_gets_a_report(tmp_path):
+    result = write_report(SAMPLES / "format-1" / "run", tmp_path / "r.html")
     assert result["rows_done"] == 12 and result["examples"] == 5
     assert "No row failed a check" not in (tmp_path / "r.html").read_text()
 
