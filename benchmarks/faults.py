@@ -7,7 +7,6 @@ late, after the fault), or after (it is stored, and the answer comes after the f
 import argparse
 import io
 import random
-import subprocess
 import sys
 import tempfile
 import threading
@@ -78,10 +77,11 @@ class Saboteur:
         if kind == "storage":
             self._cut_until = time.monotonic() + self._chance.uniform(1, 4)
         elif kind == "node":
+            while not self.workers:
+                time.sleep(0.1)
             own = [node for node in self.workers if writer and _raylet(node) in [up.pid for up in writer.parents()]]
             self.workers.remove(node := (own or self.workers)[0])
             self.nodes.kill(node)
-            self.workers.append(self.nodes.add())
         elif victim := self.driver if kind == "driver" else writer:
             with suppress(psutil.NoSuchProcess):
                 victim.kill()
@@ -116,11 +116,14 @@ def run_to_the_end(saboteur: Saboteur, job: Job, folder: Path) -> int:
     program = "import sys, benchmarks.faults as faults; faults.drive(*sys.argv[1:])"
     while True:
         command = [sys.executable, "-c", program, str(file), saboteur.nodes.address]
-        saboteur.driver, starts = psutil.Popen(command, stderr=subprocess.PIPE, text=True), starts + 1
-        log = saboteur.driver.communicate()[1]
+        with (folder / "log").open("w") as log:
+            saboteur.driver, starts = psutil.Popen(command, stderr=log), starts + 1
+        while saboteur.driver.poll() is None or saboteur.firing.locked():
+            saboteur.workers.extend(saboteur.nodes.add() for _ in range(2 - len(saboteur.workers)))
+            time.sleep(0.1)
         if saboteur.driver.returncode >= 0:
             if saboteur.driver.returncode:
-                sys.exit(f"The driver failed by itself:\n{log[-3000:]}")
+                sys.exit(f"The driver failed by itself:\n{(folder / 'log').read_text()[-3000:]}")
             return starts
 
 

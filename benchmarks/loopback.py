@@ -5,14 +5,12 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from pipeline.cluster.start import environment, starting_privately
 
 S3_SECRET = "a-secret-that-must-not-be-stored"
-_NODE: dict[str, Any] = {"num_gpus": 0, "object_store_memory": 80 << 20}
 Application = Callable[[dict[str, Any], Any], Iterable[bytes]]
 
 
@@ -52,7 +50,6 @@ class Nodes:
 
     def __init__(self, **head: Any) -> None:
         self._head, self._stack = head, ExitStack()
-        self._parent = ThreadPoolExecutor(1)  # a node dies with the thread that started it
 
     def __enter__(self) -> "Nodes":
         with ExitStack() as stack:
@@ -69,7 +66,7 @@ class Nodes:
             head = {"include_dashboard": False, "dashboard_port": 0, "_system_config": quick, **self._head}
             self._cluster = Cluster()
             stack.callback(self._cluster.shutdown)
-            self.head = self._cluster.add_node(num_cpus=0, **_NODE, **head)  # its signal handlers need the main thread
+            self.head = self.add(num_cpus=0, **head)
             self.address: str = self._cluster.address
             self._stack = stack.pop_all()
         return self
@@ -77,8 +74,9 @@ class Nodes:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def add(self) -> Any:
-        return self._parent.submit(self._cluster.add_node, num_cpus=1, **_NODE).result()
+    def add(self, num_cpus: int = 1, **options: Any) -> Any:
+        """Call it from the main thread: a node dies with the thread that started it."""
+        return self._cluster.add_node(num_cpus=num_cpus, num_gpus=0, object_store_memory=80 << 20, **options)
 
     def kill(self, node: Any) -> None:
         self._cluster.remove_node(node, allow_graceful=False)
