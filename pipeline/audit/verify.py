@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from ..batch.amendments import outdated, rows_of
+from ..batch.amendments import next_tasks, outdated, rows_of
 from ..batch.folder import OutputFolder, UnsoundPart, label_of, open_run, part_name
 from ..batch.inventory import take_inventory
 from ..batch.manifest import Manifest
@@ -67,6 +67,11 @@ def verify(
         *(_stray(folder, name, manifest.run_id) for name in inventory.strays),
         *_changed_input(job, manifest),
     ]
+    tasks = next_tasks(manifest.shards, manifest.amendments, inventory.finished)
+    if awaiting := sum(task.amends for shard, task in tasks.items() if shard not in stale):
+        log.warning(f"Parts that still await a retry: {awaiting:,}. Run the job to finish it.")
+    if missing and folder.has_driver():
+        log.warning("A run may still be at work in this folder.")
     if reading.unsound:
         try:
             with failing_as(RedraftError, "note the damage for the next run"):
@@ -81,6 +86,7 @@ def verify(
     result = {
         "output": folder.url,
         "ok": not problems,
+        "parts_awaiting_retry": awaiting,
         "rows": manifest.rows,
         "rows_found": reading.rows,
         "shards": len(manifest.shards),
@@ -89,7 +95,7 @@ def verify(
     }
     if problems:
         lines = [f"  {problem.kind}: {problem.cause}. {_MENDS[problem.kind]}" for problem in problems[:20]]
-        raise Unfinished("\n".join([f"Found {len(problems):,} problems in {folder.url}:", *lines]), result)
+        raise Unfinished("\n".join([f"Problems in {folder.url} ({len(problems):,}):", *lines]), result)
     return result
 
 

@@ -91,8 +91,8 @@ def _refuse_unwanted(job: Job, stale: dict[int, str], new: Sequence[InputFile]) 
     if stale and job.input.on_changed == "refuse":
         raise JobError(
             f"The output folder belongs to a job with other input: {listing(stale.values(), 5)}.\n"
-            "Set input.on_changed to redo, which rewrites only such files, or to keep. Or else restore the input, "
-            "choose another output folder, or discard the earlier results with --restart."
+            "To rewrite only such files, add --set input.on_changed=redo; `keep` leaves their rows. Or else restore "
+            "the input, choose another output folder, or discard the earlier results with --restart."
         )
     if new and job.input.on_new == "refuse":
         raise JobError(

@@ -43,7 +43,7 @@ class _Commands(click.Group):
         except RedraftError as error:
             _fail(str(error), error.exit_status, as_json, error.result if isinstance(error, Unfinished) else {})
         except KeyboardInterrupt:
-            kept = " Finished work is kept; the same command goes on from there, which resumes it."
+            kept = " Finished work is kept. To resume, run it again: the same command goes on from there."
             _fail("Stopped." + kept * (context.invoked_subcommand in ("run", "retry", "train-draft")), 1, as_json, {})
         except Exception as error:
             if as_json and not isinstance(error, click.exceptions.Exit):

@@ -29,7 +29,10 @@ def read_job_file(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
     except yaml.YAMLError as error:
         raise JobError(f"{path} is not a YAML job file: {brief(error)}.") from None
     if not isinstance(values, dict):
-        raise JobError(f"{path} must hold a job's sections (input, output, model, prompt), each with its keys.")
+        raise JobError(
+            f"{path} must hold a job's sections (input, output, model, prompt), each with its keys. "
+            "If it is a document, give it an --input of its own, or put the glob in quotes."
+        )
     with naming_lines(path, lines):
         return resolved({str(name): section for name, section in values.items()}, path.absolute().parent), lines
 
@@ -51,7 +54,8 @@ def _read_text(path: Path, what: str) -> str:
     except FileNotFoundError:
         raise JobError(f"The {what} {path} doesn't exist.") from None
     except OSError as error:
-        raise JobError(f"Can't read the {what} {path}: {error.strerror}.") from None
+        hint = " A folder of documents goes after --input." if path.is_dir() and what == "job file" else ""
+        raise JobError(f"Can't read the {what} {path}: {error.strerror}.{hint}") from None
     if len(data) > MOST_BYTES:
         raise JobError(f"{path} is over {MOST_BYTES >> 20} MB, the limit for a {what}. Documents go in input.paths.")
     try:

@@ -86,7 +86,11 @@ def _describe(key: str, details: list[ErrorDetails]) -> str:
         return f"{key}: {_reason(first)}."
     # A list whose only entry is at fault is also reported as too short.
     reasons = dict.fromkeys(_reason(detail) for detail in details if detail is first or detail["type"] != "too_short")
-    hint = " Put the text in quotes." if first["type"] == "string_type" and first["input"] is not None else ""
+    hint = (
+        """ Put the text in quotes; with --set, as key='"text"'."""
+        if first["type"] == "string_type" and first["input"] is not None
+        else ""
+    )
     return f"{key} {' or '.join(reasons)}; got {repr(first['input'])[:200]}.{hint}"
 
 

@@ -31,6 +31,7 @@ _PREAMBLE = re.compile(
 _REFUSAL = re.compile(
     r"As an (?:AI|artificial intelligence)\b|As a (?:large )?language model"
     r"|I(?:['\u2019]m| am) (?:sorry|afraid),? (?:but )?(?:I|as)\b|I apologi[sz]e, but"
+    r"|I(?:(?:['\u2019]m| am) sorry| apologi[sz]e) for [^.!?\n]{1,40}, but (?:I|as)\b"
     r"|I(?: can['\u2019]t| cannot| won['\u2019]t| will not|(?:['\u2019]m| am) (?:unable|not able) to) "
     r"(?:help|assist|comply|fulfill?|provide|rewrite|do that)"
 )

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from ..batch.amendments import next_tasks
 from ..batch.folder import OutputFolder, open_run
 from ..batch.inventory import finished_statistics
 from ..batch.manifest import Manifest
@@ -47,6 +48,11 @@ def export(
                 f"The run in {output} has {len(shards)} of its {len(manifest.shards)} shards. "
                 "Finish it, or export what it has with --partial."
             )
+        if (waiting := next_tasks(manifest.shards, manifest.amendments, shards)) and not partial:
+            raise JobError(
+                f"{len(waiting)} parts of the run in {output} still await a retry. "
+                "Run its job to finish that, or export them as they are with --partial."
+            )
         names = document_names(manifest.files) if format == "files" else {}
         _require_free(target, format == "files", overwrite)
         _require_safe(target, [target.join(name) for name in names.values()] or [target], folder, manifest)
@@ -75,7 +81,7 @@ def export(
         "rows": written.total(),
         "rows_by_status": dict(written),
         "rows_left_out": sum(stats["rows"] for stats in shards.values()) - written.total(),
-        "complete": len(shards) == len(manifest.shards),
+        "complete": not waiting,
     }
 
 

@@ -47,6 +47,7 @@ def flags(source, rewrite, settings=None, prompt="{text}", **fields):
         ("Teh end.", "Here's the corrected text:\n\nThe end.", "preamble"),
         ("Here are teh rules: none.", "Here are the rules: none.", ""),
         ("Teh end.", "I'm sorry, but I can't help with that.", "refusal"),
+        ("Teh end.", "I'm sorry for that, but I can't.", "refusal"),
         ("I cannot help it, she siad.", "I cannot help it, she said.", ""),
     ],
 )

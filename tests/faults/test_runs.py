@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
-from pipeline import JobError, RedraftError, retry, status, verify
+from pipeline import JobError, RedraftError, export, retry, status, verify
 from pipeline.batch import crew
 from pipeline.cli.main import main
 from pipeline.cluster.start import connect
@@ -178,7 +178,9 @@ def test_a_retry_replaces_only_its_rows_survives_a_failure_and_is_respected_by_m
     (stage.out / "_fail").write_text(f"0 {errno.ENOSPC} {errno.ENOSPC}")
     with pytest.raises(RedraftError, match="No space left"):
         retry(out, {"sampling.max_new_tokens": 99})
-    assert status(out)["rows_by_status"] == {"ok": 8, "truncated": 4} and verify(out)["ok"]
+    assert status(out)["rows_by_status"] == {"ok": 8, "truncated": 4} and verify(out)["parts_awaiting_retry"] == 2
+    with pytest.raises(JobError, match="await a retry"):
+        export(out, stage.folder / "rows.csv")
     (stage.out / "_fail").unlink()
     summary = retry(out, {"sampling.max_new_tokens": 99})
 
