@@ -1,7 +1,6 @@
 """The pipeline at size, with a stand-in for the model: time, memory, and the shards that one driver can deal."""
 
 import argparse
-import resource
 import tempfile
 import time
 from collections.abc import Iterator
@@ -21,7 +20,6 @@ from pipeline.batch.preparation import prepare
 
 from .processes import alone
 from .stand_in import StandIn, model_folder
-from .workloads import show, show_header
 
 _MB = 2**20
 _LARGE_ROW = 4096
@@ -61,7 +59,8 @@ def drive(folder: Path, workers: dict[str, Any]) -> dict[str, Any]:
             busy[1:] = [time.process_time()]
 
     summary = execute(prepared, None, dry_run=False, on_progress=note)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    # Not getrusage, whose peak a process inherits from its parent.
+    peak = 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
     stats = pq.read_table(folder / "out" / "_redraft" / "stats.parquet", columns=["peak_memory_bytes"])
     assert summary["complete"] and summary["rows_done"] == summary["rows"]
     sizes = {"driver_bytes": peak, "worker_bytes": pc.max(stats[0]).as_py(), "driver_seconds": busy[-1] - busy[0]}
@@ -69,6 +68,8 @@ def drive(folder: Path, workers: dict[str, Any]) -> dict[str, Any]:
 
 
 def main() -> None:
+    from .workloads import show, show_header  # imports torch, which the measured process must not
+
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--rows", nargs="*", type=int, default=[10**6, 10**7])
     options.add_argument("--files", type=int, default=10_000)
@@ -97,7 +98,7 @@ def main() -> None:
             result["shards"] / result["generate_seconds"],
             result["shards"] / result["driver_seconds"],
         )
-        show(label, *(f"{figure:,.0f}" for figure in figures))
+        show(label, *(f"{figure:,.{int(figure < 10)}f}" for figure in figures))
 
 
 if __name__ == "__main__":
