@@ -167,7 +167,7 @@ def test_llamacpps_flags_a_trained_head_and_a_draft_model_on_a_url(tmp_path, job
     assert set(accepted("--spec-type=ngram-mod,draft-eagle3", "--model-draft", head)) == {"ngram-mod", "eagle3"}
     with_file, without = accepted("--spec-type=suffix", "-lcs", lookup), accepted("--spec-type=suffix")
     assert with_file["suffix"] > 2 * without["suffix"] + 20
-    assert accepted("--spec-type=suffix", "-lcd", lookup)["suffix"] > without["suffix"] + 20
+    assert accepted("--spec-type=suffix", "-lcd", lookup, "--address=auto")["suffix"] > without["suffix"] + 20
 
 
 def test_recompute_respects_a_retry_and_tells_a_wrong_text_from_a_near_tie(tmp_path, job_with, monkeypatch):

@@ -14,7 +14,8 @@ import pytest
 import yaml
 
 from benchmarks.loopback import Nodes
-from pipeline import Engine, RedraftError, status
+from pipeline import Engine, JobError, RedraftError, status
+from pipeline.cluster.jobs import JobServer
 from pipeline.cluster.start import connect
 
 from ..tables import sentences
@@ -110,6 +111,13 @@ def test_submit_refuses_what_the_cluster_cannot_do_and_a_stopped_job_is_no_succe
     assert submit("--stop", name)[:2] == (0, {"submission_id": name, "state": "stopped"})
     code, result, _ = submit("--attach", name)
     assert code == 1 and "was stopped" in result["error"]
+
+
+def test_a_cluster_whose_ray_is_too_old_is_named(nodes):
+    server = JobServer(f"http://{nodes.head.webui_url}")
+    server._version = "2.9.0"
+    with pytest.raises(JobError, match=r"runs Ray 2\.9\.0.*Install Ray"):
+        server.submit(["run"], "")
 
 
 class TestDriver:
