@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..batch.amendments import current, next_tasks, rows_of, spans_of
+from ..batch.amendments import count_rows, current, next_tasks, rows_of, spans_of
 from ..batch.caching import chosen_version
 from ..batch.checkpoint import pin
 from ..batch.computing import Computation
@@ -63,7 +63,7 @@ def retry_rows(
     settings, index = _with_settings(job, earlier, overrides)
     wanted = statuses or (() if flags else _FAILED_OR_CUT)
     rows = _select(folder, earlier, current(earlier, inventory.finished), extension, wanted, flags)
-    counts = {"rows_retried": sum(span.stop - span.start for own in rows.values() for span in own), "settings": index}
+    counts = {"rows_retried": sum(map(count_rows, rows.values())), "settings": index}
     if dry_run:
         return {"output": folder.url, "dry_run": True, **counts}
     amendments = (*earlier.amendments, Amendment(cause="retry", settings=index, rows=rows))

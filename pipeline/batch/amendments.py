@@ -16,7 +16,7 @@ class Task(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return sum(span.stop - span.start for span in self.spans)
+        return count_rows(self.spans)
 
 
 def next_tasks(
@@ -54,6 +54,10 @@ def outdated(manifest: Manifest, finished: Mapping[int, ShardStats]) -> set[int]
 def current(manifest: Manifest, finished: Mapping[int, ShardStats]) -> dict[int, ShardStats]:
     stale = outdated(manifest, finished)
     return {shard: stats for shard, stats in finished.items() if shard not in stale}
+
+
+def count_rows(spans: Iterable[Span]) -> int:
+    return sum(span.stop - span.start for span in spans)
 
 
 def rows_of(spans: Iterable[Span]) -> Iterator[tuple[int, int]]:

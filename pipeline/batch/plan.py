@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ..config.job import Job
 from ..errors import JobError, listing
 from ..storage.parquet import TAIL_BYTES
+from .amendments import count_rows
 from .columns import require_fit
 from .manifest import Amendment, Manifest, PlannedFile, Span
 from .survey import InputFile
@@ -31,7 +32,7 @@ class Extension:
 
     @property
     def rows(self) -> int:
-        return sum(span.stop - span.start for span in self.spans)
+        return count_rows(self.spans)
 
     def current(self, found: Sequence[InputFile]) -> list[InputFile]:
         """Those of `found` that the plan stands for."""
