@@ -63,7 +63,9 @@ class Nodes:
                 "health_check_period_ms": 500,
                 "metrics_report_interval_ms": 500,
             }
-            head = {"include_dashboard": False, "dashboard_port": 0, "_system_config": quick, **self._head}
+            # Any other Ray on this machine holds the agent's default port, and without an agent no job starts.
+            free_ports = {"dashboard_port": 0, "dashboard_agent_listen_port": 0}
+            head = {"include_dashboard": False, "_system_config": quick, **free_ports, **self._head}
             self._cluster = Cluster()
             stack.callback(self._cluster.shutdown)
             self.head = self.add(num_cpus=0, **head)

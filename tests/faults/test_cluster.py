@@ -122,7 +122,8 @@ def test_a_cluster_whose_ray_is_too_old_is_named(nodes):
 
 class TestDriver:
     @pytest.fixture(autouse=True, scope="class")
-    def joined(self, nodes):
+    @classmethod
+    def joined(cls, nodes):
         with connect(nodes.address):
             yield
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pipeline import JobError
 from pipeline.config.fields import PromptTemplates
 from pipeline.config.job import EngineSettings
-from pipeline.engine.codec import Limits, RowCodec
+from pipeline.engine.codec import Bounds, RowCodec
 from pipeline.engine.pieces import RowSplitter
 from pipeline.engine.rows import Ending, Finished
 from pipeline.model.outputs import OutputDecoder
@@ -27,7 +27,7 @@ def codec_for(tokenizer, user="Fix: {text}", *, stop=(), truncate=False, **promp
     encoder = PromptEncoder(tokenizer, settings.prompt, templates, date(2020, 2, 29))
     decoder = OutputDecoder(tokenizer, stop, reasons=encoder.reasons, starts_in_reasoning=encoder.starts_in_reasoning)
     return RowCodec(
-        settings, RowSplitter(encoder, settings, 200, truncate=truncate), decoder, Limits(1000, len(tokenizer))
+        settings, RowSplitter(encoder, settings, 200, truncate=truncate), decoder, Bounds(1000, len(tokenizer))
     )
 
 
