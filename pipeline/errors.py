@@ -40,6 +40,11 @@ def known_names(kind: str, names: str | Iterable[str], known: Collection[str]) -
     return names
 
 
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    """'1 row' or '1,200 rows'. The words may hold a verb: counted(n, "row is", "rows are")."""
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
 def listing(names: Iterable[str], most: int = 20) -> str:
     names = list(names)
     rest = f" and {len(names) - most} more" if len(names) > most else ""
