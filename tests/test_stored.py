@@ -56,7 +56,7 @@ def test_a_cache_is_found_by_its_tokenizer_and_drafts_the_runs_rows(stored):
     store, folder = Store(Cache(url=str(stored / "caches")), fingerprint(tokenizer)), OutputFolder(str(stored / "run"))
     assert store.pin_of(folder.read_manifest().run_id)["version"] == 1
     static = open_segments(store.pinned(store.newest()))
-    passages = join_shards([decode_shard(folder.tokens_file(0).read(), folder.read_manifest().run_id)], 0)
+    passages = join_shards([decode_shard(folder.tokens.of(0).read(), folder.read_manifest().run_id)], 0)
     rows = []
     for tokens in np.split(passages.tokens, passages.starts[1:-1]):
         start = tokens.tolist().index(START)

@@ -75,7 +75,7 @@ def verify(
     if reading.unsound:
         try:
             with failing_as(RedraftError, "note the damage for the next run"):
-                folder.note_damage(reading.unsound)
+                folder.damage.note(reading.unsound)
         except RedraftError as error:
             log.warning(f"{error}. Delete the damaged parts before you run the job.")
     checked = recompute_rows(job, manifest, reading.sample(), address) if recompute else {}

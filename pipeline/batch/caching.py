@@ -80,7 +80,7 @@ class RunCache:
         """Leave the run's outputs in the cache, and return the new version's number."""
         version = None
         with _warning("This run's outputs are not in the cache; run the job again to add them."):
-            ready = self._folder.shards_with_tokens() & {stats["shard"] for stats in shards}
+            ready = self._folder.tokens.shards() & {stats["shard"] for stats in shards}
             if ready and self._contributes:
                 from .contribution import contribute  # imports numba
 
@@ -91,7 +91,7 @@ class RunCache:
                 from .lookup_files import add_to_lookup_file
 
                 add_to_lookup_file(url, list(read_tokens(self._folder, self._run_id, sorted(ready), math.inf).values()))
-            self._folder.remove_tokens()
+            self._folder.tokens.remove()
         self.unpin()
         return version.number if version else None
 

@@ -33,7 +33,7 @@ def contribute(
 def read_tokens(folder: OutputFolder, run_id: str, shards: list[int], room: float) -> dict[int, Passages]:
     read = {}
     for shard in reversed(shards):
-        file = folder.tokens_file(shard)
+        file = folder.tokens.of(shard)
         try:
             # What is past the size limit would be evicted at once, and counts as dealt with.
             read[shard] = decode_shard(file.read(), run_id) if room > 0 else Passages.of([])

@@ -93,10 +93,11 @@ class Dispatcher:
         held, group = list(self.backlog.held.get(lost.worker, ())), self._trying.pop(lost.worker, ())
         is_unexplained = not held or (self.backlog.is_on_trial(held[0]) and not group)
         had_worked = self._crew.has_worked(lost.worker)
-        for shard in [] if lost.with_its_node or lost.error else held:
-            self.backlog.case(shard).note_death(
-                group, lost.cause, had_worked=had_worked, is_last=self.backlog.has_only_suspects
-            )
+        for shard in [] if lost.error or lost.was_preempted else held:
+            case = self.backlog.case(shard)
+            if lost.with_its_node and case.excuses_lost_node():
+                continue
+            case.note_death(group, lost.cause, had_worked=had_worked, is_last=self.backlog.has_only_suspects)
             self._places_of_death[shard] |= {lost.place} if is_unexplained else set()
             if len(self._places_of_death[shard]) >= _MOST_PLACES_OF_DEATH:
                 raise RedraftError(

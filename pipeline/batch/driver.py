@@ -66,11 +66,11 @@ def store_plan(prepared: Preparation, manifest: Manifest, lease: Lease) -> None:
     def store() -> None:
         lease.confirm()
         if prepared.discards and prepared.earlier:
-            folder.set_aside(unsound)
+            folder.damage.set_aside(unsound)
             folder.discard(prepared.earlier)
         folder.mark_incomplete()
         folder.write_manifest(manifest)
-        folder.set_aside(unsound)
+        folder.damage.set_aside(unsound)
         stage(manifest.files, folder.staged)
 
     for error in unsound.values():

@@ -2,10 +2,7 @@
 
 import json
 import os
-import re
-import time
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 
 import pyarrow as pa
@@ -14,12 +11,13 @@ import pyarrow.parquet as pq
 from ..errors import JobError, RedraftError, listing
 from ..storage.files import Location, failing_as, is_leftover, locate
 from ..storage.parquet import NotParquet, read_footer, to_bytes
+from .damage import Damage
 from .lease import Lease, leased
 from .manifest import FORMAT, Manifest
 from .parts import FOOTER_KEY
 from .statistics import SCHEMA, ShardStats
+from .token_files import TokenFiles
 
-_TOKENS = re.compile(r"(\d{8})\.tokens")
 _TABLE_ROWS = 1024  # converted at once
 
 
@@ -38,8 +36,8 @@ class OutputFolder:
         self._own = self.root.join("_redraft")
         self._manifest = self._own.join("manifest.json")
         self._stats = self._own.join("stats.parquet")
-        self._damage = self._own.join("damage.json")
-        self._tokens = self._own.join("tokens")
+        self.damage = Damage(self._own, self.part)
+        self.tokens = TokenFiles(self._own.join("tokens"))
         self.staged = self._own.join("staged")
         self._success = self.root.join("_SUCCESS")
 
@@ -91,39 +89,6 @@ class OutputFolder:
             raise UnsoundPart(f"{self.part(shard).url} is a copy of {part_name(stats['shard'])}", "duplicated")
         return stats
 
-    def set_aside(self, shards: Iterable[int]) -> None:
-        """Out of every reader's way, but not lost: it may be the user's own file."""
-        for shard in shards:
-            target = self._own.join("set-aside").join(f"{part_name(shard)}.{time.time():.0f}")
-            with suppress(FileNotFoundError):
-                target.publish(self.part(shard).read())
-            self.part(shard).remove()
-        self._damage.remove()
-
-    def note_damage(self, shards: Iterable[int]) -> None:
-        """For the next run, which reads no part that its statistics vouch for."""
-        stamps = {shard: self.part(shard).stamp() for shard in shards}
-        self._damage.publish(json.dumps({"format": FORMAT, "stamps": stamps}).encode())
-
-    def noted_damage(self) -> Mapping[int, str]:
-        """The stamp that each part had."""
-        try:
-            return {int(shard): stamp for shard, stamp in json.loads(self._damage.read())["stamps"].items()}
-        except (FileNotFoundError, ValueError):
-            return {}
-
-    def tokens_file(self, shard: int) -> Location:
-        """A shard's outputs as tokens, which other workers and the domain's cache learn from. Gone when a run ends."""
-        return self._tokens.join(f"{shard:08d}.tokens")
-
-    def shards_with_tokens(self) -> set[int]:
-        return {int(match[1]) for name in self._tokens.names() if (match := _TOKENS.fullmatch(name))}
-
-    def remove_tokens(self) -> None:
-        _remove_all(
-            self._tokens, [name for name in self._tokens.names() if _TOKENS.fullmatch(name) or is_leftover(name)]
-        )
-
     def read_table(self, run_id: str) -> list[ShardStats]:
         """`stats.parquet`, if it is this run's. The footers hold the same."""
         try:
@@ -142,7 +107,7 @@ class OutputFolder:
         self._stats.publish(to_bytes(table, lambda: {FOOTER_KEY: label}))
 
     def is_marked_complete(self) -> bool:
-        return self._success.fs.exists(self._success.path)
+        return self._success.exists()
 
     def mark_complete(self) -> None:
         self._remove_leftovers()
@@ -153,12 +118,13 @@ class OutputFolder:
 
     def discard(self, manifest: Manifest) -> None:
         """Delete what Redraft wrote and nothing else. The manifest goes last, so that a cut-off discard can go on."""
-        for file in self._success, self._stats, self._damage:
-            file.remove()
-        self.remove_tokens()
+        self._success.remove()
+        self._stats.remove()
+        self.damage.forget()
+        self.tokens.remove()
         self._remove_leftovers()
-        _remove_all(self.root, set(self.root.names()).intersection(map(part_name, range(len(manifest.shards)))))
-        _remove_all(self.staged, self.staged.names())
+        self.root.remove_all(set(self.root.names()).intersection(map(part_name, range(len(manifest.shards)))))
+        self.staged.remove_all(self.staged.names())
         self._manifest.remove()
 
     def _remove_leftovers(self) -> None:
@@ -179,7 +145,7 @@ def part_name(shard: int) -> str:
 
 def label_of(part: Location, run_id: str) -> ShardStats:
     """Raises UnsoundPart."""
-    size = part.fs.size(part.path)
+    size = part.size()
     try:
         label = json.loads((read_footer(part, size).metadata.metadata or {}).get(FOOTER_KEY, b"{}"))
     except (NotParquet, ValueError) as error:
@@ -189,9 +155,3 @@ def label_of(part: Location, run_id: str) -> ShardStats:
     if label.get("run_id") != run_id:
         raise UnsoundPart(f"{part.url} was not written by this run", "foreign")
     return label["stats"] | {"part_bytes": size}
-
-
-def _remove_all(folder: Location, names: Iterable[str]) -> None:
-    with ThreadPoolExecutor(16) as threads:
-        list(threads.map(lambda name: folder.join(name).remove(), names))
-    folder.remove_if_empty()

@@ -32,7 +32,8 @@ def take_inventory(folder: OutputFolder, manifest: Manifest) -> Inventory:
         }
         table = folder.read_table(manifest.run_id)
         finished = {row["shard"]: row for row in table if row.get("part_bytes") == present.get(row["shard"], -1)}
-        is_tabled, unsound = len(finished) == len(table) == len(present), _noted(folder, set(present))
+        is_tabled, noted = len(finished) == len(table) == len(present), folder.damage.noted(present)
+        unsound = {shard: UnsoundPart(f"{folder.part(shard).url} failed `redraft verify`") for shard in noted}
 
         def inspect(shard: int) -> None:
             try:
@@ -57,12 +58,3 @@ def finished_statistics(folder: OutputFolder, manifest: Manifest) -> dict[int, S
     for error in inventory.unsound.values():
         log.warning(f"{error}. Run the job to make it again.")
     return current(manifest, inventory.finished)
-
-
-def _noted(folder: OutputFolder, present: set[int]) -> dict[int, UnsoundPart]:
-    noted = {shard: stamp for shard, stamp in folder.noted_damage().items() if shard in present}
-    return {
-        shard: UnsoundPart(f"{folder.part(shard).url} failed `redraft verify`")
-        for shard, stamp in noted.items()
-        if folder.part(shard).stamp() == stamp
-    }

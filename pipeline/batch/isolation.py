@@ -1,13 +1,15 @@
 """Finding the row that kills its workers. Integers only.
 
 A shard that has lost two workers runs alone, in groups of rows that are announced one by one. The group that a worker
-dies in is split again, until one row has been alone at two deaths.
+dies in is split again, until one row has been alone at two deaths. Spot machines come and go, so a shard's first
+lost nodes don't count.
 """
 
 from collections import Counter
 from dataclasses import dataclass, field
 
 _GROUPS = 16
+_EXCUSED_NODES = 3
 _DEATHS_BEFORE_TRIALS = _DEATHS_TO_CONVICT = 2
 
 Group = tuple[int, ...]
@@ -18,6 +20,7 @@ class Case:
     rows: int
     deaths: int = 0
     convicted: dict[int, str] = field(default_factory=dict)  # by row: the cause
+    _lost_nodes: int = 0
     _suspects: Group = ()
     _alone_at_deaths: Counter[int] = field(default_factory=Counter)
 
@@ -34,6 +37,10 @@ class Case:
         others = [row for row in rows if row not in suspects]
         witness = (others.pop(self.deaths % len(others)),) if others else ()
         return tuple(group for group in (witness, *_split(list(self._suspects)), *_split(others)) if group)
+
+    def excuses_lost_node(self) -> bool:
+        self._lost_nodes += 1
+        return self._lost_nodes <= _EXCUSED_NODES
 
     def note_death(self, group: Group | None, cause: str, *, had_worked: bool, is_last: bool = False) -> None:
         """`group` was running. A worker that `had_worked` on no row may be at fault itself.

@@ -62,7 +62,7 @@ class Publisher:
         try:
             part.publish(data, exclusive=order.whole is None)
         except Exception:  # drivers differ in how they refuse an exclusive write
-            if order.whole is not None or not part.fs.exists(part.path):
+            if order.whole is not None or not part.exists():
                 raise
             try:
                 return self._folder.read_label(order.shard, self._briefing.run_id)

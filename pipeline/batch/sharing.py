@@ -36,7 +36,7 @@ class TokenSharing:
             if done.ending in SOUND_ENDINGS
         ]
         try:
-            self._folder.tokens_file(shard).publish(encode_shard(shard_passages(rows), self._run_id))
+            self._folder.tokens.of(shard).publish(encode_shard(shard_passages(rows), self._run_id))
         except Exception as error:  # each storage driver has its own
             log.warning(f"Can't store a shard's tokens for others to learn from: {brief(error)}")
 
@@ -51,7 +51,7 @@ class TokenSharing:
                 self._add(arrived.result())
 
     def _read(self, shard: int) -> Passages:
-        return join_shards([decode_shard(self._folder.tokens_file(shard).read(), self._run_id)], most_held_out=0)
+        return join_shards([decode_shard(self._folder.tokens.of(shard).read(), self._run_id)], most_held_out=0)
 
     def _add(self, passages: Passages) -> None:
         if self._loop.levels:

@@ -110,6 +110,11 @@ class JobServer:
         except Exception as error:  # the client raises its own and its libraries'
             if job and "status code 404" in str(error):
                 raise JobError(f"{self.address} has no job '{job}'.") from error
+            if "No available agent" in str(error):
+                raise kind(
+                    f"The head node of {self.address} has no agent to start jobs. Another Ray on that machine may hold "
+                    "the agent's port; start the head with a free --dashboard-agent-listen-port."
+                ) from error
             raise kind(
                 f"Can't use the Jobs API at {self.address}: {brief(error).rstrip('.')}. "
                 "Check the address; `ray dashboard cluster.yaml` opens a tunnel to it."

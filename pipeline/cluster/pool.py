@@ -37,6 +37,7 @@ class Lost:
     cause: str
     place: Place | None
     with_its_node: bool = False
+    was_preempted: bool = False  # the cloud had announced that it takes the node back
     error: RedraftError | None = None
 
 
@@ -142,8 +143,9 @@ class Pool:
         cause = getattr(error, "cause", None) or error
         if isinstance(cause, RedraftError):
             return Lost(worker, str(cause), place, error=cause)
-        if getattr(error, "preempted", False) or (place and not _node(place.node).get("Alive")):
-            return Lost(worker, "its node is gone", place, with_its_node=True)
+        was_preempted = getattr(error, "preempted", False)
+        if was_preempted or (place and not _node(place.node).get("Alive")):
+            return Lost(worker, "its node is gone", place, with_its_node=True, was_preempted=was_preempted)
         died = place and isinstance(error, ray.exceptions.RayActorError)
         return Lost(worker, "its process died" if died else f"{type(cause).__name__}: {brief(cause)}", place)
 

@@ -4,17 +4,21 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from ..config.credentials import refuse_credentials
 from ..errors import JobError, RedraftError, brief
+from .backoff import with_backoff
 
+T = TypeVar("T")
+_STUMBLE_SECONDS = 8  # short, since a mistyped address fails in the same way
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 _TEMPORARY = re.compile(r"\..+\.[0-9a-f]{32}\.tmp")
 
@@ -41,22 +45,40 @@ class Location(NamedTuple):
             return self.origin[0] + self.path.removeprefix(self.origin[1])
         return self.path if self.is_local else self.fs.unstrip_protocol(self.path)
 
+    def steadily(self, attempt: Callable[[], T]) -> T:
+        """For a call that may be repeated: a remote store gets a few more tries."""
+        return attempt() if self.is_local else with_backoff(_STUMBLE_SECONDS, attempt)
+
     def read(self) -> bytes:
-        return self.fs.cat_file(self.path)
+        return self.steadily(lambda: self.fs.cat_file(self.path))
 
     def read_range(self, start: int, stop: int) -> bytes:
-        return self.fs.cat_file(self.path, start=start, end=stop)  # by keyword: s3fs has another argument first
+        # By keyword: s3fs has another argument first.
+        return self.steadily(lambda: self.fs.cat_file(self.path, start=start, end=stop))
+
+    def info(self) -> dict[str, Any]:
+        return self.steadily(lambda: self.fs.info(self.path))
+
+    def exists(self) -> bool:
+        """Unlike fsspec's, this doesn't take a failure for a no."""
+        try:
+            return bool(self.info())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def size(self) -> int:
+        return self.info()["size"]
 
     def stamp(self) -> str:
         """Changes when the file is written again."""
-        info = self.fs.info(self.path)
+        info = self.info()
         return f"{info['size']}:{stamp_of(info)}"
 
     def names(self) -> list[str]:
         """What lies directly in this folder; nothing if it isn't there."""
         try:
             # fsspec's listing fails when a local file vanishes during it.
-            entries = os.listdir(self.path) if self.is_local else self.fs.ls(self.path, detail=False)
+            entries = os.listdir(self.path) if self.is_local else self._entries(detail=False)
         except FileNotFoundError:
             return []
         return [entry.rstrip("/").rpartition("/")[2] for entry in entries if entry.rstrip("/") != self.path]
@@ -70,7 +92,7 @@ class Location(NamedTuple):
                     sizes[name] = os.path.getsize(self.join(name).path)
             return sizes
         with suppress(FileNotFoundError):
-            entries = self.fs.ls(self.path, detail=True)
+            entries = self._entries(detail=True)
             return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] for entry in entries}
         return {}
 
@@ -107,6 +129,15 @@ class Location(NamedTuple):
             self.fs.rm_file(self.path)
         except FileNotFoundError:
             return
+
+    def remove_all(self, names: Iterable[str]) -> None:
+        """These files of this folder, and then the folder if that empties it."""
+        with ThreadPoolExecutor(16) as threads:
+            list(threads.map(lambda name: self.join(name).remove(), names))
+        self.remove_if_empty()
+
+    def _entries(self, *, detail: bool) -> list[Any]:
+        return self.steadily(lambda: self.fs.ls(self.path, detail=detail))
 
 
 def locate(url: str) -> Location:

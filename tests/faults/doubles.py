@@ -4,6 +4,7 @@ import errno
 import os
 import time
 from pathlib import Path
+from typing import ClassVar
 
 import fsspec
 from fsspec import AbstractFileSystem
@@ -42,11 +43,21 @@ class Moody(StandIn):
 
 
 class Shaky(AbstractFileSystem):
-    """Local files. A file `_fail` beside a part holds an error number for each of the next writes of a part."""
+    """Local files. A file `_fail` beside a part holds an error number for each of the next writes of a part.
+
+    In this process, each kind of call among `stumbles` fails once.
+    """
 
     protocol, root_marker = "shaky", "/"
+    stumbles: ClassVar[set[str]] = set()
+
+    def _stumble(self, call):
+        if call in self.stumbles:
+            self.stumbles.discard(call)
+            raise ConnectionResetError(errno.ECONNRESET, "the store has hung up")
 
     def ls(self, path, detail=True, **options):
+        self._stumble("ls")
         return LocalFileSystem().ls(self._strip_protocol(path), detail)
 
     def info(self, path, **options):
@@ -59,9 +70,11 @@ class Shaky(AbstractFileSystem):
         os.remove(path)
 
     def _open(self, path, mode="rb", **options):
+        self._stumble("open")
         return open(path, mode)
 
     def pipe_file(self, path, value, mode="overwrite", **options):
+        self._stumble("write")
         plan = Path(path).with_name("_fail")
         if "/part-" in path and plan.exists() and (codes := plan.read_text().split()):
             plan.write_text(" ".join(codes[1:]))

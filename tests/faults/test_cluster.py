@@ -15,6 +15,7 @@ import yaml
 
 from benchmarks.loopback import Nodes
 from pipeline import Engine, JobError, RedraftError, status
+from pipeline.batch import isolation
 from pipeline.cluster.jobs import JobServer
 from pipeline.cluster.start import connect
 
@@ -49,6 +50,12 @@ def submit(nodes):
     return submit
 
 
+def detached(submit, *arguments):
+    code, result, log = submit(*arguments, "--detach")
+    assert code == 0, log
+    return result["submission_id"]
+
+
 def test_a_submitted_job_finishes_although_a_node_goes_and_another_comes(
     tmp_path, llama, bucket, nodes, add_node, submit
 ):
@@ -70,7 +77,7 @@ def test_a_submitted_job_finishes_although_a_node_goes_and_another_comes(
     (file := tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
     leaving, _ = add_node(), add_node()
 
-    name = submit(file, "--detach")[1]["submission_id"]
+    name = detached(submit, file)
     wait_for(lambda: len(storage.glob(f"{out}/part-*")) >= 2, 400)
     nodes.kill(leaving)
     add_node()
@@ -107,7 +114,7 @@ def test_submit_refuses_what_the_cluster_cannot_do_and_a_stopped_job_is_no_succe
     code, result, _ = submit(file, "--shared-paths", RAY_AUTH_TOKEN="not the cluster's")
     assert code == 2 and "RAY_AUTH_TOKEN" in result["error"]
 
-    name = submit(file, "--shared-paths", "--detach")[1]["submission_id"]  # it waits for a node
+    name = detached(submit, file, "--shared-paths")  # it waits for a node
     assert submit("--stop", name)[:2] == (0, {"submission_id": name, "state": "stopped"})
     code, result, _ = submit("--attach", name)
     assert code == 1 and "was stopped" in result["error"]
@@ -132,6 +139,21 @@ class TestDriver:
         stage.write("a", rows(4))
         with pytest.raises(RedraftError, match=r"No node had room.*workers\.wait_seconds"):
             stage.run({"workers": {"gpus": gpus, "wait_seconds": 1}})
+
+    def test_a_row_that_takes_down_each_node_gets_an_error(self, stage, nodes, add_node, monkeypatch):
+        monkeypatch.setattr(isolation, "_EXCUSED_NODES", 1)
+        stage.write("a", ["row", "hang once"])
+        node, reached, lost = add_node(), stage.folder / "hang once", 0
+        outcome = in_background(stage.run)
+        while not (stage.out / "_SUCCESS").exists():
+            wait_for(lambda: reached.exists() or (stage.out / "_SUCCESS").exists())
+            if reached.exists():
+                nodes.kill(node)
+                reached.unlink()
+                node, lost = add_node(), lost + 1
+                assert lost <= 6
+        assert outcome()["rows_by_status"] == {"ok": 1, "error": 1} and lost >= 4
+        assert stage.column() == ["ROW", None] and "ended its worker" in stage.column("output_error")[1]
 
     def test_work_starts_from_no_node_grows_and_passes_over_a_bad_one(self, stage, nodes, add_node):
         texts, bad = stage.write("a", rows(4000)), stage.folder / "bad-node"

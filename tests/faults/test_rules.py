@@ -1,4 +1,4 @@
-"""The integer logic of isolation and limits, and the lease."""
+"""The integer logic of isolation, hangs and limits, and the lease."""
 
 import json
 import random
@@ -15,6 +15,7 @@ from pipeline.batch.folder import OutputFolder
 from pipeline.batch.isolation import Case
 from pipeline.batch.limits import RowLimits
 from pipeline.batch.statistics import STATUSES
+from pipeline.batch.vigil import Vigil
 from pipeline.config.sections import Limits
 
 
@@ -40,6 +41,20 @@ def test_a_worker_that_never_worked_convicts_nobody():
     for _ in range(20):
         case.note_death(case.groups()[0], "died", had_worked=False)
     assert not case.convicted
+
+
+@given(st.floats(0, 3000), st.floats(0.01, 500), st.lists(st.floats(0.1, 9), max_size=20))
+def test_a_slow_worker_is_never_taken_for_hung_and_a_silent_one_is(loading, first_step, slowdowns):
+    vigil, now = Vigil("auto"), loading
+    vigil.watch(["worker"], 0)
+    assert not vigil.hung(now, knows_pace=True)
+    vigil.note_ready("worker", now)
+    vigil.note_answer("worker", now, first_step, has_progressed=True)
+    for step in (first_step * slowdown for slowdown in slowdowns):
+        now += step
+        assert not vigil.hung(now, knows_pace=True)
+        vigil.note_answer("worker", now, step, has_progressed=True)
+    assert list(vigil.hung(now + max(60, loading, 90 * first_step) + 1, knows_pace=True)) == ["worker"]
 
 
 def shard(rows, failed):

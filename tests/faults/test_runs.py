@@ -9,11 +9,12 @@ import pytest
 from click.testing import CliRunner
 
 from pipeline import JobError, RedraftError, export, retry, status, verify
-from pipeline.batch import crew
+from pipeline.batch import strikes
 from pipeline.cli.main import main
 from pipeline.cluster.start import connect
 
 from .conftest import capitals, in_background, rows, wait_for
+from .doubles import Shaky
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -53,7 +54,7 @@ def test_a_row_that_kills_its_worker_gets_an_error_and_the_others_their_text(sta
 
 
 def test_workers_that_fail_every_shard_end_the_run_and_no_row_is_blamed(stage, monkeypatch):
-    monkeypatch.setattr(crew, "_MOST_STRIKES", 4)
+    monkeypatch.setattr(strikes, "_MOST_STRIKES", 4)
     stage.write("a", rows(4))
     stage.behave(bad_node="all")
     with pytest.raises(RedraftError, match=r"keep failing.*fallen off the bus"):
@@ -64,7 +65,9 @@ def test_workers_that_fail_every_shard_end_the_run_and_no_row_is_blamed(stage, m
 def test_storage_that_stumbles_costs_no_decoding_and_a_full_disk_ends_the_run(stage):
     texts, shaky = stage.write("a", rows(24)), {"output.path": f"shaky://{stage.out}"}
     stage.out.mkdir()
+    Shaky.stumbles.update(["ls", "open", "write"])  # before the folder is claimed
     stage.run(shaky | {"input.limit": 4})
+    assert not Shaky.stumbles
     (stage.out / "_fail").write_text(f"{errno.EIO} {errno.ECONNRESET} 0 0 {errno.ENOSPC}")
     with pytest.raises(RedraftError, match="No space left"):
         stage.run(shaky)
