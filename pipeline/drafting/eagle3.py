@@ -1,5 +1,7 @@
 """`eagle3`: a one-layer head proposes the tokens, from the target's own features."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -12,7 +14,8 @@ from ..model.eagle.tap import FeatureTap
 from ..model.kv import KVCache, KVShape
 from ..model.loading import Checkpoint
 from ..model.packed import PackedModel
-from ..model.step import PAGE, Step, pages_for, runs, step_of, to_device
+from ..model.step import PAGE, Step, pages_for, runs, step_of
+from ..model.transfer import to_index
 from .assistants import LEAST_PAGES, Room
 from .pages import Pages
 from .protocol import History, Kept, Pass, Resources
@@ -31,7 +34,7 @@ class Head:
         self._shape = KVShape(
             1, layer.num_attention_heads, layer.num_key_value_heads, layer.head_dim, dtype, self.device
         )
-        self._scoring = Scoring(layer.head_dim**-0.5)
+        self._scoring, self.index = Scoring(design.scale), partial(to_index, device=self.device)
         self._kernels = checked_kernels(self._shape, [self._scoring])
         weights = {name: weight.to(self.device, dtype) for name, weight in self._stored.weights.items()}
         self._stored.weights.clear()
@@ -64,9 +67,6 @@ class Head:
         attention = self._kernels.attention(self.cache, step)
         attended = attention.attend(0, layer.queries(entries), *layer.keys_and_values(entries), self._scoring)
         return layer.finish(attended[sampled], entries.residual[sampled])
-
-    def index(self, array: np.ndarray) -> torch.Tensor:
-        return to_device(array.astype(np.int64), self.device)
 
 
 class Eagle3(TreeDrafter):

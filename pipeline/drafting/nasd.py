@@ -7,6 +7,7 @@ import numpy as np
 
 from ..compiling import hot
 from ..config.speculation import Settled
+from ..model.step import runs
 from ..ngram.context import repeats_end
 from .guesses import Guesses, new_guesses, offer, score
 from .protocol import CONTEXT, NO_LEVEL, Drafts, History, Pass, Resources, Terms, widened
@@ -39,7 +40,7 @@ class Nasd:
     def observe(self, history: History, slots: np.ndarray, added: np.ndarray, target: Pass | None) -> None:
         score(self._guesses, history, slots, added)
         if target and self._fillers.shape[2] and added.any():
-            positions = np.repeat(history.lengths[slots] - np.cumsum(added), added) + np.arange(added.sum())
+            positions = runs(history.lengths[slots] - added, added)
             self._fillers[np.repeat(slots, added), positions] = target.top_tokens(self._fillers.shape[2])
 
 

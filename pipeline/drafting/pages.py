@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..model.step import PAGE, runs
+from ..model.step import PAGE, pages_for, runs
 from .protocol import History
 
 
@@ -28,7 +28,7 @@ class Pages:
 
     def reserve(self, slots: np.ndarray, tokens: np.ndarray, running: np.ndarray) -> np.ndarray:
         """Whether each row has room for `tokens`. Rows that aren't `running` give their pages up if need be."""
-        wanted = np.maximum(-(-tokens // PAGE) - self._held[slots], 0)
+        wanted = np.maximum(pages_for(tokens) - self._held[slots], 0)
         if not wanted.any():
             return np.ones(len(slots), bool)
         if wanted.sum() > len(self._free):

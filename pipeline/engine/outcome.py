@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from ..drafting.protocol import Kept
-from ..model.step import runs, to_device
+from ..model.step import runs
+from ..model.transfer import to_device
 from .planning import Plan
 from .verification import Paths
 

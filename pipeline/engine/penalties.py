@@ -1,11 +1,13 @@
 """Repetition and presence penalties, which see a draft's own earlier tokens."""
 
+from functools import partial
+
 import numba
 import numpy as np
 import torch
 
 from ..drafting.protocol import History
-from ..model.step import to_device
+from ..model.transfer import to_index
 from .planning import Plan
 
 _IN_PROMPT, _IN_OUTPUT = 1, 2
@@ -16,6 +18,7 @@ class Penalties:
 
     def __init__(self, repetition: float, presence: float, slots: int, vocabulary: int, device: torch.device) -> None:
         self._repetition, self._presence = repetition, presence
+        self._index = partial(to_index, device=device)
         self._seen = torch.zeros((slots, vocabulary), dtype=torch.uint8, device=device)
         self._marks = torch.arange(
             3, dtype=torch.uint8, device=device
@@ -51,9 +54,6 @@ class Penalties:
             penalised = torch.where(logits < 0, logits * self._repetition, logits / self._repetition)
             logits = logits.where(seen == 0, penalised)
         return logits - self._presence * (seen == _IN_OUTPUT) if self._presence else logits
-
-    def _index(self, array: np.ndarray) -> torch.Tensor:
-        return to_device(array.astype(np.int64, copy=False), self._seen.device)
 
 
 @numba.njit(cache=True)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from ..config.sections import Sampling
 from ..drafting.protocol import History
-from ..model.step import to_device
+from ..model.transfer import to_device
 from .penalties import Penalties
 from .planning import Plan
 

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from .cpu.simd import aligned_zeros
-from .step import PAGE, to_device
+from .step import PAGE
+from .transfer import to_device
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ import torch
 
 from .attention import Attention, Backend
 from .kv import KVCache, KVShape
-from .step import Step, to_device
+from .step import Step
+from .transfer import to_device
 
 
 class PackedModel:

@@ -1,13 +1,13 @@
-"""The plan of one forward pass."""
+"""The plan of one forward pass. It needs no torch, so that lookups can use its helpers."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numba
 import numpy as np
-import torch
 
 PAGE = 16  # tokens in a page of the KV cache
+_Tokens = TypeVar("_Tokens", int, np.ndarray)
 
 
 class Step(NamedTuple):
@@ -27,13 +27,8 @@ class Step(NamedTuple):
     sampled: np.ndarray  # [samples] the tokens whose logits are wanted, ascending
 
 
-def pages_for(tokens: int) -> int:
+def pages_for(tokens: _Tokens) -> _Tokens:
     return -(-tokens // PAGE)
-
-
-def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Doesn't wait for the device's earlier work. CUDA stages unpinned memory at once, so `array` may change."""
-    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 def runs(starts: np.ndarray | int, counts: np.ndarray) -> np.ndarray:

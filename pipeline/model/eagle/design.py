@@ -23,6 +23,11 @@ class Design:
     feeds_back_normed: bool = False
     tokenizer: str | None = None  # a fingerprint, which only our own heads have
 
+    @property
+    def scale(self) -> float:
+        """Of the attention scores."""
+        return self.layer.head_dim**-0.5
+
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         """Raises ValueError."""

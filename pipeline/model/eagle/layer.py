@@ -39,7 +39,7 @@ class HeadLayer:
         self._out, self._down = joined("self_attn.o_proj"), joined("mlp.down_proj")
         self._gate_up, self._scores = joined("mlp.gate_proj", "mlp.up_proj"), joined("lm_head")
         self.fuse = joined("fc")  # from the target's features to a state
-        self.scale: float = design.layer.head_dim**-0.5
+        self.scale = design.scale
 
     def enter(self, states: torch.Tensor, tokens: torch.Tensor, positions: torch.Tensor) -> Entries:
         embedded = self._embedding[tokens.clamp_max(len(self._embedding) - 1)].to(states.dtype)

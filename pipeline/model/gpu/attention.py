@@ -8,7 +8,8 @@ import triton.language as tl
 
 from ..attention import Scoring
 from ..kv import KVCache, KVShape
-from ..step import PAGE, Step, to_device
+from ..step import PAGE, Step
+from ..transfer import to_device
 from .layout import BLOCK_FIELDS, NARROW, WIDE, Layout, Sections
 
 _NO_WINDOW = 2**30
