@@ -14,6 +14,7 @@ from ..config.sections import Model
 from ..errors import JobError, brief
 from ..storage.files import Location, locate, node_folder
 
+TRAINING_CHECKPOINT = "_checkpoint"
 _WEIGHTS = (".safetensors", ".bin")
 _MODEL_FILES = (*_WEIGHTS, ".json", ".jinja", ".model", ".txt", ".py")
 _SAMPLE_BYTES = 1 << 20
@@ -31,6 +32,8 @@ def is_folder(name: str) -> bool:
 
 
 def pin(model: Model, stored_commit: str | None) -> Pinned:
+    if model.name.lower().endswith(".gguf"):
+        raise JobError(f"{model.name} is a GGUF file. Name the transformers model that it was converted from.")
     revision, text = _pin_folder(model) if is_folder(model.name) else _pin_hub(model, stored_commit)
     try:
         config = json.loads(text)
@@ -47,6 +50,14 @@ def localise(model: Model, revision: str, *, weights: bool = True) -> Model:
         return model.model_copy(update={"revision": revision})
     folder = locate(model.name)
     return model.model_copy(update={"name": folder.path if folder.is_local else _download(folder, revision, weights)})
+
+
+def read_model_file(name: str, revision: str, file: str) -> bytes:
+    if is_folder(name):
+        return locate(name).join(file).read()
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(name, file, revision=revision)).read_bytes()
 
 
 def _pin_hub(model: Model, stored_commit: str | None) -> tuple[str, bytes]:
@@ -74,6 +85,8 @@ def _pin_folder(model: Model) -> tuple[str, bytes]:
     except Exception as error:  # each storage driver has its own
         raise JobError(f"Can't read the model folder {model.name}: {brief(error)}") from error
     if "config.json" not in sizes or not any(name.endswith(_WEIGHTS) for name in sizes):
+        if folder.fs.exists(folder.join(TRAINING_CHECKPOINT).path):
+            raise JobError(f"The head in {model.name} is not finished. Run its `redraft train-draft` command again.")
         raise JobError(
             f"{model.name} is not a transformers model folder: it needs a config.json and safetensors weights."
         )

@@ -29,6 +29,8 @@ def train_draft(job: Job, as_json: bool, **options: Any) -> None:
 
 def _describe(result: dict[str, Any]) -> str:
     lines = [f"Trained on {result['rows']:,} rows ({result['tokens']:,} tokens) for {result['epochs']} epochs."]
+    if result["left_out"]:
+        lines.append(f"Left out {result['left_out']:,} rows or pieces; the warnings say why.")
     if result["accuracy_by_depth"]:
         shares = ", ".join(f"{share:.0%}" for share in result["accuracy_by_depth"])
         lines.append(f"Right guesses by depth, on {result['held_out_rows']} held-out rows: {shares}.")

@@ -3,17 +3,16 @@
 import hashlib
 import logging
 import os
-import random
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from ..batch.checkpoint import localise
 from ..config.job import NOWHERE, Job, load_job
-from ..errors import JobError, listing
-from ..ngram.rows import KnownRow
-from ..nightly.access import PinnedModel, pinned_model
-from ..nightly.runs import FinishedRun, find_runs, known_rows
+from ..errors import JobError
+from ..nightly.access import pinned_model
+from ..nightly.runs import find_runs
+from ..storage.files import locate
 
 log = logging.getLogger(__name__)
 
@@ -35,16 +34,22 @@ def train_draft(
     if min(epochs, rows) < 1:
         raise JobError(f"--epochs and --rows must be at least 1; got {epochs} and {rows}.")
     finished, model = find_runs([os.fspath(run) for run in runs] or [job.output.path]), pinned_model(job)
+    for run in finished:
+        if f"{locate(os.fspath(to)).url}/".startswith(f"{run.url.rstrip('/')}/"):
+            raise JobError(f"--to lies in the output {run.url}, whose readers would trip over it. Choose a new folder.")
+        if run.manifest.settings[0].decisive["model.revision"] != model.revision:
+            log.warning(f"{run.url} was written by another model, so it teaches less about this one.")
 
     # These import torch, which a refusal shouldn't wait for.
     from ..model.loading import Checkpoint, local_device
     from ..model.tokenizer import fingerprint
     from .course import Course
     from .folder import HeadFolder
-    from .teacher import LONGEST_ROW, Teacher
+    from .sample import sample_rows
+    from .teacher import Teacher
 
     checkpoint = Checkpoint(localise(model.settings, model.revision))
-    known = _sample(finished, model, rows, min(LONGEST_ROW, checkpoint.max_context))
+    known, left_out = sample_rows(finished, checkpoint, rows)
     digest = hashlib.sha256(b"".join(row.prompt.tobytes() + row.output.tobytes() for row in known)).hexdigest()
     recipe = {"model": model.revision, "rows": digest, "epochs": epochs, "temperature": job.sampling.temperature}
     folder = HeadFolder(os.fspath(to), recipe, restart=restart)
@@ -54,26 +59,5 @@ def train_draft(
         course = Course(teacher, fingerprint(checkpoint.tokenizer), [len(row.output) for row in known], epochs)
         result = course.run(folder, job.model.name, recipe)
     resumed_at = result["steps"] if folder.result else folder.saved.step if folder.saved else 0
-    return {"head": folder.url, **result, "resumed_at_step": resumed_at, "seconds": time.monotonic() - started}
-
-
-def _sample(runs: Sequence[FinishedRun], model: PinnedModel, most: int, longest: int) -> list[KnownRow]:
-    """Rows in a fixed random order, each cut to `longest` tokens."""
-    for run in runs:
-        if run.manifest.settings[0].decisive["model.revision"] != model.revision:
-            log.warning(f"{run.url} was written by another model, so it teaches less about this one.")
-    shards, chance = [(run, shard) for run in runs for shard in sorted(run.shards)], random.Random(0)
-    chance.shuffle(shards)
-    rows: list[KnownRow] = []
-    for run, shard in shards:
-        if len(rows) < most:
-            whole = [row for row in known_rows(run.shard(shard), model) if 0 < len(row.prompt) < longest]
-            cut = (row._replace(output=row.output[: longest - len(row.prompt)]) for row in whole)
-            rows += [row for row in cut if len(row.output) > 1]
-    if not rows:
-        raise JobError(
-            f"{listing(run.url for run in runs)} has no row to learn from. That takes finished rows with a prompt "
-            f"under {longest:,} tokens, and the prompt's columns in the output or the input still in place."
-        )
-    chance.shuffle(rows)
-    return rows[:most]
+    call = {"left_out": left_out, "resumed_at_step": resumed_at, "seconds": time.monotonic() - started}
+    return {"head": folder.url, **result, **call}

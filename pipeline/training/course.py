@@ -69,11 +69,12 @@ class Course:
             if now - saved_at > _SAVE_SECONDS or ends_epoch:
                 folder.save(step + 1, self._student.state())
                 saved_at = now
-            if now - logged_at > _LOG_SECONDS:
+            if now - logged_at > _LOG_SECONDS or ends_epoch:
                 left = round((now - logged_at) / (step + 1 - logged_step) * (self._epoch_steps - within - 1))
+                rest = "done" if ends_epoch else f"{timedelta(seconds=left)} left in the epoch"
                 log.info(
                     f"Epoch {epoch + 1} of {self._epochs}, step {within + 1:,} of {self._epoch_steps:,}: "
-                    f"loss {np.mean(losses):.2f}, {timedelta(seconds=left)} left in the epoch"
+                    f"loss {np.mean(losses):.2f}, {rest}"
                 )
                 logged_at, logged_step, losses = now, step + 1, []
             if ends_epoch and (accuracy := self._accuracy()):

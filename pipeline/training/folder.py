@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import safetensors.torch
 import torch
 
+from ..batch.checkpoint import TRAINING_CHECKPOINT
 from ..errors import JobError, RedraftError, listing
 from ..storage.files import failing_as, locate
 
 FORMAT = 1
-_CHECKPOINT, _WEIGHTS, _CONFIG = "_checkpoint", "model.safetensors", "config.json"
+_CHECKPOINT, _WEIGHTS, _CONFIG = TRAINING_CHECKPOINT, "model.safetensors", "config.json"
 
 
 class Saved(NamedTuple):
@@ -54,10 +55,15 @@ class HeadFolder:
             return
         if _CHECKPOINT in names:
             line, _, tensors = self._root.join(_CHECKPOINT).read().partition(b"\n")
-            self._require_same(label := json.loads(line))
-            self.saved = Saved(label["step"], safetensors.torch.load(tensors))
+            try:
+                self._require_same(label := json.loads(line))
+                self.saved = Saved(label["step"], safetensors.torch.load(tensors))
+            except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+                raise JobError(f"The checkpoint in {self.url} is damaged. Begin again with --restart.") from error
         elif own:
             self._require_same(own)
+            if _WEIGHTS not in names:
+                raise JobError(f"The head in {self.url} has lost its {_WEIGHTS}. Train it again with --restart.")
             self.result = own["result"]
 
     def _require_same(self, label: Mapping[str, Any]) -> None:

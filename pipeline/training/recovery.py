@@ -1,0 +1,123 @@
+"""From a part's rows back to the prompts that the model saw and the tokens that it wrote."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..batch.folder import OutputFolder
+from ..batch.identity import in_full
+from ..batch.parts import result_fields
+from ..config.fields import PromptTemplates
+from ..config.job import EngineSettings
+from ..documents.splitting import Layout
+from ..engine.pieces import RowSplitter, SplitRow
+from ..model.loading import Checkpoint
+from ..model.prompts import THINK_CLOSE, THINK_OPEN, PromptEncoder
+from ..ngram.rows import KnownRow
+from ..nightly.runs import ShardOfRun, _fields
+
+NO_FIELDS = "rows whose prompt's columns are neither in the output nor in the input any more"
+NO_PROMPT = "rows whose prompts can't be made again as the model saw them"
+NO_BORDERS = "pieces of split documents, since the joined output doesn't show where they begin"
+NO_REASONING = "rows whose reasoning can't be put back as the model wrote it"
+
+
+class Rewrite(NamedTuple):
+    text: str
+    is_whole: bool  # or only its start
+
+
+class ShardRecovery:
+    """Tokenizing a text again nearly always gives what was written. The stored token counts show where it doesn't."""
+
+    def __init__(self, shard: ShardOfRun, checkpoint: Checkpoint, left_out: Counter[str]) -> None:
+        self._shard, self._tokenizer, self._left_out = shard, checkpoint.tokenizer, left_out
+        decisive = in_full(shard.settings)
+        self._column, settings = decisive["output.column"], _engine_settings(decisive, checkpoint.name)
+        prompt, context = settings.prompt, decisive["model.max_context"]
+        templates = PromptTemplates.parse(prompt.system, prompt.user, shard.fields, shard.fields[0])
+        self._thinks, self._encoder = (
+            prompt.thinking,
+            PromptEncoder(self._tokenizer, prompt, templates, shard.settings.date),
+        )
+        self._splitter = RowSplitter(
+            self._encoder,
+            settings,
+            checkpoint.max_context if context == "auto" else context,
+            truncate=decisive["input.on_too_long"] == "truncate",
+        )
+
+    def rows(self) -> list[KnownRow]:
+        """One for each row or piece of the run's first settings that neither looped nor failed."""
+        table = OutputFolder(self._shard.url).read_part(self._shard.order.shard)
+        names = [field.name for field in result_fields(self._column, self._thinks)]
+        results = table.select(names).rename_columns([name.removeprefix(self._column) for name in names]).to_pylist()
+        sound = [at for at, result in enumerate(results) if _is_sound(result)]
+        if not (fields := _fields(self._shard, table.drop_columns(names))):
+            self._left_out[NO_FIELDS] += len(sound)
+            return []
+        split = self._splitter.split([fields[at] for at in sound])
+        return [known for at, row in zip(sound, split, strict=True) for known in self._pieces(row, results[at])]
+
+    def _pieces(self, row: SplitRow, result: dict[str, Any]) -> list[KnownRow]:
+        prompt_tokens = sum(len(piece.prompt) for piece in row.pieces)
+        was_cut = row.layout or "input_truncated" in result["_flags"]
+        if row.refusal or (was_cut and prompt_tokens != result["_stats"]["prompt_tokens"]):
+            self._left_out[NO_PROMPT] += 1
+            return []
+        rewrites = unjoin(row.layout, result[""]) if row.layout else [Rewrite(result[""], result["_status"] == "ok")]
+        outputs = [self._tokens(rewrite, result.get("_reasoning")) if rewrite else [] for rewrite in rewrites]
+        if result.get("_reasoning") and [len(output) for output in outputs] != [result["_stats"]["output_tokens"]]:
+            self._left_out[NO_REASONING] += 1
+            return []
+        self._left_out[NO_BORDERS] += sum(rewrite is None for rewrite in rewrites)
+        return [
+            KnownRow(piece.prompt, min(len(self._encoder.prefix), len(piece.prompt)), np.array(output, np.int32))
+            for piece, output in zip(row.pieces, outputs, strict=True)
+            if output
+        ]
+
+    def _tokens(self, rewrite: Rewrite, reasoning: str | None) -> list[int]:
+        end = self._tokenizer.eos_token_id
+        ending = [end] if rewrite.is_whole and end is not None else []
+        if not reasoning:
+            return self._encoder.encode_text([rewrite.text])[0] + ending
+        opening = "" if self._encoder.starts_in_reasoning else f"{THINK_OPEN}\n"
+        written = f"{opening}{reasoning}\n{THINK_CLOSE}\n\n{rewrite.text}"  # as chat templates have it
+        return self._tokenizer.encode(written, add_special_tokens=False) + ending
+
+
+def unjoin(layout: Layout, joined: str) -> list[Rewrite | None]:
+    """Each piece's rewrite as far as it is certain, since a rewrite may hold a separator too."""
+    if not layout.pieces:
+        return []
+    first, *between, last = layout.separators
+    text = joined.removeprefix(first).removesuffix(last)
+    earliest, latest, start, stop = [], [len(text)], 0, len(text)
+    for ahead, behind in zip(between, reversed(between), strict=True):
+        earliest.append(end := text.find(ahead, start))
+        latest.insert(0, stop := text.rfind(behind, 0, stop))
+        if min(end, stop) < 0:
+            return [None] * len(layout.pieces)
+        start = end + len(ahead)
+    rewrites: list[Rewrite | None] = []
+    start, is_certain = 0, True
+    for end, last_end, separator in zip([*earliest, len(text)], latest, [*between, ""], strict=True):
+        rewrites.append(Rewrite(text[start:end], end == last_end) if is_certain else None)
+        start, is_certain = end + len(separator), end == last_end
+    return rewrites
+
+
+def _is_sound(result: dict[str, Any]) -> bool:
+    is_written = result["_status"] in ("ok", "truncated") and bool(result[""])
+    return is_written and not result["_source"]["settings"] and "source_kept" not in result["_flags"]
+
+
+def _engine_settings(decisive: dict[str, Any], model: str) -> EngineSettings:
+    sections: dict[str, dict[str, Any]] = {"prompt": {}, "sampling": {}, "chunking": {}}
+    for dotted, value in decisive.items():
+        section, _, key = dotted.partition(".")
+        if section in sections:
+            sections[section][key] = value
+    return EngineSettings(model={"name": model}, **sections)
