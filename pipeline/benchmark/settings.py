@@ -6,6 +6,7 @@ from typing import Any
 
 from ..config.job import Job
 from ..config.speculation import Speculation
+from ..config.strategies import strategy_name
 from ..errors import JobError
 
 PLAIN = "none"
@@ -31,7 +32,7 @@ def make_request(
                 raise JobError(f"{option} takes whole numbers from 1 to {_MOST_ROWS_IN_FLIGHT}; got {value!r}.")
     if not strategies:
         strategies = [label(job.speculation) if job.speculation.chain() else "auto"]
-    chosen = (_speculation(job, [name.strip() for name in chain.split("+")]) for chain in [PLAIN, *strategies])
+    chosen = (_speculation(job, [strategy_name(name) for name in chain.split("+")]) for chain in [PLAIN, *strategies])
     sizes = batch_sizes or ([] if job.workers.batch_size == "auto" else [job.workers.batch_size])
     return Request({label(entry): entry for entry in chosen}, tuple(sorted(set(sizes))), repeats)
 
@@ -54,9 +55,7 @@ def _speculation(job: Job, names: list[str]) -> Speculation:
         return job.speculation
     own = dict(zip(label(job.speculation).split("+"), strategy_entries(job.speculation), strict=True))
     values = job.model_dump(exclude_unset=True)
-    values["speculation"] = values.get("speculation", {}) | {
-        "strategies": [own.get(name.lower(), name) for name in names]
-    }
+    values["speculation"] = values.get("speculation", {}) | {"strategies": [own.get(name, name) for name in names]}
     try:
         return Job(**values).speculation
     except JobError as error:

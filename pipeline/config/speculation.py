@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ..errors import suggest
-from .strategies import AUTO, NAMES, REGISTRY
+from .strategies import AUTO, NAMES, REGISTRY, strategy_name
 from .values import Count, Fraction, Section, Text, Whole
 
 _MOST_NODES = 1024
@@ -61,15 +61,15 @@ class Settled(NamedTuple):
     stop_if_unknown: bool = True
 
 
-def _strategy_name(typed: str) -> str:
-    name = typed.strip().lower().replace("_", "-")
+def _known_name(typed: str) -> str:
+    name = strategy_name(typed)
     if name not in NAMES:
         raise ValueError(f"must be one of {', '.join(NAMES)}{suggest(name, NAMES).replace(' Did', '; did')}")
     return name
 
 
 class Strategy(DraftSettings):
-    name: Annotated[str, AfterValidator(_strategy_name)]
+    name: Annotated[str, AfterValidator(_known_name)]
 
     @model_validator(mode="before")
     @classmethod

@@ -40,3 +40,10 @@ REGISTRY = {
 # What `auto` stands for, as far as the job names their models. The first always drafts, and the others compete with it.
 AUTO = ("suffix", "eagle3", "draft")
 NAMES = ("auto", "none", *REGISTRY)
+_IN_LLAMACPP = {"draft-simple": "draft", "draft-eagle3": "eagle3"}
+
+
+def strategy_name(typed: str) -> str:
+    """Our spelling, if it is a strategy's name at all."""
+    name = typed.strip().lower().replace("_", "-")
+    return _IN_LLAMACPP.get(name, name)
