@@ -13,6 +13,7 @@ from pipeline.benchmark.sample import spread
 from pipeline.cli.main import main
 from pipeline.engine.completion import Completion
 from pipeline.engine.rewriter import Rewriter
+from pipeline.ngram.llamacpp import read_cache
 
 from .tables import sentences, write
 from .tiny import generate, stock
@@ -52,6 +53,21 @@ def test_repeats_alternate_and_none_learns_from_another(tmp_path, job_with, monk
     bench(job_with({"speculation.budget": "off"}), batch_sizes=[2], repeats=3)
     assert [drafts for drafts, _ in calls] == [True, False, True, True, False, False, True]
     assert len({steps for drafts, steps in calls if drafts}) == 1
+
+
+def test_the_dynamic_lookup_file_gains_each_output_once_and_only_at_the_end(tmp_path, job_with, llama):
+    write(tmp_path / "in" / "a.parquet", text=sentences(3))
+    job = job_with({"cache.lookup_dynamic": tmp_path / "dynamic.bin", "speculation.budget": "off"})
+
+    def accepted():
+        result = bench(job, strategies=["suffix"], batch_sizes=[3, 4], repeats=2)
+        return {setting["accepted_by_strategy"]["suffix"] for setting in result["settings"][1::2]}
+
+    [cold] = accepted()
+    stored = read_cache((tmp_path / "dynamic.bin").read_bytes(), 1000)
+    pairs = sum(len(generate(llama, f"Fix: {text}", 12)) - 1 for text in sentences(3))
+    assert stored.counts[stored.sizes == 3].sum() == pairs
+    assert min(accepted()) > cold + 10
 
 
 def test_looping_rows_are_not_timed_even_where_the_job_lets_them_run(tmp_path, job_with):

@@ -46,6 +46,7 @@ def load(setup: Setup, seat: Seat | None, speculations: Sequence[Speculation] = 
         memory_share=share,
         caches=with_lookup_files(job.cache, static, job.model),
         alternatives=localised,
+        commits=setup.assistants.commits,
     )
     return Loaded(rewriter, localised, cache_version)
 

@@ -1,20 +1,35 @@
 """llama.cpp's cache files as a job's own: read at its start, and the dynamic one written back at its end."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ..config.sections import Cache, Model
-from ..engine.speculator import Caches
 from ..errors import JobError, RedraftError
-from ..model.loading import Checkpoint
+from ..model.traits import Traits
 from ..ngram.llamacpp import LONGEST_CONTEXT, read_cache, write_cache
 from ..ngram.passages import Passages
 from ..ngram.segment import Segment, encode_segment
 from ..storage.files import failing_as, locate
 
+if TYPE_CHECKING:
+    from ..engine.speculator import Caches
+
 _ANY_VOCABULARY = 2**31 - 1
+_CHECKED_BYTES = 1 << 22  # so that the driver stays small
 
 
-def with_lookup_files(settings: Cache, static: Sequence[Segment], model: Model) -> Caches:
+def require_lookup_files(settings: Cache, model: Traits) -> None:
+    """Refuses a file by its start. Workers read all of it."""
+    vocabulary = max(len(model.token_ids), model.vocabulary)
+    for url, may_lack in (settings.lookup_static, False), (settings.lookup_dynamic, True):
+        if url:
+            _read(url, vocabulary, may_lack=may_lack, most_bytes=_CHECKED_BYTES)
+
+
+def with_lookup_files(settings: Cache, static: Sequence[Segment], model: Model) -> "Caches":
+    from ..engine.speculator import Caches  # these import torch, which the driver does without
+    from ..model.loading import Checkpoint
+
     if not settings.lookup_static and not settings.lookup_dynamic:
         return Caches(static)
     checkpoint = Checkpoint(model)
@@ -32,11 +47,13 @@ def add_to_lookup_file(url: str, outputs: Sequence[Passages]) -> None:
         locate(url).publish(write_cache(parts, list(range(1, LONGEST_CONTEXT + 1)))[0])
 
 
-def _read(url: str, vocabulary: int, *, may_lack: bool = False) -> Passages:
-    file = locate(url)
-    with failing_as(JobError, f"read {url}"):
-        data = b"" if may_lack and not file.fs.exists(file.path) else file.read()
+def _read(url: str, vocabulary: int, *, may_lack: bool = False, most_bytes: int | None = None) -> Passages:
+    file, data, is_cut = locate(url), b"", False
+    with failing_as(JobError, f"read the lookup cache {url}"):
+        if not may_lack or file.fs.exists(file.path):
+            is_cut = most_bytes is not None and file.fs.size(file.path) > most_bytes
+            data = file.read_range(0, most_bytes) if is_cut and most_bytes else file.read()
     try:
-        return read_cache(data, vocabulary)
+        return read_cache(data, vocabulary, is_cut=is_cut)
     except ValueError as error:
         raise JobError(f"{url} is not a llama.cpp n-gram cache for this model: {error}.") from error

@@ -7,6 +7,7 @@ from datetime import date
 from functools import partial
 from typing import Any
 
+import numpy as np
 import yaml
 
 from ..batch.caching import chosen_version
@@ -16,6 +17,7 @@ from ..batch.speculating import find_assistants
 from ..cluster.errands import call_here_or_there
 from ..config.job import Job, load_job
 from ..config.remarks import remarks_on
+from ..errors import RedraftError
 from .figures import Trials, figures
 from .sample import take_sample
 from .settings import PLAIN, make_request, strategy_entries
@@ -33,7 +35,10 @@ def bench(
     expected: str | None = None,
     address: str | None = None,
 ) -> dict[str, Any]:
-    """Time one worker on a sample of the job's rows, and return what `redraft bench --json` prints. Writes nothing."""
+    """Time one worker on a sample of the job's rows, and return what `redraft bench --json` prints.
+
+    It writes nothing but `cache.lookup_dynamic`.
+    """
     job = job if isinstance(job, Job) else load_job(job, None, ["output"])
     request = make_request(job, strategies, batch_sizes, rows, repeats)
     sample = take_sample(job, rows, expected)
@@ -43,12 +48,12 @@ def bench(
         job.speculation.model_copy(update={"strategies": compared or speculations[0].strategies}), job.cache
     ):
         log.warning(remark)
-    if job.cache.lookup_dynamic:
-        log.info("A benchmark only reads the dynamic lookup cache: written back, it would flatter the next one.")
     if static := chosen_version(job, model.revision):
         log.info(f"Drafting from cache version {static.version.number}. If it holds these rows, it flatters them.")
-    setup = Setup(job, model, date.today(), sample.templates, find_assistants(job, speculations), static)
+    setup = Setup(job, model, date.today(), sample.templates, find_assistants(job, speculations, model), static)
     trials = call_here_or_there(address, job.workers, setup.weight_bytes_hint, partial(_run, setup, sample, request))
+    if job.cache.lookup_dynamic:  # only now, so that every setting started from the same file
+        _write_back(job.cache.lookup_dynamic, trials)
     answers = None if sample.answers is None else [sample.answers[at] for at in trials.rows]
     settings = [
         {"strategy": label, "batch_size": size, **figures(runs, trials.runs[PLAIN, size], answers)}
@@ -82,6 +87,21 @@ def _run(*arguments: Any) -> Trials:
     from .trials import run_trials  # imports torch, which a refusal shouldn't wait for
 
     return run_trials(*arguments)
+
+
+def _write_back(url: str, trials: Trials) -> None:
+    """Each row's output counts once, however often it was decoded. A failure must not cost the measurements."""
+    from ..batch.lookup_files import add_to_lookup_file  # these import numba
+    from ..ngram.rows import KnownRow, shard_passages
+
+    completions = next(iter(trials.runs.values()))[0].completions
+    rows = [KnownRow(np.zeros(0, np.int32), 0, np.array(done.tokens, np.int32)) for done in completions]
+    try:
+        add_to_lookup_file(url, [shard_passages(rows)])
+    except RedraftError as error:
+        log.warning(f"{str(error).rstrip('.')}. The dynamic lookup cache is as it was.")
+    else:
+        log.info(f"Added these rows' outputs to {url}, so it would flatter another benchmark of the same rows.")
 
 
 def _lines(section: str, keys: dict[str, Any]) -> str:

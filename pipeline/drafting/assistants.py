@@ -1,11 +1,19 @@
 """A strategy's own model, from its files to its KV cache."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from ..model.packed import PackedModel
+from ..config.sections import Model
+
+if TYPE_CHECKING:
+    from ..model.packed import PackedModel
 
 LEAST_PAGES = 16  # beyond the prefix: a few megabytes, so that short rows are drafted however tight memory is
+
+
+def settings_beside(target: Model, name: str, revision: str | None = None) -> Model:
+    """A model that drafts takes the target's precision, and keeps its own context."""
+    return target.model_copy(update={"name": name, "revision": revision, "max_context": "auto"})
 
 
 class Room(NamedTuple):
@@ -19,12 +27,12 @@ class Room(NamedTuple):
 
 
 class Assistant(Protocol):
-    """Made from a name and the target's Checkpoint before any weights are loaded, so that a misfit is refused early."""
+    """Made from its settings and the target's Checkpoint before the target loads, so that a misfit is refused early."""
 
     parameters: int
     page_bytes: int  # once loaded: what it adds to a page of the target's KV cache
 
-    def load(self, target: PackedModel) -> None: ...
+    def load(self, target: "PackedModel") -> None: ...
 
     def settle(self, room: Room) -> None:
         """The target has made no pass yet."""

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from ..config.sections import Model
 from ..config.speculation import Settled
 from ..errors import JobError
 from ..model.assembly import assemble
@@ -10,24 +11,19 @@ from ..model.loading import Checkpoint
 from ..model.packed import PackedModel
 from ..model.runner import Runner
 from ..model.step import PAGE, Step, pages_for, runs, step_of
+from ..model.traits import draft_misfit
 from .assistants import LEAST_PAGES, Room
 from .pages import Pages
 from .protocol import History, Pass, Resources
 from .trees import PassCost, TreeDrafter
 
-_FIRST_COMPARED, _MOST_EXTRA_TOKENS = 5, 128  # models of one family rename their first tokens, and add a few
-
 
 class SmallModel:
-    def __init__(self, name: str, target: Checkpoint) -> None:
-        changes = {"name": name, "revision": None, "max_context": "auto"}
-        self._checkpoint = Checkpoint(target.settings.model_copy(update=changes))
+    def __init__(self, source: Model, target: Checkpoint) -> None:
+        self._checkpoint = Checkpoint(source)
+        if reason := draft_misfit(self._checkpoint.traits, target.traits):
+            raise JobError(reason)
         self.parameters, self.page_bytes = self._checkpoint.count_parameters(), 0
-        if difference := _difference(self._checkpoint, target):
-            raise JobError(
-                f"The draft model {name} has another tokenizer than {target.name}: {difference}. "
-                "Use a smaller model of the same family, or train a head with `redraft train-draft`."
-            )
 
     def load(self, target: PackedModel) -> None:
         self._model = assemble(self._checkpoint, target.shape.device)
@@ -98,12 +94,3 @@ class DraftModel(TreeDrafter):
 
     def _note_cached(self, slots: np.ndarray, tokens: np.ndarray) -> None:
         self._cached[slots] = tokens
-
-
-def _difference(draft: Checkpoint, target: Checkpoint) -> str | None:
-    sizes = len(draft.tokenizer), len(target.tokenizer)
-    if abs(sizes[0] - sizes[1]) > _MOST_EXTRA_TOKENS:
-        return f"it has {sizes[0]:,} tokens, not {sizes[1]:,}"
-    ids = list(range(_FIRST_COMPARED, min(sizes)))
-    texts = zip(ids, *(own.tokenizer.convert_ids_to_tokens(ids) for own in (draft, target)), strict=True)
-    return next((f"its token {at} is {own!r}, not {other!r}" for at, own, other in texts if own != other), None)

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from ..config.sections import Model
 from ..config.speculation import Settled
 from ..model.assembly import checked_kernels
 from ..model.attention import Scoring
@@ -23,8 +24,8 @@ from .trees import PassCost, TreeDrafter
 
 
 class Head:
-    def __init__(self, name: str, target: Checkpoint) -> None:
-        self._stored = read_head(name, target)
+    def __init__(self, source: Model, target: Checkpoint) -> None:
+        self._stored = read_head(source, target.traits)
         self.target_ids, self.page_bytes = self._stored.target_ids.numpy(), 0
         self.parameters = sum(weight.numel() for weight in self._stored.weights.values())
 
@@ -34,7 +35,7 @@ class Head:
         self._shape = KVShape(
             1, layer.num_attention_heads, layer.num_key_value_heads, layer.head_dim, dtype, self.device
         )
-        self._scoring, self.index = Scoring(design.scale), partial(to_index, device=self.device)
+        self._scoring, self.index = Scoring(design.scale, design.window), partial(to_index, device=self.device)
         self._kernels = checked_kernels(self._shape, [self._scoring])
         weights = {name: weight.to(self.device, dtype) for name, weight in self._stored.weights.items()}
         self._stored.weights.clear()

@@ -7,7 +7,7 @@ import torch
 
 from ..drafting.protocol import Kept
 from ..model.step import runs
-from ..model.transfer import to_device
+from ..model.transfer import to_index
 from .planning import Plan
 from .verification import Paths
 
@@ -28,4 +28,4 @@ class Outcome(NamedTuple):
 
     def top_tokens(self, count: int) -> np.ndarray:
         samples = self.paths.samples[runs(self.plan.sample_starts[:-1], self.paths.counts)]
-        return self.logits[to_device(samples.astype(np.int64), self.logits.device)].topk(count).indices.cpu().numpy()
+        return self.logits[to_index(samples, self.logits.device)].topk(count).indices.cpu().numpy()

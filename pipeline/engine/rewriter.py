@@ -48,8 +48,12 @@ class Rewriter:
         memory_share: float = 1.0,
         caches: Caches | None = None,
         alternatives: Sequence[Speculation] = (),
+        commits: Mapping[str, str] | None = None,
     ) -> None:
-        """`alternatives` are the speculations that loops will be made with, if not the job's own."""
+        """`alternatives` are the speculations that loops will be made with, if not the job's own.
+
+        `commits` pins their hub models, by name.
+        """
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)  # Triton and graphs use the current one
         checkpoint = Checkpoint(settings.model)
@@ -64,7 +68,9 @@ class Rewriter:
         splitter = RowSplitter(encoder, settings, self.max_context, truncate=truncate)
 
         speculations = alternatives or [settings.speculation]
-        self.speculator = Speculator(speculations, checkpoint, settings.cache.dynamic_mb, caches or Caches())
+        self.speculator = Speculator(
+            speculations, checkpoint, settings.cache.dynamic_mb, caches or Caches(), commits or {}
+        )
         self.model = assemble(checkpoint, device)
         self.speculator.load(self.model, memory_share)
         vocabulary = self.model.vocabulary

@@ -1,13 +1,13 @@
 """All that a worker's strategies draw on: the cache levels, and the models that draft beside the target."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from ..config.speculation import Speculation
-from ..drafting.assistants import Assistant, Room
+from ..drafting.assistants import Assistant, Room, settings_beside
 from ..drafting.chain import Chain
 from ..drafting.registry import ModelKey, drafter_class, make_chain, models_of
 from ..errors import JobError
@@ -31,10 +31,17 @@ class Caches(NamedTuple):
 class Speculator:
     """Call `load`, `settle` and `see_prefix` in this order, as the target gets that far."""
 
-    def __init__(self, speculations: Sequence[Speculation], target: Checkpoint, dynamic_mb: float, caches: Caches):
+    def __init__(
+        self, speculations: Sequence[Speculation], target: Checkpoint, dynamic_mb: float, caches: Caches,
+        commits: Mapping[str, str],
+    ) -> None:  # fmt: skip
         self._dynamic_mb, self._caches, self._is_named = dynamic_mb, caches, models_of(speculations)
         self._assistants: dict[ModelKey, Assistant] = {
-            (name, model): drafter_class(name).assistant(model, target) for name, model in self._is_named
+            (name, model): drafter_class(name).assistant(
+                settings_beside(target.settings, model, commits.get(model)), target
+            )
+            for name, model in self._is_named
+            if model
         }
 
     @property

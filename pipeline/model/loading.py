@@ -9,6 +9,7 @@ import transformers
 from ..config.sections import Model, Sampling
 from ..errors import JobError
 from .tokenizer import explaining, load_tokenizer
+from .traits import Traits
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,12 @@ class Checkpoint:
             ids = getattr(source, "eos_token_id", None)
             found.update([] if ids is None else [ids] if isinstance(ids, int) else ids)
         return sorted(found)
+
+    @property
+    def traits(self) -> Traits:
+        config = self.text_config
+        sizes = config.hidden_size, config.num_hidden_layers, config.vocab_size
+        return Traits(self.name, *sizes, self.tokenizer.get_vocab())
 
     def load_weights(self, device: torch.device) -> Any:
         """The stock model with its plainest attention, which honours soft caps."""

@@ -1,7 +1,5 @@
 """A checkpoint's tokenizer, which the cache needs without the model."""
 
-import hashlib
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +9,7 @@ import transformers
 
 from ..config.sections import Model
 from ..errors import JobError, brief
+from .traits import fingerprint_of
 
 
 def load_tokenizer(settings: Model) -> Any:
@@ -24,9 +23,7 @@ def load_tokenizer(settings: Model) -> Any:
 
 
 def fingerprint(tokenizer: Any) -> str:
-    """The same where ids mean the same text. Stored caches are found by it, so it must never change."""
-    vocabulary = sorted((number, token) for token, number in tokenizer.get_vocab().items())
-    return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
+    return fingerprint_of(tokenizer.get_vocab())
 
 
 @contextmanager

@@ -18,11 +18,14 @@ _FAULTS = (
 )
 
 
-def read_cache(data: bytes, vocabulary: int) -> Passages:
-    """One passage for each context and follower. Only a context's commonest follower is drafted. Raises ValueError."""
+def read_cache(data: bytes, vocabulary: int, *, is_cut: bool = False) -> Passages:
+    """One passage for each context and follower. Only a context's commonest follower is drafted. Raises ValueError.
+
+    With `is_cut`, `data` is only a file's start, and may end within a record but the first.
+    """
     words = np.frombuffer(data, "<i4", len(data) // 4)
     fault, *arrays = _read(words, vocabulary)
-    if fault or len(data) % 4:
+    if (fault or len(data) % 4) and not (is_cut and fault == 1 and len(arrays[0])):
         raise ValueError(_FAULTS[fault or 1])
     return Passages(*arrays)
 

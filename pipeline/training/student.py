@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
-import transformers
 
-from ..model.eagle.design import Design
+from ..model.eagle.design import Design, Layer
 from ..model.eagle.layer import HeadLayer
 from ..model.kernels import Kernels
 from .teacher import Lesson, Teacher
@@ -86,7 +85,7 @@ def _design_for(teacher: Teacher, tokenizer: str) -> Design:
     """One layer of the target's own size."""
     shape, config = teacher.model.shape, teacher.model.module.config.get_text_config()
     width = config.hidden_size
-    layer = transformers.LlamaConfig(
+    layer = Layer(
         hidden_size=width,
         intermediate_size=min(getattr(config, "intermediate_size", None) or 4 * width, 4 * width),
         num_attention_heads=shape.heads,

@@ -113,6 +113,7 @@ def plain_draft(weights, target, tokens, layers, normed_residual, count=4):
     [
         ("pickle", {}, (2, 4, 5), False),
         ("specforge", {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 6]}}, (2, 3, 7), False),
+        ("specforge", {"spec_config": {"target_layer_ids": [1, 2, 5]}}, (2, 3, 6), False),
         ("speculators", {"eagle_aux_hidden_state_layer_ids": [1, 2, 6], "norm_before_residual": True}, (1, 2, 6), True),
     ],
 )
@@ -138,6 +139,16 @@ def test_a_published_head_drafts_as_the_algorithm_says(tmp_path, target, layout,
         assert drafts.tokens[row, :4].tolist() == plain_draft(weights, target, known, layers, normed_residual)
 
 
+def test_a_head_may_have_a_token_more_than_its_target(tmp_path, target):
+    vocabulary = stock(target)[0].config.vocab_size + 1  # as in SpecForge's heads for Gemma 3
+    weights = {"lm_head.weight": torch.randn(vocabulary, WIDTH), "d2t": torch.zeros(vocabulary, dtype=torch.long)}
+    save_head(tmp_path, target, "specforge", weights, vocab_size=vocabulary, draft_vocab_size=vocabulary)
+    sampling = {"temperature": 1.0, "max_new_tokens": 9}
+    speculation = {"strategies": "eagle3", "eagle3_head": tmp_path, "budget": "off"}
+    [drafted] = Engine(target, sampling=sampling, speculation=speculation).generate(TEXTS[:1])
+    assert drafted.drafted_tokens and drafted.tokens == Engine(target, sampling=sampling).generate(TEXTS[:1])[0].tokens
+
+
 class Trap:
     def __init__(self, path):
         self.path = path
@@ -159,6 +170,12 @@ def test_a_pickle_is_never_executed(tmp_path, target):
         ({"fc.weight": torch.zeros(WIDTH, 96)}, {"target_hidden_size": 32}, "width of 32, not 64.*train-draft"),
         ({"@self_attn.q_norm.weight": torch.zeros(HEAD_DIM)}, {}, "q_norm belongs to a variant"),
         ({}, {"norm_before_fc": True}, "norm_before_fc is not supported"),
+        ({}, {"spec_config": {"fc_norm": True}}, "fc_norm is not supported"),
+        ({}, {"rope_scaling": {"type": "mrope"}}, "'mrope' is not supported"),
+        ({}, {"rope_scaling": {"rope_type": "llama3"}}, "as an EAGLE-3 head"),
+        ({}, {"hidden_size": None}, "gives no hidden_size"),
+        ({}, {"vocab_size": 32000}, "has 32,000 tokens"),
+        ({"d2t": torch.full([DRAFT_VOCABULARY], 300)}, {}, "d2t leads outside"),
         ({}, {"num_hidden_layers": 2}, "2 layers"),
         ({}, {"eagle_aux_hidden_state_layer_ids": [2, 16, 29]}, "reads the layers"),
         ({}, {"draft_vocab_size": 99}, r"lm_head is \[150, 64\]"),

@@ -1,26 +1,40 @@
-"""What a head's config.json says, in either published layout."""
+"""What a head's config.json says, in either published layout. It needs no torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
-
-import transformers
+from typing import Any, NamedTuple, Self
 
 FORMAT = 1  # of the `redraft` entry in the heads that we train
-_LLAMA_KEYS = (
-    "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "rms_norm_eps",
-    "vocab_size", "max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters",
+_NESTS = ("eagle_config", "spec_config")  # where the flat layout keeps a head's own options
+_UNSUPPORTED = (
+    "norm_before_fc", "fc_norm", "use_aux_norm", "attention_bias", "mlp_bias", "bias", "quantization_config"
 )  # fmt: skip
+_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
+
+
+class Layer(NamedTuple):
+    """The fields are Llama's keys."""
+
+    hidden_size: int
+    intermediate_size: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    vocab_size: int
+    rope_parameters: dict[str, Any]
+    rms_norm_eps: float = 1e-6
+    max_position_embeddings: int = 2048
 
 
 @dataclass(frozen=True)
 class Design:
-    layer: Any  # a LlamaConfig
+    layer: Layer
     draft_vocabulary: int
     target_width: int
     target_layers: tuple[int, ...] | None  # whose inputs are the features; None for the usual three
     norm_before_residual: bool = False
     feeds_back_normed: bool = False
+    window: int = 0
     tokenizer: str | None = None  # a fingerprint, which only our own heads have
 
     @property
@@ -33,23 +47,24 @@ class Design:
         """Raises ValueError."""
         is_speculators = "speculators_model_type" in config
         keys, own = config.get("transformer_layer_config") or config, config.get("redraft") or {}
-        _refuse_unsupported(config, keys)
+        nested = {key: value for nest in _NESTS for key, value in (config.get(nest) or {}).items()}
+        _refuse_unsupported({**config, **keys, **nested}, is_speculators)
         if own.get("format", FORMAT) != FORMAT:
             raise ValueError(f"it has format {own['format']}, and this Redraft reads format {FORMAT}; upgrade Redraft")
-        layer = transformers.LlamaConfig(**{key: keys[key] for key in _LLAMA_KEYS if keys.get(key) is not None})
+        layer = _layer(keys)
         return cls(
             layer,
             draft_vocabulary=config.get("draft_vocab_size") or layer.vocab_size,
-            target_width=config.get("target_hidden_size") or layer.hidden_size,
-            target_layers=_target_layers(config),
+            target_width=config.get("target_hidden_size") or nested.get("target_hidden_size") or layer.hidden_size,
+            target_layers=_target_layers(config, nested),
             norm_before_residual=bool(config.get("norm_before_residual", is_speculators)),
             feeds_back_normed=is_speculators and bool(config.get("norm_output")),
+            window=(keys.get("layer_types") == ["sliding_attention"] and keys.get("sliding_window")) or 0,
             tokenizer=own.get("tokenizer"),
         )
 
     def to_config(self, target: str, **own: Any) -> dict[str, Any]:
         """In the layout of vLLM's speculators."""
-        keys = self.layer.to_dict()
         return {
             "architectures": ["Eagle3Speculator"],
             "speculators_model_type": "eagle3",
@@ -57,7 +72,7 @@ class Design:
             "transformer_layer_config": {
                 "model_type": "llama",
                 "num_hidden_layers": 1,
-                **{key: keys[key] for key in _LLAMA_KEYS if key in keys},
+                **self.layer._asdict(),
             },
             "draft_vocab_size": self.draft_vocabulary,
             "target_hidden_size": self.target_width,
@@ -85,22 +100,52 @@ class Design:
         }
 
 
-def _refuse_unsupported(config: Mapping[str, Any], keys: Mapping[str, Any]) -> None:
-    if config.get("speculators_model_type", "eagle3") != "eagle3":
-        raise ValueError(f"it is a '{config['speculators_model_type']}' speculator, not EAGLE-3")
-    if keys.get("num_hidden_layers", 1) != 1:
-        raise ValueError(f"it has {keys['num_hidden_layers']} layers, not one; a whole model goes in draft_model")
-    if keys.get("hidden_act", "silu") != "silu":
-        raise ValueError(f"its activation '{keys['hidden_act']}' is not supported")
-    for option in "norm_before_fc", "fc_norm":
-        if config.get(option) or (config.get("eagle_config") or {}).get(option):
+def is_head(config: Mapping[str, Any]) -> bool:
+    return "speculators_model_type" in config or "draft_vocab_size" in config
+
+
+def _refuse_unsupported(options: Mapping[str, Any], is_speculators: bool) -> None:
+    if options.get("speculators_model_type", "eagle3") != "eagle3":
+        raise ValueError(f"it is a '{options['speculators_model_type']}' speculator, not EAGLE-3")
+    if (layers := options.get("num_hidden_layers", 1)) != 1:
+        advice = "" if is_head(options) else "; a whole model goes in draft_model"
+        raise ValueError(f"it has {layers} layers, not one{advice}")
+    if options.get("hidden_act", "silu") != "silu":
+        raise ValueError(f"its activation '{options['hidden_act']}' is not supported")
+    # The flat layout has a Llama layer whatever its model_type says.
+    if is_speculators and options.get("model_type") == "qwen3":
+        raise ValueError("its layer has Qwen3's q and k norms, which are not supported")
+    if options.get("use_aux_hidden_state") is False:
+        raise ValueError("it reads only the target's last layer (use_aux_hidden_state), which is not supported")
+    for option in _UNSUPPORTED:
+        if options.get(option):
             raise ValueError(f"its option {option} is not supported")
 
 
-def _target_layers(config: Mapping[str, Any]) -> tuple[int, ...] | None:
+def _layer(keys: Mapping[str, Any]) -> Layer:
+    given = {key: keys[key] for key in Layer._fields if keys.get(key) is not None}
+    for key in "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size":
+        if not isinstance(given.get(key), int) or given[key] < 1:
+            raise ValueError(f"its config.json gives no {key}")
+    heads = given["num_attention_heads"]
+    implied = {"num_key_value_heads": heads, "head_dim": given["hidden_size"] // heads}
+    return Layer(**{**implied, **given, "rope_parameters": _rope(keys)})
+
+
+def _rope(keys: Mapping[str, Any]) -> dict[str, Any]:
+    stated = keys.get("rope_scaling") or keys.get("rope_parameters") or {}
+    rope = {"rope_type": stated.get("type", "default"), "rope_theta": keys.get("rope_theta") or 10_000.0, **stated}
+    if rope["rope_type"] not in _ROPE_TYPES:
+        raise ValueError(f"its rotary embedding '{rope['rope_type']}' is not supported")
+    if (rope.get("partial_rotary_factor") or keys.get("partial_rotary_factor") or 1) != 1:
+        raise ValueError("its option partial_rotary_factor is not supported")
+    return rope
+
+
+def _target_layers(config: Mapping[str, Any], nested: Mapping[str, Any]) -> tuple[int, ...] | None:
     if given := config.get("eagle_aux_hidden_state_layer_ids"):
         return tuple(given)
-    if nested := (config.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids"):
+    if given := nested.get("eagle_aux_hidden_state_layer_ids") or nested.get("target_layer_ids"):
         # SpecForge names the layers' outputs. Some heads name their inputs here too, and then start at 2.
-        return tuple(layer + (nested[0] != 2) for layer in nested)
+        return tuple(layer + (given[0] != 2) for layer in given)
     return None

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
+from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from ..kernels import Kernels
-from .design import Design
+from .design import Design, Layer
 
 
 class Entries(NamedTuple):
@@ -21,6 +22,17 @@ class Entries(NamedTuple):
 
     def take(self, at: torch.Tensor | slice) -> "Entries":
         return Entries(*(tensor[at] for tensor in self))
+
+
+def rotary_of(layer: Layer) -> torch.nn.Module:
+    """Of one attention head, since LlamaConfig refuses a width that the heads don't divide."""
+    config = LlamaConfig(
+        hidden_size=layer.head_dim,
+        num_attention_heads=1,
+        max_position_embeddings=layer.max_position_embeddings,
+        rope_parameters=dict(layer.rope_parameters),
+    )
+    return LlamaRotaryEmbedding(config)
 
 
 class HeadLayer:
@@ -34,7 +46,7 @@ class HeadLayer:
 
         self._design, self._embedding, self._elementwise = design, embedding, kernels.elementwise
         self._norms = {name: weight for name, weight in weights.items() if name.endswith("norm")}
-        self._rotary = LlamaRotaryEmbedding(design.layer).to(embedding.device)
+        self._rotary = rotary_of(design.layer).to(embedding.device)
         self._query, self._key_value = joined("self_attn.q_proj"), joined("self_attn.k_proj", "self_attn.v_proj")
         self._out, self._down = joined("self_attn.o_proj"), joined("mlp.down_proj")
         self._gate_up, self._scores = joined("mlp.gate_proj", "mlp.up_proj"), joined("lm_head")
