@@ -59,7 +59,7 @@ def job_with_flags(load: Callable[[dict[str, Any]], Job]) -> Job:
     compared = [strategy_name(name) for chain in chains for name in chain.split("+")]
     if compared and (unused := [name for name in given.get(_STRATEGIES, ()) if name not in compared]):
         log.warning(f"--spec-type {','.join(unused)} has no effect, since --strategies says what is compared.")
-    if _DRAFT_MODEL in given:
+    if given.get(_DRAFT_MODEL):
         given = _with_model_placed(load, given, compared)
     job = load(given)
     if not (addressed := by_strategy.keys() - {None}):

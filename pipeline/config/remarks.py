@@ -27,6 +27,13 @@ def _remarks(speculation: Speculation, cache: Cache) -> Iterator[str]:
     if not any(REGISTRY[part.name].reads_caches for part in parts):
         files = (key for key in ("lookup_static", "lookup_dynamic") if getattr(cache, key))
         yield from (f"cache.{key} gives no drafts, since [{names}] reads no cache." for key in files)
+    elif cache.lookup_dynamic and not cache.dynamic_mb:
+        yield "cache.dynamic_mb is 0, which leaves the dynamic level no room for cache.lookup_dynamic."
+    if speculation.budget == "off" and any(len(entry.parts()) > 1 for _, entry in entries):
+        yield "With speculation.budget off, 'auto' takes its models for free, and asks them even where that is slower."
+    for at, part in enumerate(parts):
+        if part in parts[:at] and not part.min_acceptance_rate:
+            yield f"'{part.name}' is in [{names}] twice with the same settings, so the second adds nothing."
     yield from (f"'{part.name}' never drafts, since {reason}." for part in parts if (reason := _silencer(part)))
 
 

@@ -122,7 +122,7 @@ class Speculation(DraftSettings):
             if part.n_min > part.n_max:
                 raise ValueError(f"for '{part.name}', n_min ({part.n_min}) is above n_max ({part.n_max})")
             if (needs := REGISTRY[part.name].needs) and not part.model:
-                raise ValueError(f"'{part.name}' needs {needs}: a hub name, a folder or a URL")
+                raise ValueError(f"'{part.name}' needs {needs}: a hub name, a folder or a URL (--model-draft sets one)")
         models = [(part.name, part.model) for part in self.parts() if part.model]
         if len(set(models)) < len(models):
             raise ValueError("two entries of strategies draft with the same model; keep one")

@@ -51,7 +51,7 @@ def random_weights(vocabulary):
     return weights | {"d2t": ids - torch.arange(DRAFT_VOCABULARY), "t2d": torch.isin(torch.arange(vocabulary), ids)}
 
 
-def save_head(folder, target, layout, weights=None, **options):
+def save_head(folder, target, layout, weights=None, window=0, **options):
     vocabulary = stock(target)[0].config.vocab_size
     weights = random_weights(vocabulary) | (weights or {})
     llama = {
@@ -65,6 +65,8 @@ def save_head(folder, target, layout, weights=None, **options):
         "rms_norm_eps": 1e-6,
         "rope_theta": THETA,
     }
+    if window:
+        llama |= {"sliding_window": window, "layer_types": ["sliding_attention"]}
     config = (
         {"speculators_model_type": "eagle3", "transformer_layer_config": llama} if layout == "speculators" else llama
     )
@@ -78,7 +80,7 @@ def save_head(folder, target, layout, weights=None, **options):
     return weights
 
 
-def plain_draft(weights, target, tokens, layers, normed_residual, count=4):
+def plain_draft(weights, target, tokens, layers, normed_residual, window, count=4):
     def linear(name, inputs):
         return inputs @ weights[f"{name}.weight"].T
 
@@ -98,7 +100,8 @@ def plain_draft(weights, target, tokens, layers, normed_residual, count=4):
         embedded = weights.get("embed_tokens.weight", model.get_input_embeddings().weight)[tokens[1:]]
         inputs = torch.cat([norm("@input_layernorm", embedded), norm("@hidden_norm", states)], -1)
         query, key, value = heads("q", inputs), heads("k", inputs), heads("v", inputs, turned=False)
-        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)[0, :, -1]
+        key, value = key[:, :, -window:], value[:, :, -window:]
+        attended = F.scaled_dot_product_attention(query, key, value, enable_gqa=True)[0, :, -1]
         out = linear("@self_attn.o_proj", attended.flatten()) + (inputs[-1, WIDTH:] if normed_residual else states[-1])
         normed = norm("@post_attention_layernorm", out)
         out = out + linear("@mlp.down_proj", F.silu(linear("@mlp.gate_proj", normed)) * linear("@mlp.up_proj", normed))
@@ -111,10 +114,11 @@ def plain_draft(weights, target, tokens, layers, normed_residual, count=4):
 @pytest.mark.parametrize(
     ("layout", "options", "layers", "normed_residual"),
     [
-        ("pickle", {}, (2, 4, 5), False),
+        ("pickle", {"attention_bias": True}, (2, 4, 5), False),
         ("specforge", {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 6]}}, (2, 3, 7), False),
         ("specforge", {"spec_config": {"target_layer_ids": [1, 2, 5]}}, (2, 3, 6), False),
         ("speculators", {"eagle_aux_hidden_state_layer_ids": [1, 2, 6], "norm_before_residual": True}, (1, 2, 6), True),
+        ("speculators", {"window": 7, "norm_before_residual": False}, (2, 4, 5), False),
     ],
 )
 def test_a_published_head_drafts_as_the_algorithm_says(tmp_path, target, layout, options, layers, normed_residual):
@@ -134,9 +138,10 @@ def test_a_published_head_drafts_as_the_algorithm_says(tmp_path, target, layout,
     drafts = loop._chain._buffer
     head.draft(history, slots, np.full(2, 9, np.int32), Terms(), drafts)
     assert loop._rows.tally.by_strategy[slots, 0, 1].all()
+    window = options.get("window", 0)
     for row, slot in enumerate(slots):
         known = history.tokens[slot, : history.lengths[slot]].tolist()
-        assert drafts.tokens[row, :4].tolist() == plain_draft(weights, target, known, layers, normed_residual)
+        assert drafts.tokens[row, :4].tolist() == plain_draft(weights, target, known, layers, normed_residual, window)
 
 
 def test_a_head_may_have_a_token_more_than_its_target(tmp_path, target):

@@ -19,6 +19,7 @@ from pipeline.batch.preparation import prepare
 from pipeline.cli.llamacpp import llamacpp_flags
 from pipeline.cli.main import main
 from pipeline.cli.options import list_option, takes_job
+from pipeline.config.remarks import remarks_on
 
 from ..tables import write
 from ..tiny import make_tokenizer, save_model, save_relative
@@ -128,3 +129,16 @@ def test_flags_reach_the_strategies_that_will_run(flags, parts):
     command = click.command()(takes_job("input", "output", "prompt")(compares(llamacpp_flags(show))))
     result = CliRunner().invoke(command, ["--model=a/b", *flags.split()], catch_exceptions=False)
     assert json.loads(result.stdout) == parts.split()
+
+
+@pytest.mark.parametrize(
+    ("settings", "remark"),
+    [
+        ({"speculation.strategies": ["auto", "suffix"]}, "'suffix' is in [auto, suffix] twice"),
+        ({"speculation": {"budget": "off", "draft_model": "a/b"}}, "'auto' takes its models for free"),
+        ({"cache": {"lookup_dynamic": "a.bin", "dynamic_mb": 0}}, "no room for cache.lookup_dynamic"),
+    ],
+)
+def test_settings_that_work_against_each_other_get_a_remark(job_with, settings, remark):
+    job = job_with(settings)
+    assert [remark in own for own in remarks_on(job.speculation, job.cache)] == [True]

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple, Self
 
 FORMAT = 1  # of the `redraft` entry in the heads that we train
 _NESTS = ("eagle_config", "spec_config")  # where the flat layout keeps a head's own options
-_UNSUPPORTED = (
-    "norm_before_fc", "fc_norm", "use_aux_norm", "attention_bias", "mlp_bias", "bias", "quantization_config"
-)  # fmt: skip
+# Biases are judged by the tensors alone, since configs copied from a target claim some that the head lacks.
+_UNSUPPORTED = ("norm_before_fc", "fc_norm", "use_aux_norm", "quantization_config")
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 
 
