@@ -20,6 +20,7 @@ from ..nightly.runs import ShardOfRun, _fields
 NO_FIELDS = "rows whose prompt's columns are neither in the output nor in the input any more"
 NO_PROMPT = "rows whose prompts can't be made again as the model saw them"
 NO_BORDERS = "pieces of split documents, since the joined output doesn't show where they begin"
+SOURCE_KEPT = "split documents in which a piece was cut or failed, and kept its source"
 NO_REASONING = "rows whose reasoning can't be put back as the model wrote it"
 
 
@@ -61,6 +62,9 @@ class ShardRecovery:
         return [known for at, row in zip(sound, split, strict=True) for known in self._pieces(row, results[at])]
 
     def _pieces(self, row: SplitRow, result: dict[str, Any]) -> list[KnownRow]:
+        if "source_kept" in result["_flags"]:
+            self._left_out[SOURCE_KEPT] += 1
+            return []
         prompt_tokens = sum(len(piece.prompt) for piece in row.pieces)
         was_cut = row.layout or "input_truncated" in result["_flags"]
         if row.refusal or (was_cut and prompt_tokens != result["_stats"]["prompt_tokens"]):
@@ -111,7 +115,7 @@ def unjoin(layout: Layout, joined: str) -> list[Rewrite | None]:
 
 def _is_sound(result: dict[str, Any]) -> bool:
     is_written = result["_status"] in ("ok", "truncated") and bool(result[""])
-    return is_written and not result["_source"]["settings"] and "source_kept" not in result["_flags"]
+    return is_written and not result["_source"]["settings"]
 
 
 def _engine_settings(decisive: dict[str, Any], model: str) -> EngineSettings:

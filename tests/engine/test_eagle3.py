@@ -183,6 +183,7 @@ def test_a_pickle_is_never_executed(tmp_path, target):
         ({"d2t": torch.full([DRAFT_VOCABULARY], 300)}, {}, "d2t leads outside"),
         ({}, {"num_hidden_layers": 2}, "2 layers"),
         ({}, {"eagle_aux_hidden_state_layer_ids": [2, 16, 29]}, "reads the layers"),
+        ({}, {"eagle_aux_hidden_state_layer_ids": [2, 4, 8]}, "last layer, which is not supported"),
         ({}, {"draft_vocab_size": 99}, r"lm_head is \[150, 64\]"),
         ({}, {"redraft": {"format": 2}}, "upgrade Redraft"),
         ({}, {"redraft": {"tokenizer": "other"}}, "another tokenizer"),

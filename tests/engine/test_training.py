@@ -26,7 +26,7 @@ from ..tables import sentences, write
 from ..tiny import CHAT, TEXTS, make_tokenizer, save_model, stock
 
 
-def store_run(job, answer):
+def store_run(job, answer, ending=Ending.END_TOKEN):
     """Stores a run in which the model said `answer(source)`, and returns each prompt's tokens with its output's."""
     manifest, folder, seen = start(job), OutputFolder(job.output.path), {}
     codec, tokenizer = load(prepare(job, restart=False).setup, None).rewriter.codec, stock(job.model.name)[1]
@@ -37,7 +37,7 @@ def store_run(job, answer):
         for request, piece in zip(work.requests, [piece for row in work.rows for piece in row.pieces], strict=True):
             tokens = [*tokenizer.encode(answer(piece.source), add_special_tokens=False), tokenizer.eos_token_id]
             seen[tuple(request.prompt)] = tuple(tokens)
-            work.record(Finished(request.id, np.array(tokens), Ending.END_TOKEN, 1, [], [[0, 0]] * 3, [0.0] * 3, 0, 0))
+            work.record(Finished(request.id, np.array(tokens), ending, 1, [], [[0, 0]] * 3, [0.0] * 3, 0, 0))
         completions = codec.complete(work, [])
         table = with_results(rows.kept, completions, rows.sources, "output", job.prompt.thinking)
         footer = footer_of(manifest.run_id, shard_statistics(completions, 0.0, shard=shard))
@@ -68,6 +68,13 @@ def test_pieces_that_cannot_be_told_apart_are_left_out_with_a_warning(tmp_path, 
     [(prompt, output)] = rows.items()
     assert seen[prompt][: len(output)] == output != seen[prompt]
     assert left_out == len(seen) - 1 == 2 and "Left out 2 pieces" in caplog.text
+
+
+def test_a_run_with_nothing_to_teach_says_why(tmp_path, job_with):
+    write(tmp_path / "in" / "a.parquet", text=sentences(2))
+    store_run(job := job_with({"chunking.max_tokens": 25}), str.upper, Ending.LIMIT)
+    with pytest.raises(JobError, match=r"no row to learn from.*2 split documents in which a piece was cut"):
+        taught(job)
 
 
 @given(st.lists(st.tuples(st.text("a \n", max_size=5), st.text(" \n", max_size=2)), min_size=1, max_size=4))

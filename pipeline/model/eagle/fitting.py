@@ -50,6 +50,8 @@ def require_shapes(design: Design, found: Mapping[str, Sequence[int]]) -> None:
 def head_misfit(design: Design, target: Traits) -> str | None:
     if design.target_width != target.width:
         reason = f"it reads a width of {design.target_width}, not {target.width}"
+    elif max(design.target_layers or [0]) == target.layers:
+        return "it reads the output of the target's last layer, which is not supported"
     elif not all(0 <= layer < target.layers for layer in design.target_layers or ()):
         reason = f"it reads the layers {design.target_layers} of {target.layers}"
     elif design.tokenizer and design.tokenizer != fingerprint_of(target.token_ids):
