@@ -85,7 +85,7 @@ def _pin_folder(model: Model) -> tuple[str, bytes]:
     except Exception as error:  # each storage driver has its own
         raise JobError(f"Can't read the model folder {model.name}: {brief(error)}") from error
     if "config.json" not in sizes or not any(name.endswith(_WEIGHTS) for name in sizes):
-        if folder.fs.exists(folder.join(TRAINING_CHECKPOINT).path):
+        if folder.join(TRAINING_CHECKPOINT).exists():
             raise JobError(f"The head in {model.name} is not finished. Run its `redraft train-draft` command again.")
         raise JobError(
             f"{model.name} is not a transformers model folder: it needs a config.json and safetensors weights."

@@ -50,8 +50,8 @@ def add_to_lookup_file(url: str, outputs: Sequence[Passages]) -> None:
 def _read(url: str, vocabulary: int, *, may_lack: bool = False, most_bytes: int | None = None) -> Passages:
     file, data, is_cut = locate(url), b"", False
     with failing_as(JobError, f"read the lookup cache {url}"):
-        if not may_lack or file.fs.exists(file.path):
-            is_cut = most_bytes is not None and file.fs.size(file.path) > most_bytes
+        if not may_lack or file.exists():
+            is_cut = most_bytes is not None and file.size() > most_bytes
             data = file.read_range(0, most_bytes) if is_cut and most_bytes else file.read()
     try:
         return read_cache(data, vocabulary, is_cut=is_cut)

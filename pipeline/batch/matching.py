@@ -77,13 +77,13 @@ def _confirmed(misfit: Callable[..., str | None], *models: Candidate) -> str | N
 def _stored_shapes(folder: str) -> dict[str, list[int]] | None:
     """From the header of a single safetensors file."""
     file = locate(folder).join("model.safetensors")
-    if not file.fs.isfile(file.path):
+    if not file.exists():
         return None
     try:
         length = int.from_bytes(file.read_range(0, 8), "little")
         header = json.loads(file.read_range(8, 8 + min(length, _LONGEST_HEADER)))
         tensors = {name: entry for name, entry in header.items() if name != "__metadata__"}
-        if file.fs.size(file.path) != 8 + length + max(entry["data_offsets"][1] for entry in tensors.values()):
+        if file.size() != 8 + length + max(entry["data_offsets"][1] for entry in tensors.values()):
             raise ValueError
         return {name: entry["shape"] for name, entry in tensors.items()}
     except (ValueError, LookupError, TypeError, AttributeError) as error:

@@ -47,7 +47,8 @@ def job_of_settings(job: Job, manifest: Manifest, index: int) -> Job:
 
 def fresh_setup(job: Job, templates: PromptTemplates, commit: str | None = None) -> Setup:
     """Refuses a model that isn't there. A hub model is taken at `commit`, if one is given."""
-    return Setup(job, pin(job.model, commit), date.today(), templates, find_assistants(job, [job.speculation]))
+    model = pin(job.model, commit)
+    return Setup(job, model, date.today(), templates, find_assistants(job, [job.speculation], model))
 
 
 def stored_setup(job: Job, settings: Settings, files: Sequence[InputFile]) -> Setup:

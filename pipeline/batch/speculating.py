@@ -40,13 +40,13 @@ class Assistants:
         return speculation.model_copy(update={"strategies": tuple(entries)}) if entries else speculation
 
 
-def find_assistants(job: Job, speculations: Sequence[Speculation], target: Pinned | None = None) -> Assistants:
+def find_assistants(job: Job, speculations: Sequence[Speculation], target: Pinned) -> Assistants:
     """Refuses a model or a lookup file that isn't there, or doesn't suit the job's model, which `target` pins."""
     named = {(part.name, part.model) for own in speculations for part in own.parts() if part.model}
     pins = {name: pin(Model(name=name), None) for name in sorted({name for _, name in named})}
     has_files = job.cache.lookup_static or job.cache.lookup_dynamic
     if named or has_files:
-        model = Candidate(job.model, (target or pin(job.model, None)).revision)
+        model = Candidate(job.model, target.revision)
         for strategy, name in sorted(named):
             require = _REQUIRE_BY_KEY[str(REGISTRY[strategy].needs)]
             require(Candidate(settings_beside(job.model, name), pins[name].revision), model)

@@ -103,7 +103,7 @@ def run(job: Job, address: str | None, dry_run: bool, restart: bool, yes: bool, 
 def bench(job: Job, as_json: bool, **options: Any) -> None:
     """Compare settings on the job's own rows.
 
-    One worker runs, in this process or at --address, and nothing is written.
+    One worker runs, in this process or at --address, and nothing but --lookup-cache-dynamic is written.
     """
     from ..benchmark.command import bench as measure
 

@@ -47,7 +47,7 @@ class Rival:
         worth = f"a draft gains about {self._gain / steps:.2f} tokens, and takes the time of {self._cost / steps:.2f}"
         if not self._asked:
             return f"not used: at best {worth}"
-        return f"asked in {self._asked / steps:.0%} of the rows' steps, and chosen in {self._won / steps:.0%}: {worth}"
+        return f"asked in {self._asked / steps:.0%} of the rows' steps, and better in {self._won / steps:.0%}: {worth}"
 
     def _worth_asking(
         self, history: History, slots: np.ndarray, depths: np.ndarray, terms: Terms, standing: np.ndarray

@@ -37,6 +37,16 @@ class ShardOfRun:
 
 
 @dataclass(frozen=True)
+class WrittenRow:
+    fields: dict[str, Any]  # of the prompt; empty if neither the part nor the input has them any more
+    text: str
+    reasoning: str | None
+    status: str
+    flags: list[str]
+    stats: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class FinishedRun:
     url: str
     manifest: Manifest
@@ -69,36 +79,35 @@ def tokenize_shard(shard: ShardOfRun, model: PinnedModel) -> Passages:
 
 
 def known_rows(shard: ShardOfRun, model: PinnedModel) -> list[KnownRow]:
-    """The rows of the first settings that neither looped nor failed.
-
-    Tokenizing their text again nearly always gives what was written.
-    """
+    """Tokenizing a text again nearly always gives what was written. A split document is taken whole."""
     decisive, tokenizer = shard.settings.decisive, tokenizer_of(model)
-    table, column = OutputFolder(shard.url).read_part(shard.order.shard), decisive["output.column"]
-    texts, statuses = table[column].to_pylist(), table[f"{column}_status"].to_pylist()
-    sources, flags = table[f"{column}_source"].to_pylist(), table[f"{column}_flags"].to_pylist()
-    sound = [
-        at
-        for at, status in enumerate(statuses)
-        if status in ("ok", "truncated")
-        and texts[at]
-        and not sources[at]["settings"]
-        and "source_kept" not in flags[at]
-    ]
     prompt = Prompt(**{key: decisive[f"prompt.{key}"] for key in Prompt.model_fields if f"prompt.{key}" in decisive})
     templates = PromptTemplates.parse(prompt.system, prompt.user, shard.fields, shard.fields[0])
     encoder = PromptEncoder(tokenizer, prompt, templates, shard.settings.date)
-    results = [field.name for field in result_fields(column, decisive["prompt.thinking"])]
-    fields = _fields(shard, table.drop_columns(results))
-    prompts = encoder.encode([_as_text(fields[at]) for at in sound]) if fields else [[] for _ in sound]
+    rows = [row for row in written_rows(shard) if "source_kept" not in row.flags]
+    fields = [_as_text(row.fields) for row in rows if row.fields]
+    prompts = encoder.encode(fields) if fields else [[] for _ in rows]
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     return [
         KnownRow(
             np.array(tokens, np.int32),
             min(len(encoder.prefix), len(tokens)),
-            np.array(output + end * (statuses[at] == "ok"), np.int32),
+            np.array(output + end * (row.status == "ok"), np.int32),
         )
-        for at, tokens, output in zip(sound, prompts, encoder.encode_text([texts[at] for at in sound]), strict=True)
+        for row, tokens, output in zip(rows, prompts, encoder.encode_text([row.text for row in rows]), strict=True)
+    ]
+
+
+def written_rows(shard: ShardOfRun) -> list[WrittenRow]:
+    """The rows of the first settings that neither looped nor failed."""
+    table, column = OutputFolder(shard.url).read_part(shard.order.shard), shard.settings.decisive["output.column"]
+    names = [field.name for field in result_fields(column, shard.settings.decisive["prompt.thinking"])]
+    results = table.select(names).rename_columns([name.removeprefix(column) for name in names]).to_pylist()
+    fields = _fields(shard, table.drop_columns(names)) or [{} for _ in results]
+    return [
+        WrittenRow(own, row[""], row.get("_reasoning"), row["_status"], row["_flags"], row["_stats"])
+        for own, row in zip(fields, results, strict=True)
+        if row["_status"] in ("ok", "truncated") and row[""] and not row["_source"]["settings"]
     ]
 
 

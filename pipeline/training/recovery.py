@@ -5,9 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..batch.folder import OutputFolder
 from ..batch.identity import in_full
-from ..batch.parts import result_fields
 from ..config.fields import PromptTemplates
 from ..config.job import EngineSettings
 from ..documents.splitting import Layout
@@ -15,7 +13,7 @@ from ..engine.pieces import RowSplitter, SplitRow
 from ..model.loading import Checkpoint
 from ..model.prompts import THINK_CLOSE, THINK_OPEN, PromptEncoder
 from ..ngram.rows import KnownRow
-from ..nightly.runs import ShardOfRun, _fields
+from ..nightly.runs import ShardOfRun, WrittenRow, written_rows
 
 NO_FIELDS = "rows whose prompt's columns are neither in the output nor in the input any more"
 NO_PROMPT = "rows whose prompts can't be made again as the model saw them"
@@ -35,13 +33,10 @@ class ShardRecovery:
     def __init__(self, shard: ShardOfRun, checkpoint: Checkpoint, left_out: Counter[str]) -> None:
         self._shard, self._tokenizer, self._left_out = shard, checkpoint.tokenizer, left_out
         decisive = in_full(shard.settings)
-        self._column, settings = decisive["output.column"], _engine_settings(decisive, checkpoint.name)
+        settings = _engine_settings(decisive, checkpoint.name)
         prompt, context = settings.prompt, decisive["model.max_context"]
         templates = PromptTemplates.parse(prompt.system, prompt.user, shard.fields, shard.fields[0])
-        self._thinks, self._encoder = (
-            prompt.thinking,
-            PromptEncoder(self._tokenizer, prompt, templates, shard.settings.date),
-        )
+        self._encoder = PromptEncoder(self._tokenizer, prompt, templates, shard.settings.date)
         self._splitter = RowSplitter(
             self._encoder,
             settings,
@@ -50,29 +45,26 @@ class ShardRecovery:
         )
 
     def rows(self) -> list[KnownRow]:
-        """One for each row or piece of the run's first settings that neither looped nor failed."""
-        table = OutputFolder(self._shard.url).read_part(self._shard.order.shard)
-        names = [field.name for field in result_fields(self._column, self._thinks)]
-        results = table.select(names).rename_columns([name.removeprefix(self._column) for name in names]).to_pylist()
-        sound = [at for at, result in enumerate(results) if _is_sound(result)]
-        if not (fields := _fields(self._shard, table.drop_columns(names))):
-            self._left_out[NO_FIELDS] += len(sound)
+        """One for each row, or for each of its pieces."""
+        rows = written_rows(self._shard)
+        if not all(row.fields for row in rows):
+            self._left_out[NO_FIELDS] += len(rows)
             return []
-        split = self._splitter.split([fields[at] for at in sound])
-        return [known for at, row in zip(sound, split, strict=True) for known in self._pieces(row, results[at])]
+        split = self._splitter.split([row.fields for row in rows])
+        return [known for own, row in zip(split, rows, strict=True) for known in self._pieces(own, row)]
 
-    def _pieces(self, row: SplitRow, result: dict[str, Any]) -> list[KnownRow]:
-        if "source_kept" in result["_flags"]:
+    def _pieces(self, row: SplitRow, result: WrittenRow) -> list[KnownRow]:
+        if "source_kept" in result.flags:
             self._left_out[SOURCE_KEPT] += 1
             return []
         prompt_tokens = sum(len(piece.prompt) for piece in row.pieces)
-        was_cut = row.layout or "input_truncated" in result["_flags"]
-        if row.refusal or (was_cut and prompt_tokens != result["_stats"]["prompt_tokens"]):
+        was_cut = row.layout or "input_truncated" in result.flags
+        if row.refusal or (was_cut and prompt_tokens != result.stats["prompt_tokens"]):
             self._left_out[NO_PROMPT] += 1
             return []
-        rewrites = unjoin(row.layout, result[""]) if row.layout else [Rewrite(result[""], result["_status"] == "ok")]
-        outputs = [self._tokens(rewrite, result.get("_reasoning")) if rewrite else [] for rewrite in rewrites]
-        if result.get("_reasoning") and [len(output) for output in outputs] != [result["_stats"]["output_tokens"]]:
+        rewrites = unjoin(row.layout, result.text) if row.layout else [Rewrite(result.text, result.status == "ok")]
+        outputs = [self._tokens(rewrite, result.reasoning) if rewrite else [] for rewrite in rewrites]
+        if result.reasoning and [len(output) for output in outputs] != [result.stats["output_tokens"]]:
             self._left_out[NO_REASONING] += 1
             return []
         self._left_out[NO_BORDERS] += sum(rewrite is None for rewrite in rewrites)
@@ -111,11 +103,6 @@ def unjoin(layout: Layout, joined: str) -> list[Rewrite | None]:
         rewrites.append(Rewrite(text[start:end], end == last_end) if is_certain else None)
         start, is_certain = end + len(separator), end == last_end
     return rewrites
-
-
-def _is_sound(result: dict[str, Any]) -> bool:
-    is_written = result["_status"] in ("ok", "truncated") and bool(result[""])
-    return is_written and not result["_source"]["settings"]
 
 
 def _engine_settings(decisive: dict[str, Any], model: str) -> EngineSettings:
