@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..config.cells import Unusable
+from ..config.cells import MOST_ROW_BYTES, Unusable
 from ..errors import RedraftError
 from ..storage.files import Location, failing_as, locate
 from ..storage.parquet import RangeReader, read_footer
@@ -55,7 +55,7 @@ class ShardReader:
             raise
 
     def _read_spans(self, order: Order) -> ShardRows:
-        kept, fields, sources = [], [], []
+        kept, fields, sources, largest = [], [], [], 0
         for file, start, stop in order.spans:
             with failing_as(RedraftError, f"read rows {start} to {stop} of {file.url}"):
                 reader, first = self._reader(file)
@@ -64,7 +64,11 @@ class ShardReader:
                         batch = batch.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(batch)))
                     kept.append(conform(batch, self._kept))
                     fields += self._fields_of(batch, has_faults=file.source is not None)
+                    largest = max(largest, batch.nbytes)
             sources += [(file.name, row) for row in range(start, stop)]
+        if largest > MOST_ROW_BYTES:  # an open file keeps buffers as large as its largest value
+            self._close()
+            pa.default_memory_pool().release_unused()
         return ShardRows(pa.Table.from_batches(kept, self._kept), fields, sources)
 
     def _fields_of(self, batch: pa.RecordBatch, *, has_faults: bool) -> list[dict[str, Any]]:
@@ -85,9 +89,8 @@ class ShardReader:
 
     def _opened(self, url: str, file: PlannedFile | None) -> Ranges:
         if self._open is None or self._open[0] != url:
-            if self._open:
-                self._open[1].close()
-            self._open, location = None, locate(url)
+            self._close()
+            location = locate(url)
             if file and file.source:
                 self._open = url, Ranges([0], lambda _: source_batches(file))
             else:
@@ -95,6 +98,11 @@ class ShardReader:
                     _require_unchanged(file, location)
                 self._open = url, RangeReader(location, self._columns)
         return self._open[1]
+
+    def _close(self) -> None:
+        if self._open:
+            self._open[1].close()
+        self._open = None
 
 
 def source_batches(file: PlannedFile) -> Generator[pa.RecordBatch]:

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..config.cells import folded
+from ..config.cells import MOST_ROW_BYTES, folded
 from .files import Location
 from .ranges import Ranges
+from .schemas import field_paths
 
 TAIL_BYTES = 1 << 16
 _MAGIC = b"PAR1"
 _BATCH_ROWS = 256
 _BATCH_BYTES = 16 << 20
+_FEW_ROWS = 1024
 
 
 class NotParquet(Exception):
@@ -53,7 +55,11 @@ def to_bytes(table: pa.Table, footer: Callable[[], dict[bytes, bytes]]) -> bytes
     """`footer` is asked once the rows are encoded. Its entries stay out of the schema, so all parts share one."""
     sink = pa.BufferOutputStream()
     # Version 1 pages are the ones that every reader knows.
-    options = {"compression": "zstd", "data_page_version": "1.0", "write_page_checksum": True}
+    options: dict[str, Any] = {"compression": "zstd", "data_page_version": "1.0", "write_page_checksum": True}
+    if huge := {name for name in table.column_names if table[name].nbytes > MOST_ROW_BYTES}:
+        # A dictionary and statistics would each make copies of a huge value.
+        others = [path for path, (steps, _) in field_paths(table.schema).items() if steps[0] not in huge]
+        options |= {"use_dictionary": others, "write_statistics": others}
     with pq.ParquetWriter(sink, table.schema, **options) as writer:
         writer.write_table(table)
         writer.add_key_value_metadata(footer())
@@ -73,9 +79,15 @@ class RangeReader(Ranges):
 
     def _from_group(self, first: int) -> Generator[pa.RecordBatch]:
         for at, group in enumerate(self._groups[first:], first):
-            rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
-            yield from self._file.iter_batches(rows, [at], self._columns, use_threads=False)
+            yield from self._file.iter_batches(_batch_rows(group), [at], self._columns, use_threads=False)
 
     def close(self) -> None:
         super().close()
         self._stream.close()
+
+
+def _batch_rows(group: pq.RowGroupMetaData) -> int:
+    """A footer doesn't tell how a group's bytes are spread. Where a few rows hold many, they may be in neighbours."""
+    if group.total_byte_size > MOST_ROW_BYTES and group.num_rows <= _FEW_ROWS:
+        return 1
+    return min(_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))

@@ -63,10 +63,9 @@ def values_at(batch: pa.RecordBatch, name: str) -> list[Any]:
     values = pc.struct_field(batch[column], steps) if steps else batch[column]
     if holds_text(kind):
         texts = _cast(values, pa.large_binary())
-        sizes = pc.binary_length(texts).to_pylist()
-        return [
-            oversized(f"'{name}'") if (size or 0) > MOST_ROW_BYTES else text.as_py()
-            for text, size in zip(texts, sizes, strict=True)
+        return [  # by index, since even a scalar is a copy of its text
+            oversized(f"'{name}'") if (size or 0) > MOST_ROW_BYTES else texts[row].as_py()
+            for row, size in enumerate(pc.binary_length(texts).to_pylist())
         ]
     return [python_value(scalar) for scalar in values]
 

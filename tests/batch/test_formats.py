@@ -11,6 +11,7 @@ import tracemalloc
 
 import fsspec
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -23,6 +24,7 @@ from pipeline.batch.reading import ShardReader
 from pipeline.benchmark.sample import take_sample
 from pipeline.cluster.layout import Layout
 from pipeline.config.cells import MOST_ROW_BYTES
+from pipeline.storage.parquet import to_bytes
 
 from ..conftest import SHARED
 from ..tables import write
@@ -305,3 +307,18 @@ def test_only_rows_within_the_limit_are_staged_on_an_object_store(bucket, job_wi
         assert manifest.files[0].staged.rows == limit
         assert len(store.ls(f"{bucket}/out/_redraft/staged")) == 1
         assert read(manifest).kept["text"].to_pylist() == list(map(str, range(limit)))
+
+
+def test_a_huge_parquet_cell_is_held_once_and_only_if_it_is_kept(tmp_path, job_with):
+    write(tmp_path / "in" / "a.parquet", id=range(4), text=["a", "x" * (MOST_ROW_BYTES + 1), "b", "c"])
+    manifest = start(job_with())
+    for kept, copies in (manifest.kept, 1), (manifest.kept.remove(1), 0):
+        before, reader = pa.total_allocated_bytes(), ShardReader(kept, manifest.fields)
+        rows = reader.read(Order(0, ((manifest.files[0], 0, 3),), 1))
+        assert round((pa.total_allocated_bytes() - before) / MOST_ROW_BYTES) == copies
+        assert reader.read(Order(1, ((manifest.files[0], 3, 4),), 1)).fields == [{"text": b"c"}]
+        part = pq.ParquetFile(pa.BufferReader(to_bytes(rows.kept, dict)))
+        assert part.read() == rows.kept
+        columns = map(part.metadata.row_group(0).column, range(len(kept)))
+        assert [column.path_in_schema for column in columns if column.has_dictionary_page] == ["id"]
+        del rows, part
