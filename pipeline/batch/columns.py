@@ -12,7 +12,7 @@ from ..config.job import Job
 from ..errors import JobError, listing, suggest
 from ..storage.files import failing_as, locate
 from ..storage.parquet import extremes, read_footer
-from ..storage.schemas import common_type, field_paths, holds_text, is_string
+from ..storage.schemas import common_type, field_paths, holds_text, is_string, respelled
 from .parts import result_fields
 from .survey import InputFile
 
@@ -50,14 +50,13 @@ def parse_prompts(job: Job, files: Sequence[InputFile]) -> PromptTemplates:
 
 def kept_schema(job: Job, files: Sequence[InputFile]) -> pa.Schema:
     """The input columns that go into the output, each with a type that holds every file's values."""
-    wanted = job.output.keep_columns
+    distinct = _one_for_each_schema(files)
+    known = _first_spellings(distinct)
+    names = known.names if job.output.keep_columns == "all" else _chosen(job.output.keep_columns, known.names)
     types: dict[str, pa.DataType] = {}
-    for file in _one_for_each_schema(files):
-        if repeated := [name for name, count in Counter(file.schema.names).items() if count > 1]:
-            raise JobError(f"{file.url} has two columns named '{repeated[0]}'. Rename one.")
-        for field in file.schema:
-            if wanted != "all" and field.name not in wanted:
-                continue
+    wanted = set(names)
+    for file in distinct:
+        for field in (field for field in respelled(file.schema, known) if field.name in wanted):
             merged = common_type(types.get(field.name, field.type), field.type)
             if merged is None:
                 raise JobError(
@@ -65,14 +64,6 @@ def kept_schema(job: Job, files: Sequence[InputFile]) -> pa.Schema:
                     "files. Give it one type, or leave it out with output.keep_columns."
                 )
             types[field.name] = merged
-    names = list(types) if wanted == "all" else list(dict.fromkeys(wanted))
-    for name in names:
-        if name not in types:
-            known = dict.fromkeys(name for file in _one_for_each_schema(files) for name in file.schema.names)
-            raise JobError(
-                f"output.keep_columns names '{name}', but the input's columns are: {listing(known)}."
-                + suggest(name, known)
-            )
     # Spark and DuckDB ignore case in column names.
     ours = {field.name.casefold() for field in result_fields(job.output.column, job.prompt.thinking)}
     if clashes := [name for name in names if name.casefold() in ours]:
@@ -83,9 +74,32 @@ def kept_schema(job: Job, files: Sequence[InputFile]) -> pa.Schema:
     return pa.schema([(name, types[name]) for name in names])
 
 
+def _first_spellings(files: Sequence[InputFile]) -> pa.Schema:
+    """Every column, as the first file that has it spells it."""
+    known = pa.schema([])
+    for file in files:
+        if repeated := [name for name, count in Counter(file.schema.names).items() if count > 1]:
+            raise JobError(f"{file.url} has two columns named '{repeated[0]}'. Rename one.")
+        seen = set(known.names)
+        known = pa.schema([*known, *(field for field in respelled(file.schema, known) if field.name not in seen)])
+    return known
+
+
+def _chosen(wanted: Sequence[str], known: Sequence[str]) -> list[str]:
+    names = []
+    for name in wanted:
+        if (found := matching(name, known)) is None:
+            raise JobError(
+                f"output.keep_columns names '{name}', but the input's columns are: {listing(known)}."
+                + suggest(name, known)
+            )
+        names.append(found)
+    return list(dict.fromkeys(names))
+
+
 def require_fit(file: InputFile, kept: pa.Schema, *, keeps_all: bool) -> None:
     """Refuse a file that joins a run whose parts already have the columns `kept`."""
-    for field in file.schema:
+    for field in respelled(file.schema, kept):
         if field.name in kept.names:
             stored = kept.field(field.name).type
             if common_type(stored, field.type) == stored or (is_string(stored) and is_string(field.type)):
@@ -106,21 +120,23 @@ def require_exact_values(files: Sequence[InputFile], kept: pa.Schema) -> None:
     wider = {name: kind for name, (_, kind) in field_paths(kept).items()}
     widened = {
         id(file.schema): [
-            pa.field(name, kind)
-            for name, (_, kind) in field_paths(file.schema).items()
+            (pa.field(own, kind), wider[name])
+            for own, (name, (_, kind)) in zip(
+                field_paths(file.schema), field_paths(respelled(file.schema, kept)).items(), strict=False
+            )
             if wider.get(name, kind) != kind and (pa.types.is_integer(kind) or pa.types.is_temporal(kind))
         ]
         for file in _one_for_each_schema(files)
     }
     for file in files:
-        for field in widened[id(file.schema)] if file.rows else ():
+        for field, kind in widened[id(file.schema)] if file.rows else ():
             with failing_as(JobError, f"read {file.url}"):
                 values = _extremes(file, field)
             try:
-                values.cast(wider[field.name])
+                values.cast(kind)
             except pa.ArrowInvalid:
                 raise JobError(
-                    f"The column '{field.name}' is {wider[field.name]} in other files, which can't hold its "
+                    f"The column '{field.name}' is {kind} in other files, which can't hold its "
                     f"{field.type} values in {file.url}. Give it one type, or leave it out with output.keep_columns."
                 ) from None
 

@@ -12,6 +12,7 @@ from ..batch.manifest import Manifest
 from ..batch.messages import Order
 from ..batch.reading import ShardReader
 from ..batch.statistics import STATUSES, ShardStats
+from ..config.cells import folded
 from ..errors import RedraftError
 from ..storage.files import failing_as
 from ..storage.schemas import field_paths, values_at
@@ -81,7 +82,8 @@ def _holders(shards: Mapping[int, ShardStats]) -> dict[Topic, list[int]]:
 class _ExampleReader:
     def __init__(self, manifest: Manifest) -> None:
         self._column, self._text = manifest.settings[0].decisive["output.column"], manifest.fields[0]
-        self._keeps_text = self._text in field_paths(manifest.kept)
+        # Where several columns spell it, the text may be in any of them.
+        self._keeps_text = sum(folded(path) == folded(self._text) for path in field_paths(manifest.kept)) == 1
         self._files = {file.name: file for file in manifest.files}
         self._input = ShardReader(pa.schema([]), [self._text])
 

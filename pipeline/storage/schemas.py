@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..config.cells import MOST_ROW_BYTES, matching, oversized
+from ..config.cells import MOST_ROW_BYTES, folded, matching, oversized
 
 
 def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
@@ -30,10 +30,23 @@ def holds_text(kind: pa.DataType) -> bool:
     return is_string(kind) or is_bytes or pa.types.is_null(kind)
 
 
+def respelled(own: pa.Schema, known: pa.Schema) -> pa.Schema:
+    """`own` with the spelling of each column that `known` has under another case or spacing, if its type agrees."""
+    names = own.names
+    lacking = set(known.names).difference(names)
+    for name in set(names).difference(known.names) if lacking else ():
+        other = matching(name, lacking)
+        is_mutual = other is not None and sum(folded(rival) == folded(name) for rival in names) == 1
+        if is_mutual and common_type(own.field(name).type, known.field(other).type) is not None:
+            names[names.index(name)] = other
+    return own if names == own.names else pa.schema(zip(names, own.types, strict=True))
+
+
 def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     """`batch` with exactly the columns of `schema`; those that it lacks are null."""
+    own = dict(zip(respelled(batch.schema, schema).names, batch.columns, strict=True))
     columns = [
-        _cast(batch[field.name], field.type) if field.name in batch.schema.names else pa.nulls(len(batch), field.type)
+        _cast(own[field.name], field.type) if field.name in own else pa.nulls(len(batch), field.type)
         for field in schema
     ]
     return pa.RecordBatch.from_arrays(columns, schema=schema)

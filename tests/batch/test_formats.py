@@ -18,6 +18,8 @@ from hypothesis import strategies as st
 
 from pipeline import JobError, RedraftError
 from pipeline.batch import driver, reading, survey
+from pipeline.batch.folder import OutputFolder
+from pipeline.batch.manifest import encode_schema
 from pipeline.batch.messages import Order
 from pipeline.batch.preparation import prepare
 from pipeline.batch.reading import ShardReader
@@ -202,6 +204,23 @@ def test_a_column_is_matched_whatever_its_case_and_spaces(tmp_path, job_with):
     write(tmp_path / "in" / "a.parquet", **{"Text ": ["x"], "Old Name": ["y"]})
     manifest = start(job_with({"prompt.user": "{TEXT} {old name} { text }", "output.keep_columns": []}))
     assert read(manifest).fields == [{"text": b"x", "Old Name": b"y"}]
+
+
+def test_files_that_spell_a_column_differently_share_it(tmp_path, job_with, rows_of):
+    files = {"a.csv": "ID,Text\n1,x\n", "b.jsonl": '{"text": "y", "id": 2}', "c.csv": "TEXT \nz\n"}
+    assert rows_of(files).kept.to_pydict() == {"ID": ["1", None, None], "Text": list("xyz"), "id": [None, 2, None]}
+    assert rows_of(files, {"output.keep_columns": ["text"]}).kept.to_pydict() == {"Text": list("xyz")}
+    put(tmp_path / "in", {"later.csv": "tExt\nw\n"})
+    assert read(start(job_with({"output.keep_columns": ["text"]}))).kept["Text"].to_pylist() == list("xyzw")
+    with pytest.raises(JobError, match="can't hold"):
+        rows_of({"a.jsonl": '{"text": "a", "n": 0.5}', "b.jsonl": '{"text": "b", "N": 9007199254740993}'})
+
+
+def test_a_run_that_stored_both_spellings_keeps_both(tmp_path, job_with):
+    put(tmp_path / "in", {"a.csv": "Text\nx\n", "b.csv": "text\ny\n"})
+    both = encode_schema(pa.schema({"Text": pa.string(), "text": pa.string()}))
+    OutputFolder(str(tmp_path / "out")).write_manifest(start(job_with()).model_copy(update={"kept_columns": both}))
+    assert read(start(job_with())).kept.to_pydict() == {"Text": ["x", None], "text": [None, "y"]}
 
 
 def test_hive_folders_are_columns_of_text(tmp_path, job_with):
