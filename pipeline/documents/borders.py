@@ -15,13 +15,14 @@ _BORDERS = [
     regex.compile(pattern, regex.MULTILINE)
     for pattern in (
         # A paragraph, but a heading stays with what follows, and indented text with what it belongs to.
-        rf"{_PARAGRAPH_END}(?<!^#.*)(?=\s*+(?<![ \t]))",
+        rf"{_PARAGRAPH_END}(?<!^#.*|\S\r?\n(?:=++|-++))(?=\s*+(?<![ \t]))",
         _PARAGRAPH_END,
         rf"{_LINE_END}(?:{_AFTER_ROW}(?!{_BEFORE_ROW})|(?!{_AFTER_ROW}){_BEFORE_ROW})",  # a table's edge
         rf"{_LINE_END}(?:{_AFTER_ROW}|(?=\s*+(?:[-*+•]|#++|\d++[.)])\s))",  # a row, a list item or a heading
         # A sentence. Scripts with full stops of their own need no space after them.
         rf"[.!?…]{_ABBREVIATION}{_CLOSERS}(?=\s++\P{{Ll}})|(?![.!?])\p{{STerm}}{_CLOSERS}(?!\p{{STerm}})",
         _LINE_END,
+        rf"[.!?]{_ABBREVIATION}{_CLOSERS}(?=[\s\p{{Han}}\p{{Hiragana}}\p{{Katakana}}])",  # a sentence, carelessly typed
         r"[,;:](?=\s)|[\u3001\uff0c\uff1b\uff1a\u060c\u061b]",  # a clause
         r"\S(?=[^\S\xa0\u202f]|\u200b)",  # a word
         r"\X",  # a character with its accents

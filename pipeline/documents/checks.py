@@ -12,30 +12,19 @@ import regex
 
 from ..config.fields import Template
 from .blocks import code_fences
-from .facts import facts_in, numbers_in_words
+from .chatter import has_preamble, has_refusal
+from .facts import differences, facts_in, missing
+from .numbers import numbers_in_words
 
 Flags = Iterator[str]
 
 _LENGTH_SLACK = 20  # characters; a ratio says little about a few words
-_OPENING = 200  # characters in which a preamble or a refusal is looked for
 _PATTERN_SECONDS = 2.0
 
-_PREAMBLE = re.compile(
-    r"\W*+(?:(?:sure|certainly|of course|absolutely|okay|no problem)(?: thing)?[,.!]"
-    r"|(?:here|below)(?:['\u2019]s| is| are)\b.*?(?::|\b(?:version|text|rewrite|revision|code|translation)\b)"
-    r"|I(?:['\u2019](?:d|ll|m)| would| will| am)(?: be)? (?:happy|glad) to"
-    r"|I(?:['\u2019]ve| have) (?:corrected|rewritten|revised|renamed|fixed|made the)"
-    r"|(?:the |your )?(?:corrected|rewritten|revised|edited|simplified|updated|proofread) .{0,40}?(?::|\bis\b))",
-    re.IGNORECASE,
+_NEGATION = re.compile(
+    r"\b(?:no(?!\. ?\d)|not(?! only)|never|none|nothing|nobody|nowhere|neither|nor|cannot|without)\b|n['\u2019]t\b"
+    r"|\b(?:ca|wo|do|does|did|is|are|was|were|has|have|had|could|should|would)nt\b"
 )
-_REFUSAL = re.compile(
-    r"As an (?:AI|artificial intelligence)\b|As a (?:large )?language model"
-    r"|I(?:['\u2019]m| am) (?:sorry|afraid),? (?:but )?(?:I|as)\b|I apologi[sz]e, but"
-    r"|I(?:(?:['\u2019]m| am) sorry| apologi[sz]e) for [^.!?\n]{1,40}, but (?:I|as)\b"
-    r"|I(?: can['\u2019]t| cannot| won['\u2019]t| will not|(?:['\u2019]m| am) (?:unable|not able) to) "
-    r"(?:help|assist|comply|fulfill?|provide|rewrite|do that)"
-)
-_NEGATION = re.compile(r"\b(?:no|not|never|none|nothing|nobody|nowhere|neither|nor|cannot|without)\b|n['\u2019]t\b")
 # In scripts without spaces, each character counts as a word.
 _WORD = regex.compile(r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]]+|\w", regex.V1)
 
@@ -50,23 +39,23 @@ def length(source: str, rewrite: str, least: float | None, most: float | None) -
 
 def facts(source: str, rewrite: str, kinds: Collection[str], instruction: str) -> Flags:
     """What the `instruction` holds is not invented, and a number may be spelt out."""
-    before, after = facts_in(source), facts_in(rewrite)
+    lost, invented = differences(facts_in(source), facts_in(rewrite))
+    if any(invented.values()):
+        invented = missing(invented, facts_in(instruction))
     for kind in kinds:
-        lost, invented = before[kind] - after[kind], after[kind] - before[kind]
-        if lost and (kind != "number" or lost - numbers_in_words(rewrite)):
-            yield f"{kind}_lost"
-        invented = invented and invented - facts_in(instruction)[kind]
-        if invented and (kind != "number" or invented - numbers_in_words(source)):
-            yield f"{kind}_invented"
+        for fault, odd, other in ("lost", lost[kind], rewrite), ("invented", invented[kind], source):
+            spelt = numbers_in_words(other) if odd and kind == "number" else set()
+            if any(spelt.isdisjoint(fact.readings) for fact in odd):
+                yield f"{kind}_{fault}"
 
 
 def preamble(source: str, rewrite: str) -> Flags:
-    if _PREAMBLE.match(rewrite, 0, _OPENING) and not _PREAMBLE.match(source, 0, _OPENING):
+    if has_preamble(source, rewrite):
         yield "preamble"
 
 
 def refusal(source: str, rewrite: str) -> Flags:
-    if _REFUSAL.search(rewrite, 0, _OPENING) and not _REFUSAL.search(source, 0, 2 * _OPENING):
+    if has_refusal(source, rewrite):
         yield "refusal"
 
 
@@ -102,7 +91,7 @@ def pattern(rewrite: str, template: Template, fields: Mapping[str, str], *, is_r
 
 
 def syntax(source: str, rewrite: str, language: str) -> Flags:
-    parse: Callable[[str], object] = json.loads if language == "json" else _parse_python
+    parse: Callable[[str], object] = _parse_json if language == "json" else _parse_python
     if not _parses(rewrite, parse) and _parses(source, parse):
         yield f"invalid_{language}"
 
@@ -121,6 +110,10 @@ def _parses(text: str, parse: Callable[[str], object]) -> bool:
         return True
     blocks = [text[fence.code] for fence in code_fences(text)]
     return bool(blocks) and all(map(accepts, blocks))
+
+
+def _parse_json(code: str) -> None:
+    json.loads(code, parse_constant=int)  # which fails on NaN and Infinity: Python reads them, and JSON has neither
 
 
 def _parse_python(code: str) -> None:

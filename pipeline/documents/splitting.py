@@ -12,6 +12,7 @@ Fit = Callable[[str], int]  # how many of a text's first characters fit one piec
 
 _FIRST_WINDOW = 256
 _NOT_SPACE = re.compile(r"\S")
+_BARE_LINE_FEED = re.compile(r"(?<!\r)\n")
 _LETTER_OR_DIGIT = re.compile(r"[^\W_]")
 
 
@@ -23,7 +24,11 @@ class Layout:
     def join(self, rewrites: Sequence[str]) -> str:
         """The document with `rewrites` in its pieces' places. White space at their ends gives way to the source's."""
         pairs = zip(rewrites, self.separators[1:], strict=True)
-        return self.separators[0] + "".join(rewrite.strip() + separator for rewrite, separator in pairs)
+        joined = self.separators[0] + "".join(rewrite.strip() + separator for rewrite, separator in pairs)
+        # A model ends lines its own way, which would leave a Windows document with both kinds.
+        source = (*self.pieces, *self.separators)
+        is_windows = any("\r\n" in text for text in source) and not any(map(_BARE_LINE_FEED.search, source))
+        return _BARE_LINE_FEED.sub("\r\n", joined) if is_windows else joined
 
 
 def split(text: str, fit: Fit, pass_through: Collection[Block] = ()) -> Layout:

@@ -64,6 +64,8 @@ def test_pieces_fit_and_join_to_the_document_byte_for_byte(kind):
         (30, "\r\n\r\n", ["One. Two.", "Three is long. Four too."]),
         (30, "\n\n", ["The first part.", "# Next\n\nIts own text."]),
         (30, "\n\n", ["x = 1", "def f():\n    a = 1\n\n    b = 2"]),
+        (30, "\n\n", ["The first part.", "Next\n----\n\nIts own text."]),
+        (30, " ", ["it ends here.", "then more follows and more"]),
         (30, " ", ["It ends.", "Ask Dr. Who, e.g. on 3.5 days."]),
         (30, " ", ['He said "stop."', "Then a wrapped\nline went on."]),
         (25, "\n", ["1. First. Item", "2. Second. Item again"]),
@@ -90,12 +92,23 @@ def test_a_piece_ends_at_the_best_border(most, joint, expected):
         ("Title\n~~~~~\nOne.", ["Title\n~~~~~\nOne."]),
         ("```x``` is inline.\nOne.", ["```x``` is inline.\nOne."]),
         ("---\n\nOne.\n\n---\n\nTwo.", ["---\n\nOne.\n\n---\n\nTwo."]),
+        ("---\nOne.\n\n---\nTwo.", ["---\nOne.\n\n---\nTwo."]),
+        ("\n---\n# A comment\ntitle: A\n---\nOne.", ["One."]),
+        ("One.\n```md\n- ```\n> ```\nx\n```\nTwo.", ["One.", "Two."]),
+        ("Title\n~~~~~\nOne.\n\nNext\n~~~~\nTwo.", ["Title\n~~~~~\nOne.\n\nNext\n~~~~\nTwo."]),
+        ("One.\n\n~~~\n\n```\nx\n```\nTwo.", ["One.\n\n~~~", "Two."]),
         ("```\nx\n```\n\n***\n\n```\ny\n```", []),
     ],
 )
 def test_code_and_front_matter_pass_through(text, expected):
     assert pieces(text, 1000) == expected
     assert pieces(text, 1000, ()) == [text.removeprefix("\ufeff").strip()]
+
+
+def test_rewrites_take_a_windows_documents_line_endings():
+    windows, mixed = (split(text, lambda piece: min(len(piece), 4)) for text in ("a\r\nb\r\n\r\nc", "a\nb\r\n\r\nc"))
+    assert windows.join(["A\nB", "C\r\nD"]) == "A\r\nB\r\n\r\nC\r\nD"
+    assert mixed.join(["A\nB", "C"]) == "A\nB\r\n\r\nC"
 
 
 @pytest.mark.parametrize("unit", ["a", "word ", "A line.\n", "| a |\n", "語", "a\n\n" + "b" * 400, "a" + " " * 5000])
