@@ -105,6 +105,28 @@ def test_values_as_people_type_them():
     )
 
 
+def test_a_name_that_looks_like_a_number_stays_as_typed():
+    job = job_with("cache.domain=2024.10", "input.paths=[1.10, 2024_01]", "sampling.top_p=0.50", "input.limit=1_000")
+    assert (job.cache.domain, [Path(path).name for path in job.input.paths]) == ("2024.10", ["1.10", "2024_01"])
+    assert (str(job.sampling.top_p), job.input.limit) == ("0.5", 1000)
+
+
+@pytest.mark.parametrize(
+    ("lines", "warning"),
+    [
+        (r"user: Fix:\n\n{text}", "line 2: prompt.user has a backslash and an n"),
+        ("user: Fix {text} as in rule #2", "line 2: prompt.user ends before the #"),
+        ('user: a\nchecks:\n  forbidden: "\\bold"', "line 4: checks.forbidden has a backspace"),
+        (r'user: "Fix #2:\n{text} \\n"', ""),
+        (r"user: Keep \newline in {text}  # LaTeX", ""),
+    ],
+)
+def test_yaml_that_means_something_else_is_pointed_out(tmp_path, caplog, lines, warning):
+    (tmp_path / "job.yaml").write_text(f"prompt:\n  {lines}")
+    Job.load(tmp_path / "job.yaml", MINIMAL)
+    assert [warning in message for message in caplog.messages] == [True] * bool(warning)
+
+
 def test_an_entry_takes_the_sections_settings_unless_it_has_its_own():
     chain = job_with("speculation={n_max: 5, strategies: [{name: suffix, n_max: 9}, auto]}").speculation.chain()
     assert [entry.n_max for entry in chain] == [9, 5]
@@ -135,6 +157,13 @@ def test_paths_are_relative_to_the_job_file_and_overrides_to_the_working_folder(
         ("output:\n  path: ${NO_SUCH_VARIABLE}/out", "line 2: output.path: .*NO_SUCH_VARIABLE is not set"),
         ("prompt:\n  user_file: none.txt", r"line 2: prompt.user_file: .*none\.txt doesn't exist"),
         ("prompt:\n  user: a\n  user_file: job.yaml", "line 3.*Keep one"),
+        ("input:\n  path: a", "line 2: Unknown key 'input.path'. Did you mean 'input.paths'"),
+        ("input:\n  paths: [${HOME}/a]", "line 2.*a variable needs quotes"),
+        ("input:\n  paths: *.csv", r"line 2.*starts with \* needs quotes"),
+        ("input:\n\xa0\xa0paths: a", "line 2.*plain spaces"),
+        ("input:\n---\n", "line 2: expected a single document"),
+        ("input:\n  paths: \a", "line 2 has an unacceptable character"),
+        ("speculation:\n  strategies: [{name: nasd, n_max: x}, foo]", "n_max of entry 1 must be a valid integer; got"),
         ("a: " + "[" * 100_000, "at most 32 levels"),
         ("a: &a [*a]", "within itself"),
         ("a0: &a0 []\n" + "".join(f"a{at + 1}: &a{at + 1} [*a{at}]\n" for at in range(99)), "at most 32 levels"),

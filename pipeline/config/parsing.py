@@ -9,7 +9,7 @@ import yaml
 MOST_BYTES = 4 << 20
 _MOST_VALUES = 100_000
 _DEEPEST = 32
-_PLAIN_WHOLE = re.compile(r"[-+]?(0|[1-9][\d_]{0,99}|0x[\da-fA-F_]{1,99})")
+_PLAIN_WHOLE = re.compile(r"[-+]?(0|[1-9]\d{0,99}|[1-9]\d{0,2}(_\d{3}){1,30}|0x[\da-fA-F_]{1,99})")
 
 
 class Refused(yaml.MarkedYAMLError):
@@ -80,12 +80,31 @@ class _Loader(yaml.SafeLoader):
 
 
 def _whole(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> int | str:
-    """YAML would read the folder `007` as 7, and `12:30` as 750. A key that wants a number reads the text as one."""
+    """YAML would read the folder `007` as 7, `2024_01` as 202401, and `12:30` as 750.
+
+    A key that wants a number reads the text as one.
+    """
     return loader.construct_yaml_int(node) if _PLAIN_WHOLE.fullmatch(node.value) else node.value
+
+
+class _Real(float):
+    """As text it is what was typed: the folder `2024.10` is not `2024.1`."""
+
+    typed: str
+
+    def __str__(self) -> str:
+        return self.typed
+
+
+def _real(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> float:
+    number = _Real(loader.construct_yaml_float(node))
+    number.typed = node.value
+    return number
 
 
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 _Loader.add_constructor("tag:yaml.org,2002:int", _whole)
+_Loader.add_constructor("tag:yaml.org,2002:float", _real)
 
 
 def parse_yaml(source: str | bytes) -> tuple[Any, dict[str, int]]:

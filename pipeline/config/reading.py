@@ -1,12 +1,13 @@
 """Job files and overrides, as plain values with absolute paths."""
 
 import codecs
+import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -14,32 +15,65 @@ from ..errors import JobError, brief
 from .credentials import refuse_credentials
 from .parsing import MOST_BYTES, Refused, parse_yaml
 from .sections import PROMPT_FILES
+from .slips import slips_in
 from .validation import InvalidKeys, naming_lines
+
+log = logging.getLogger(__name__)
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
-def read_job_file(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
-    """Its sections, and the line of each key."""
+class JobFile(NamedTuple):
+    values: dict[str, Any]
+    lines: dict[str, int]  # by dotted key
+    relative_inputs: frozenset[str]  # those of its input.paths, now absolute, that start at its folder
+
+
+def read_job_file(path: Path) -> JobFile:
+    source = _read_text(path, "job file")
     try:
-        values, lines = parse_yaml(_read_text(path, "job file"))
+        values, lines = parse_yaml(source)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise JobError(f"{path}{line}: {error.problem}.{_advice(error)}") from None
-    except yaml.YAMLError as error:
-        raise JobError(f"{path} is not a YAML job file: {brief(error)}.") from None
+        problem = f"{error.context}, {error.problem}" if str(error.problem).startswith("but") else error.problem
+        raise JobError(f"{path}{line}: {problem}.{_advice(error, source)}") from None
+    except yaml.reader.ReaderError as error:
+        number = source.count("\n", 0, error.position) + 1
+        raise JobError(f"{path} is not a YAML job file: line {number} has an {brief(error)}.") from None
     if not isinstance(values, dict):
         raise JobError(
             f"{path} must hold a job's sections (input, output, model, prompt), each with its keys. "
             "If it is a document, give it an --input of its own, or put the glob in quotes."
         )
+    values = {str(name): section for name, section in values.items()}
+    for slip in slips_in(source, values, lines):
+        log.warning(f"{path}, {slip}")
     with naming_lines(path, lines):
-        return resolved({str(name): section for name, section in values.items()}, path.absolute().parent), lines
+        whole = resolved(values, path.absolute().parent)
+    pairs = zip(_input_paths(values), _input_paths(whole), strict=True)
+    return JobFile(whole, lines, frozenset(now for typed, now in pairs if _is_relative(typed)))
 
 
-def _advice(error: yaml.MarkedYAMLError) -> str:
+def _input_paths(values: Mapping[str, Any]) -> list[str]:
+    paths = values["input"].get("paths") if isinstance(values.get("input"), Mapping) else []
+    return list(map(str, paths if isinstance(paths, list | tuple) else [paths]))
+
+
+def _is_relative(path: str) -> bool:
+    path = os.path.expanduser(os.path.expandvars(path))
+    return "://" not in path and not os.path.isabs(path)
+
+
+def _advice(error: yaml.MarkedYAMLError, source: str) -> str:
     if isinstance(error, Refused):
         return ""
+    at = error.problem_mark.index if error.problem_mark else 0
+    if source[at - 1 : at + 1] == "${":
+        return ' Within brackets, a path with a variable needs quotes: ["${NAME}/..."].'
+    if "alias" in f"{error.context} {error.problem}":
+        return " Text that starts with * needs quotes."
+    if "single document" in str(error.context):
+        return " Remove that --- line."
     if r"'\t'" in str(error.problem):
         return " Indent with spaces, not tabs."
     if "double-quoted" in str(error.context) and "escape" in str(error.problem):
@@ -124,7 +158,9 @@ def _with_absolute_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any
     def anchor(path: Any) -> Any:
         if isinstance(path, list | tuple):
             return [anchor(entry) for entry in path]
-        if isinstance(path, bool) or not isinstance(path, str | os.PathLike | int) or path == "" or "://" in str(path):
+        if isinstance(path, bool) or not isinstance(path, str | os.PathLike | int | float):
+            return path
+        if path == "" or "://" in str(path):
             return path
         return os.path.normpath(base / os.path.expanduser(str(path)))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from difflib import get_close_matches
 from typing import Any
 
 from pydantic import ValidationError
@@ -84,11 +85,16 @@ def _describe(key: str, details: list[ErrorDetails]) -> str:
         return f"{key} is a section, with the keys {keys}; got {repr(first['input'])[:200]}."
     if key in _SECTIONS:
         return f"{key}: {_reason(first)}."
+    places = first["loc"][2:]
+    if places and isinstance(places[0], int):  # one entry of a list at a time
+        details = [detail for detail in details if detail["loc"][2:3] == places[:1]]
+        if len(places) > 1 and places[1] in Strategy.model_fields and places[1] != "name":
+            key = f"{key}: {places[1]} of entry {places[0] + 1}"
     # A list whose only entry is at fault is also reported as too short.
     reasons = dict.fromkeys(_reason(detail) for detail in details if detail is first or detail["type"] != "too_short")
     hint = (
         """ Put the text in quotes; with --set, as key='"text"'."""
-        if first["type"] == "string_type" and first["input"] is not None
+        if first["type"] in ("string_type", "tuple_type") and first["input"] is not None
         else ""
     )
     return f"{key} {' or '.join(reasons)}; got {repr(first['input'])[:200]}.{hint}"
@@ -103,7 +109,12 @@ def _reason(detail: ErrorDetails) -> str:
 
 def _unknown(key: str) -> str:
     name = key.rpartition(".")[2]
-    elsewhere = [known for known in _KEYS if known.endswith(f".{name}")]
-    known = _KEYS if "." in key else list(_SECTIONS)
-    hint = f" Did you mean '{elsewhere[0]}'?" if elsewhere else suggest(key, known)
+    if name != name.lstrip():
+        return f"Unknown key {key!r}. Indent with plain spaces: text copied from a web page may have others."
+    if key in _KEYS:
+        return f"Unknown key '{key}'. In a job file, write '{name}:' indented below '{key.partition('.')[0]}:'."
+    beside = [known for known in _KEYS if known.startswith(key.removesuffix(name)) and "." in key]
+    nearest = get_close_matches(name, [known.partition(".")[2] for known in beside], n=1, cutoff=0.8)
+    likely = [key.removesuffix(name) + near for near in nearest] + [own for own in _KEYS if own.endswith(f".{name}")]
+    hint = f" Did you mean '{likely[0]}'?" if likely else suggest(key, _KEYS if "." in key else _SECTIONS)
     return f"Unknown key '{key}'.{hint}"
