@@ -12,7 +12,7 @@ from ..config.job import Job
 from ..errors import JobError, listing, suggest
 from ..storage.files import failing_as, locate
 from ..storage.parquet import extremes, read_footer
-from ..storage.schemas import common_type, field_paths, holds_text, is_string, respelled
+from ..storage.schemas import common_type, field_paths, holds_text, is_string, respelled, with_room
 from .parts import result_fields
 from .survey import InputFile
 
@@ -71,7 +71,7 @@ def kept_schema(job: Job, files: Sequence[InputFile]) -> pa.Schema:
             f"The input already has a column '{clashes[0]}', which the output needs for itself. "
             "Choose another output.column, or leave it out with output.keep_columns."
         )
-    return pa.schema([(name, types[name]) for name in names])
+    return pa.schema([(name, with_room(types[name])) for name in names])
 
 
 def _first_spellings(files: Sequence[InputFile]) -> pa.Schema:
@@ -91,7 +91,7 @@ def _chosen(wanted: Sequence[str], known: Sequence[str]) -> list[str]:
         if (found := matching(name, known)) is None:
             raise JobError(
                 f"output.keep_columns names '{name}', but the input's columns are: {listing(known)}."
-                + suggest(name, known)
+                + (suggest(name, known) or " It takes a list, such as [id, text], or [] for none.")
             )
         names.append(found)
     return list(dict.fromkeys(names))

@@ -11,7 +11,7 @@ from itertools import groupby
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..errors import JobError, RedraftError
+from ..errors import JobError, RedraftError, counted
 from ..storage.files import Location, failing_as, locate
 from ..storage.sources import BATCH_BYTES, FAULT
 from ..storage.spooling import spooled
@@ -55,7 +55,7 @@ def stage(files: Sequence[PlannedFile], folder: Location) -> None:
     present = set(_names(folder))
     missing = {name: members for name, members in packs.items() if name not in present}
     if missing:
-        log.info(f"Staging {sum(map(len, missing.values())):,} input files as parquet.")
+        log.info(f"Staging {counted(sum(map(len, missing.values())), 'input file')} as parquet.")
     with failing_as(RedraftError, f"stage the input in {folder.url}"):
         for name in present - packs.keys():
             folder.join(name).remove()

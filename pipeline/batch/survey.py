@@ -1,6 +1,7 @@
 """Looks at a job's input, and refuses what can't work. Parquet shows its footer; other formats are read through."""
 
 import logging
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ import pyarrow.parquet as pq
 from ..config.cells import folded
 from ..config.job import Job
 from ..config.sections import Format, Input
-from ..errors import JobError, brief, listing
+from ..errors import JobError, brief, counted, listing
 from ..storage.files import is_within, locate
 from ..storage.formats import Dialect, format_of
 from ..storage.lines import is_sound
@@ -55,9 +56,13 @@ def survey_input(job: Job, planned: Sequence[PlannedFile] = ()) -> list[InputFil
     so_far = {key: file.format for file in planned for key in (file.name, file.url)}
     formats = choose_formats(job.input, listed, so_far, lambda: inspector.finds_parquet(listed))
     chosen = [(file, format) for file, format in zip(listed, formats, strict=True) if format]
+    # Hive and Spark leave such files for tasks without rows.
+    blank = {file.name for file, format in chosen if format == "parquet" and not file.size and file.name not in so_far}
+    blank = blank if len(blank) < len(chosen) else set()
+    chosen = [(file, format) for file, format in chosen if file.name not in blank]
     files = [found for found in _in_parallel(lambda pair: inspector.inspect(*pair), chosen) if found]
     read = {file.url for file in files}
-    others = [file.name for file in listed if file.location.url not in read]
+    others = [file.name for file in listed if file.location.url not in read and file.name not in blank]
     fix = "To read other files, name them in input.paths and their format in input.format."
     if not files:
         raise JobError(
@@ -67,10 +72,10 @@ def survey_input(job: Job, planned: Sequence[PlannedFile] = ()) -> list[InputFil
     empty = [file.name for file in files if file.source and not file.rows]
     if len(empty) == len(files):  # unlike parquet, they don't even tell their columns
         raise JobError(f"The input has no rows: there are none in {listing(empty, 5)}. Check what wrote it.")
-    if empty:
-        log.warning(f"There are no rows in {len(empty)} files of the input: {listing(empty, 5)}.")
+    if empty := [*empty, *sorted(blank)]:
+        log.warning(f"There are no rows in {counted(len(empty), 'file')} of the input: {listing(empty, 5)}.")
     if others:
-        log.warning(f"Left out {len(others)} files of the input that are of another kind: {listing(others, 5)}. {fix}")
+        log.warning(f"Left out {counted(len(others), 'file')} of another kind: {listing(others, 5)}. {fix}")
     return files
 
 
@@ -155,7 +160,9 @@ def _list_input(job: Job) -> list[Listed]:
         try:
             files = list_files(path)
         except FileNotFoundError as error:
-            raise JobError(f"The input {error.filename or path} doesn't exist, and matches no file.") from error
+            raise JobError(
+                f"The input {error.filename or path} doesn't exist, and matches no file.{_why(job, path)}"
+            ) from error
         except JobError:
             raise
         except Exception as error:  # each storage driver has its own
@@ -169,6 +176,15 @@ def _list_input(job: Job) -> list[Listed]:
     # Two folders hold the same name, so names start where the folders part.
     shared = _common_folder(min(by_url), max(by_url))
     return [file._replace(name=file.location.url.removeprefix(shared).lstrip("/")) for file in files]
+
+
+def _why(job: Job, missing: str) -> str:
+    if variable := re.search(r"\$(\w+)", missing):
+        return f" For an environment variable, write ${{{variable[1]}}}."
+    if ", " in missing:
+        return " Several paths need a list, [a, b], or an --input each."
+    file = job.file_anchoring(missing)
+    return f" A relative path in {file} starts at that file's folder, not at the working folder." if file else ""
 
 
 def _common_folder(first: str, last: str) -> str:

@@ -71,6 +71,11 @@ def _walk(folder: Location, root: Location) -> Iterator[Listed]:
             yield _listed(folder.at(path), name, info, named=False)
         else:
             skipped.update(islice(filter(_is_side_file, name.split("/")), 1))
+    if "_delta_log" in skipped:
+        log.warning(
+            f"{folder.url} holds a Delta table, whose log isn't read: its files may have rows that were deleted or "
+            "replaced. If so, write the table out as plain parquet first."
+        )
     if unexpected := sorted(name for name in skipped if name.startswith("_") and not _MARKERS.fullmatch(name)):
         log.warning(
             f"Left out {listing(unexpected, 5)} in {folder.url}. To read a name that starts with _, type its path."

@@ -30,7 +30,9 @@ class Footer(NamedTuple):
 
 
 def read_footer(file: Location, size: int) -> Footer:
-    tail = file.read_range(max(0, size - TAIL_BYTES), size) if size else b""
+    if not size:
+        raise NotParquet("it is empty, so it was cut short or never written")
+    tail = file.read_range(max(0, size - TAIL_BYTES), size)
     if len(tail) < 12 or not tail.endswith(_MAGIC):
         raise NotParquet("it doesn't end as a parquet file does, so it is of another format or cut short")
     length = int.from_bytes(tail[-8:-4], "little") + 8

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 
 import pyarrow as pa
 
+from ..errors import counted
 from .formats import Malformed
 
 
@@ -27,7 +28,7 @@ class Ranges:
                 self._batch = None  # an empty slice would hold the last batch's memory while the next is decoded
                 self._batch = next(self._batches, None)
                 if self._batch is None:
-                    raise Malformed(f"it ends after {self._position} rows")
+                    raise Malformed(f"it ends after {counted(self._position, 'row')}")
             count = min(len(self._batch), (start if self._position < start else stop) - self._position)
             if self._position >= start:
                 yield self._batch.slice(0, count)

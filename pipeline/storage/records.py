@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from ..config.cells import MOST_ROW_BYTES, Unusable, oversized
+from ..errors import counted
 from .formats import Dialect, Malformed
 from .lines import Lines, Overlong, is_sound
 
@@ -106,9 +107,9 @@ def _delimited(lines: Lines, dialect: Dialect) -> Iterator[Record]:
             continue
         if len(cells) < fewest or any(cells[len(names) :]):
             raise Malformed(
-                f"line {lines.first} has {len(cells)} values, but the header on line {header_line} has {len(names)}. "
-                f"Quote values that hold {delimiter!r} or a line break, and remove titles and notes around the table; "
-                "or set input.delimiter"
+                f"line {lines.first} has {counted(len(cells), 'value')}, but the header on line {header_line} has "
+                f"{len(names)}. Quote values that hold {delimiter!r} or a line break, and remove titles and notes "
+                "around the table; or set input.delimiter"
             )
         # Spreadsheets leave empty columns without a name at the edge; pandas writes its index without one.
         pairs = enumerate(zip(names, cells, strict=False), 1)

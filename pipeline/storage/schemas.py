@@ -13,12 +13,21 @@ def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     """A type that holds the values of both, if there is one."""
     if first == second:
         return first
+    if any(map(pa.types.is_decimal, (first, second))) and any(map(pa.types.is_floating, (first, second))):
+        return None  # Arrow would round the decimals
     for pair in (first, second), (_plain(first), _plain(second)):
         try:
             return pa.unify_schemas([pa.schema([("x", kind)]) for kind in pair], promote_options="permissive")[0].type
         except pa.ArrowException:
             continue
     return None
+
+
+def with_room(kind: pa.DataType) -> pa.DataType:
+    """pandas gives few categories a narrow index, which can't number those of several files or row groups."""
+    if pa.types.is_dictionary(kind) and kind.index_type.bit_width < 32:
+        return pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
+    return kind
 
 
 def is_string(kind: pa.DataType) -> bool:
@@ -105,4 +114,5 @@ def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
         return values
     if values.null_count == len(values):
         return pa.nulls(len(values), kind)
-    return (values.dictionary_decode() if pa.types.is_dictionary(values.type) else values).cast(kind)
+    is_decoded = pa.types.is_dictionary(values.type) and not pa.types.is_dictionary(kind)
+    return (values.dictionary_decode() if is_decoded else values).cast(kind)

@@ -97,7 +97,7 @@ class _Hashing(io.RawIOBase):
 
     def digest(self) -> str:
         """Of the whole stream, however much of it has been read."""
-        while data := self._stream.read(_BLOCK_BYTES):
+        while data := self._stream.read(1 << 20):
             self._hash.update(data)
         return self._hash.hexdigest()[:32]
 
@@ -116,7 +116,9 @@ def _records(raw: _Hashing, dialect: Dialect) -> Iterator[tuple[Record, int]]:
     start, encoding = stream.peek(4), dialect.encoding
     if start.startswith(b"PK\x03\x04"):
         raise Malformed("it is a zip archive or a workbook. Unpack it, or save the sheet as CSV")
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and encoding != "utf-32":
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = "utf-16"
     elif start.startswith(codecs.BOM_UTF8):
         encoding = "utf-8-sig"

@@ -8,6 +8,7 @@ import json
 import lzma
 import shutil
 import tracemalloc
+from decimal import Decimal
 
 import fsspec
 import pyarrow as pa
@@ -16,7 +17,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline import JobError, RedraftError
+from pipeline import Job, JobError, RedraftError
 from pipeline.batch import driver, reading, survey
 from pipeline.batch.folder import OutputFolder
 from pipeline.batch.manifest import encode_schema
@@ -29,7 +30,7 @@ from pipeline.config.cells import MOST_ROW_BYTES
 from pipeline.storage.parquet import to_bytes
 
 from ..conftest import SHARED
-from ..tables import write
+from ..tables import sentences, write
 
 PARQUET_FILES = SHARED / "parquet-files"
 ROWS = [{"id": "007", "text": 'Café, "open"\nlate'}, {"id": "1e3", "text": "NA"}]
@@ -77,6 +78,7 @@ def rows_of(tmp_path, job_with):
         ("a.csv", CSV),
         ("a.CSV", f"\ufeff\n{CSV},\n\n"),
         ("a.csv", CSV.encode("utf-16")),
+        ("a.csv", CSV.encode("utf-32")),
         ("a.csv", 'sep=;\r\n id ;text;\r\n007;"Café, ""open""\nlate";\r\n1e3;NA;'),
         ("a.csv", 'id, text\r007, "Café, ""open""\nlate"\r1e3, NA\r'),
         ("a.tsv", 'id\ttext\n007\t"Café, ""open""\nlate"\n1e3\tNA\n'),
@@ -101,7 +103,7 @@ def test_a_table_gives_the_same_rows_however_it_was_saved(rows_of, name, content
     ("files", "message"),
     [
         ({"a.csv": "id,text\n1,a\n2,b, and c\n"}, "line 3 has 3 values, but the header on line 1 has 2"),
-        ({"a.csv": "id,text\n1,a\nb\n"}, "line 3 has 1 values"),
+        ({"a.csv": "id,text\n1,a\nb\n"}, "line 3 has 1 value,"),
         ({"a.csv": 'id,text\n1,"a\n2,b\n'}, "starts on line 2 don't pair up"),
         ({"a.csv": "text,text\na,b\n"}, "two columns named 'text'"),
         ({"a.csv": "1,a\n2,b\n"}, "first line must name the columns"),
@@ -221,6 +223,44 @@ def test_a_run_that_stored_both_spellings_keeps_both(tmp_path, job_with):
     both = encode_schema(pa.schema({"Text": pa.string(), "text": pa.string()}))
     OutputFolder(str(tmp_path / "out")).write_manifest(start(job_with()).model_copy(update={"kept_columns": both}))
     assert read(start(job_with())).kept.to_pydict() == {"Text": ["x", None], "text": [None, "y"]}
+
+
+def test_categories_of_several_files_fit_one_part_and_keep_their_order(tmp_path, job_with):
+    names = [[f"{file}{at}" for at in range(100)] for file in "ab"]
+    for own in names:
+        kinds = pa.DictionaryArray.from_arrays(pa.array(range(99, -1, -1), pa.int8()), own, ordered=True)
+        write(tmp_path / "in" / f"{own[0]}.parquet", text=sentences(100), kind=kinds)
+    kept = read(start(job_with())).kept
+    assert kept["kind"].chunk(0).dictionary.to_pylist() == names[0]
+    assert pq.read_table(pa.BufferReader(to_bytes(kept, dict)))["kind"].to_pylist() == names[0][::-1] + names[1][::-1]
+
+
+def test_decimals_are_not_rounded_to_suit_another_file(tmp_path, job_with):
+    write(tmp_path / "in" / "a.parquet", text=["x"], price=[Decimal("1.000000000000000000001")])
+    write(tmp_path / "in" / "b.parquet", text=["y"], price=[0.5])
+    with pytest.raises(JobError, match="Give it one type"):
+        start(job_with())
+
+
+def test_what_a_table_writer_leaves_behind_is_named(tmp_path, job_with, caplog):
+    put(tmp_path / "in", {"a.parquet": "", "_delta_log/0.json": "{}"})
+    with pytest.raises(JobError, match="it is empty"):
+        start(job_with())
+    write(tmp_path / "in" / "b.parquet", text=["x"])
+    assert read(start(job_with())).sources == [("b.parquet", 0)]
+    assert "no rows in 1 file of the input: a.parquet" in caplog.text
+    assert "Delta table" in caplog.text
+
+
+def test_a_missing_input_says_how_its_path_was_read(tmp_path):
+    put(tmp_path, {"job.yaml": "input: {paths: data}\nmodel: {name: m}\nprompt: {user: '{text}'}\noutput: {path: out}"})
+    for overrides, ending in (
+        ({}, r"relative path in .*job\.yaml starts at that file's folder"),
+        ({"input.paths": tmp_path / "data"}, r"matches no file\.$"),
+        ({"input.paths": "$DATA/in"}, r"write \$\{DATA\}"),
+    ):
+        with pytest.raises(JobError, match=ending):
+            survey.survey_input(Job.load(tmp_path / "job.yaml", overrides))
 
 
 def test_hive_folders_are_columns_of_text(tmp_path, job_with):
