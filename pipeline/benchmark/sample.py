@@ -13,12 +13,14 @@ from ..batch.messages import Order
 from ..batch.plan import match_input
 from ..batch.reading import ShardReader
 from ..batch.survey import InputFile, survey_input
+from ..config.cells import matching
 from ..config.fields import PromptTemplates
 from ..config.job import Job
 from ..errors import JobError, listing, suggest
 from ..storage.schemas import field_paths, holds_text
 
 _MOST_PLACES = 64  # reaching a row may mean decoding its whole row group
+_TEXT_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -27,31 +29,35 @@ class Sample:
     rows: list[dict[str, Any]]
     sources: list[tuple[str, int]]  # file name and row
     answers: list[Any] | None
+    total: int  # rows of the job
 
 
-def take_sample(job: Job, count: int, expected: str | None) -> Sample:
+def take_sample(job: Job, count: int, expected: str | None = None, *, at_least: int | None = None) -> Sample:
+    """`count` rows. Long ones may be as few as `at_least`. `expected` names a column of right answers."""
     files = survey_input(job)
     templates = parse_prompts(job, files)
     if expected is not None:
         _require_text_column(files, expected)
-    spans = spread(match_input(job, None, files).files, count)
-    if not spans:
-        raise JobError(f"The input {listing(job.input.paths)} has no rows to measure.")
+    planned = match_input(job, None, files)
+    if not planned.rows:
+        raise JobError(f"The input {listing(job.input.paths)} has no rows.")
+    affordable = int(_TEXT_BYTES * planned.rows / max(1.0, planned.text_bytes))
+    spans = spread(planned.files, max(at_least or count, min(count, affordable)))
     fields = list(dict.fromkeys([*templates.fields, *([] if expected is None else [expected])]))
     read = ShardReader(pa.schema([]), fields).read(Order(0, tuple(spans), 1))
     answers = None if expected is None else [row[expected] for row in read.fields]
-    return Sample(templates, read.fields, read.sources, answers)
+    return Sample(templates, read.fields, read.sources, answers, planned.rows)
 
 
 def _require_text_column(files: Sequence[InputFile], name: str) -> None:
     for file in (file for file in files if file.rows):
         paths = field_paths(file.schema)
-        if name not in paths:
+        if (found := matching(name, paths)) is None:
             raise JobError(
                 f"--expected names '{name}', but the columns of {file.url} are: {listing(paths)}.{suggest(name, paths)}"
             )
-        if not holds_text(paths[name][1]):
-            raise JobError(f"--expected needs a column of text, but '{name}' holds {paths[name][1]}.")
+        if not holds_text(paths[found][1]):
+            raise JobError(f"--expected needs a column of text, but '{name}' holds {paths[found][1]}.")
 
 
 def spread(files: Sequence[PlannedFile], count: int) -> list[tuple[PlannedFile, int, int]]:

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import random
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 
 from ..batch.caching import chosen_version
 from ..batch.setup import fresh_setup
+from ..benchmark.sample import take_sample
 from ..cluster.demand import find_demand
 from ..cluster.errands import call_workers
 from ..cluster.start import connect
@@ -17,12 +19,13 @@ from ..config.job import Job, load_job
 from ..errors import JobError
 from ..report.examples import as_text
 from .estimate import estimate
-from .messages import Findings, Task
-from .sample import draw_sample
+from .messages import Findings, Row, Task
 
 log = logging.getLogger(__name__)
 
 _MOST_SHOWN = 1000
+_MOST_TOKENIZED = 4096
+_FEWEST_TOKENIZED = 64
 
 
 def preview_job(
@@ -40,7 +43,9 @@ def preview_job(
     """
     job = job if isinstance(job, Job) else load_job(job, None, ["output"])
     _require_valid(rows, seconds, price)
-    templates, drawn, total = draw_sample(job, rows)
+    sample = take_sample(job, _MOST_TOKENIZED, at_least=max(rows, _FEWEST_TOKENIZED))
+    templates, total, drawn = sample.templates, sample.total, list(map(Row, sample.rows, sample.sources))
+    random.Random(0).shuffle(drawn)
     setup = fresh_setup(job, templates)
     setup = replace(setup, static=chosen_version(job, setup.model.revision))
     shards = total if job.workers.shard_rows == "auto" else math.ceil(total / job.workers.shard_rows)

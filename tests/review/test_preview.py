@@ -11,15 +11,15 @@ from rich.console import Console
 
 from pipeline import JobError
 from pipeline.batch.setup import fresh_setup
+from pipeline.benchmark.sample import take_sample
 from pipeline.cli.main import main
 from pipeline.cli.preview import describe_estimate, show_rows
 from pipeline.cluster.layout import Seat
 from pipeline.engine.completion import Completion
 from pipeline.preview.command import preview_job
 from pipeline.preview.estimate import estimate, scaled_output
-from pipeline.preview.messages import Findings, Pace, Size, Task
+from pipeline.preview.messages import Findings, Pace, Row, Size, Task
 from pipeline.preview.pacing import Round, steady_pace
-from pipeline.preview.sample import draw_sample
 from pipeline.preview.trial import Trial
 
 from ..tables import sentences, write
@@ -54,8 +54,9 @@ def test_the_command_shows_what_a_run_would_write_and_writes_nothing(tmp_path, l
 def test_a_trial_counts_pieces_and_rewrites_what_its_time_allows(tmp_path, job_with):
     write(tmp_path / "in" / "a.parquet", text=["\n\n".join(sentences(3))] * 20)
     job = job_with({"chunking.max_tokens": 30, "workers.batch_size": 4})
-    templates, rows, _ = draw_sample(job, 1)
-    trial = Trial(fresh_setup(job, templates), Seat("a", 1, 0, 0.1))
+    sample = take_sample(job, 20)
+    rows = list(map(Row, sample.rows, sample.sources))
+    trial = Trial(fresh_setup(job, sample.templates), Seat("a", 1, 0, 0.1))
 
     hurried, brief, whole = (trial(Task(rows, 3, seconds)) for seconds in (0, 1e-9, 1e6))
 
