@@ -1,5 +1,6 @@
 import csv
 import json
+from dataclasses import replace
 from datetime import datetime
 from decimal import Decimal
 
@@ -29,13 +30,15 @@ from .tables import write
 
 
 def finish(job):
-    """Store a run in which each row is rewritten in capitals, and an empty one fails."""
+    """Store a run in which each row is rewritten in capitals, and an empty one fails. Two texts fare worse."""
     manifest, folder = start(job), OutputFolder(job.output.path)
     reader = ShardReader(manifest.kept, manifest.fields)
     for shard, spans in enumerate(manifest.shards):
         rows = reader.read(Order(shard, tuple((manifest.files[file], *rest) for file, *rest in spans), 1))
         texts = [row["text"].decode().upper() for row in rows.fields]
         completions = [Completion(text=text or None, status="ok" if text else "empty_input") for text in texts]
+        worse = {"CUT": {"status": "truncated"}, "CHATTY": {"flags": ("preamble",)}}
+        completions = [replace(done, **worse.get(done.text, {})) for done in completions]
         table = with_results(rows.kept, completions, rows.sources, "output", False)
         footer = footer_of(manifest.run_id, shard_statistics(completions, 0.0, shard=shard))
         folder.part(shard).publish(to_bytes(table, footer.copy))
@@ -67,6 +70,21 @@ def test_a_run_on_documents_comes_back_as_documents(tmp_path, job_with):
     assert sorted(contents(tmp_path / "new")) == ["a.md", "deep/é b.txt"]
 
 
+def test_a_folder_export_names_the_documents_that_need_a_look(tmp_path, job_with):
+    blanks = {f"e{at:02}.md": "" for at in range(22)}
+    put(tmp_path / "in", {"a.md": "fine", "b.md": "cut", "c.md": "chatty", **blanks})
+    lines = CliRunner().invoke(command, [finish(job_with()), "--to", str(tmp_path / "new")]).stdout.splitlines()
+    assert lines[1:7] == [
+        "Not fully rewritten: 1 file. --status ok leaves such files out.",
+        "  b.md: truncated",
+        "1 rewrite is flagged: 1 preamble.",
+        "  c.md: ok, preamble",
+        "Left out 22 rows with no rewrite or another status.",
+        "  e00.md: empty_input",
+    ]
+    assert lines[-1].startswith("  and 2 more")
+
+
 def test_json_lines_hold_every_kind_of_column(tmp_path, job_with):
     write(
         tmp_path / "in" / "a.parquet",
@@ -74,15 +92,18 @@ def test_json_lines_hold_every_kind_of_column(tmp_path, job_with):
         raw=[b"\xff", b"x"],
         nested=pa.StructArray.from_arrays([pa.array([b"\xff", b"x"]).view(pa.string()), [1, 2]], ["a", "b"]),
         at=[datetime(2024, 1, 31, 8), None],
-        price=[Decimal("1.10"), None],
+        exact=pa.array([1, None], pa.timestamp("ns")),
+        took=pa.array([-1500, None], pa.duration("ms")),
+        price=[Decimal("0.000000110"), None],
         score=[float("nan"), 0.5],
     )
     result = export(finish(job_with()), tmp_path / "a.jsonl", status=["ok"])
     [row] = map(json.loads, (tmp_path / "a.jsonl").read_text().splitlines())
     assert (result["rows_by_status"], result["rows_left_out"]) == ({"ok": 1}, 1)
     assert [row[name] for name in ("output", "raw", "nested", "at", "price", "score")] == [
-        *("É\u2028", "base64:/w==", {"a": "base64:/w==", "b": 1}, "2024-01-31T08:00:00", "1.10", None)
+        *("É\u2028", "base64:/w==", {"a": "base64:/w==", "b": 1}, "2024-01-31T08:00:00", "0.000000110", None)
     ]
+    assert (row["exact"], row["took"]) == ("1970-01-01T00:00:00.000000001", -1.5)
 
 
 def test_no_cell_of_a_csv_is_a_formula(tmp_path, job_with):

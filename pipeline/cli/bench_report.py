@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from .terminal import table
+from ..errors import counted
+from .terminal import table, tally
 
 _COLUMNS: dict[str, Callable[[dict[str, Any]], str]] = {
     "strategy": lambda row: row["strategy"],
@@ -27,12 +28,12 @@ _SCORE_COLUMNS: dict[str, Callable[[dict[str, Any]], str]] = {
 
 def describe_bench(result: dict[str, Any]) -> str:
     columns = _COLUMNS | (_SCORE_COLUMNS if result["settings"][0]["score"] else {})
-    device = f"{result['threads']} CPU threads" if result["device"] == "cpu" else result["device"]
-    left_out = ", ".join(f"{count} {status}" for status, count in result["rows_left_out"].items())
+    device = counted(result["threads"], "CPU thread") if result["device"] == "cpu" else result["device"]
+    left_out = f" (left out: {tally(result['rows_left_out'])})" if result["rows_left_out"] else ""
     return "\n".join(
         [
             f"{result['model']} on {device}, loaded in {result['load_seconds']:.1f} s",
-            f"{result['rows']} rows{f' (left out: {left_out})' if left_out else ''}, medians of {result['repeats']}. "
+            f"{counted(result['rows'], 'row')}{left_out}, medians of {result['repeats']}. "
             "Speed-up and text are against plain decoding (none) at the same batch size.",
             "",
             table(result["settings"], columns),

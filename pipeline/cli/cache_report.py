@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from ..errors import listing
+from ..errors import counted, listing
 from .terminal import table
 
 Result = dict[str, Any]
@@ -11,8 +11,8 @@ Result = dict[str, Any]
 
 def describe_version(result: Result) -> str:
     return (
-        f"Version {result['version']} ({result['note']}): {result['tokens']:,} tokens, {_size(result['bytes'])}, "
-        f"in {result['cache']}"
+        f"Version {result['version']} ({result['note']}): {counted(result['tokens'], 'token')}, "
+        f"{_size(result['bytes'])}, in {result['cache']}"
     )
 
 
@@ -25,7 +25,7 @@ def describe_build(result: Result) -> str:
     if held := result["held_out"]:
         lines.append(
             f"  replay   {held['new_tokens_per_step']:.2f} tokens a step with the new version and "
-            f"{held['current_tokens_per_step']:.2f} before it, on {held['rows']} held-out rows"
+            f"{held['current_tokens_per_step']:.2f} before it, on {counted(held['rows'], 'held-out row')}"
         )
     else:
         lines.append("  replay   none: no row has been held out yet; about one in 16 of a run is")
@@ -70,9 +70,8 @@ def describe_evaluation(result: Result) -> str:
         ),
     }
     version = f"cache version {result['cache_version']}" if result["cache_version"] else "no static level"
-    return (
-        f"{result['rows']:,} rows, {result['output_tokens']:,} tokens, {version}\n{table(result['results'], columns)}"
-    )
+    size = f"{counted(result['rows'], 'row')}, {counted(result['output_tokens'], 'token')}"
+    return f"{size}, {version}\n{table(result['results'], columns)}"
 
 
 def describe_prune(result: Result) -> str:
@@ -88,7 +87,7 @@ def describe_import(result: Result) -> str:
 
 
 def describe_export(result: Result) -> str:
-    return f"Wrote {result['records']:,} contexts of version {result['version']} to {result['file']}."
+    return f"Wrote {counted(result['records'], 'context')} of version {result['version']} to {result['file']}."
 
 
 def _size(size: int) -> str:

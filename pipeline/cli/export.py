@@ -1,11 +1,13 @@
 """`redraft export`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
-from . import terminal
+from ..errors import counted
 from .options import json_option, list_option
+from .terminal import print_result, tally
 
 
 @click.command()
@@ -20,14 +22,31 @@ def export(output: str, as_json: bool, **options: Any) -> None:
     """Write a run's rewrites as JSON Lines, CSV, or files named like their sources."""
     from ..exporting.command import export as write
 
-    terminal.print_result(write(output, **options), as_json, _describe)
+    print_result(write(output, **options), as_json, _describe)
 
 
 def _describe(result: dict[str, Any]) -> str:
-    statuses = terminal.counted(result["rows_by_status"])
-    kind = "files" if result["format"] == "files" else "rows"
-    lines = [f"Wrote {result['rows']:,} {kind} to {result['to']}" + (f": {statuses}." if statuses else ".")]
-    if result["rows_left_out"]:
-        reason = "no rewrite or another status" if kind == "files" else "another status"
-        lines.append(f"Left out {result['rows_left_out']:,} rows with {reason}.")
+    statuses, is_folder = tally(result["rows_by_status"]), result["format"] == "files"
+    written = counted(result["rows"], "file" if is_folder else "row")
+    lines = [f"Wrote {written} to {result['to']}" + (f": {statuses}." if statuses else ".")]
+    # A table has these in its columns. A file shows neither its status nor its flags.
+    if is_folder and (not_ok := result["rows"] - result["rows_by_status"].get("ok", 0)):
+        lines.append(f"Not fully rewritten: {counted(not_ok, 'file')}. --status ok leaves such files out.")
+        lines += _named(result["first_not_ok"], not_ok)
+    if flagged := result["rows_flagged"]:
+        lines.append(f"{counted(flagged, 'rewrite is', 'rewrites are')} flagged: {tally(result['rows_by_flag'])}.")
+        lines += _named(result["first_flagged"], flagged) if is_folder else []
+    if left_out := result["rows_left_out"]:
+        lines.append(f"Left out {counted(left_out, 'row')} with {'no rewrite or ' * is_folder}another status.")
+        lines += _named(result["first_left_out"], left_out)
+    if not result["complete"]:
+        lines.append("The run is unfinished, so this is only what it has so far.")
     return "\n".join(lines)
+
+
+def _named(rows: list[dict[str, Any]], total: int) -> Iterator[str]:
+    for row in rows:
+        place = row["file"] if row["row"] is None else f"{row['file']}, row {row['row']}"
+        yield f"  {place}: {', '.join([row['status'], *row['flags']])}"
+    if total > len(rows):
+        yield f"  and {total - len(rows):,} more; an export as CSV has every row's status and flags"

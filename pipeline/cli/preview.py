@@ -7,9 +7,10 @@ from rich.console import Console
 from rich.text import Text
 
 from ..config.job import Job
+from ..errors import counted
 from ..report.wording import duration, inert
 from .options import address_option, json_option, takes_job
-from .terminal import counted, print_result
+from .terminal import print_result, tally
 
 _MOST_CHARACTERS = 6000
 _UNUSED_SOURCE = 300  # characters to show of a row that has no rewrite
@@ -78,22 +79,22 @@ def describe_estimate(estimate: dict[str, Any]) -> str:
     sample, margin = estimate["sample"], estimate["output_tokens_margin"]
     spread = " (from few rows, so roughly)" if margin is None else f" (±{margin:,})" if margin else ""
     lines = [
-        f"Estimate for all {estimate['rows']:,} rows, from {sample['rows_tokenized']:,} tokenized "
+        f"Estimate for the job's {counted(estimate['rows'], 'row')}, from {sample['rows_tokenized']:,} tokenized "
         f"and {sample['rows_rewritten']:,} rewritten",
         f"  tokens    {estimate['prompt_tokens']:,} in, {estimate['output_tokens']:,} out{spread}",
-        f"  too long  {estimate['rows_too_long']:,} rows; chunking.max_tokens splits them"
+        f"  too long  {counted(estimate['rows_too_long'], 'row')}; chunking.max_tokens splits long documents"
         if estimate["rows_too_long"]
         else "  too long  none in the sample",
     ]
     if workers := estimate["workers"]:
         lines.append(
-            f"  time      {duration(3600 * estimate['hours'])} after loading, on {workers:,} "
-            f"worker{'s' * (workers > 1)} ({estimate['device']}): {_amount(estimate['worker_hours'])} worker hours"
+            f"  time      {duration(3600 * estimate['hours'])} after loading, on {counted(workers, 'worker')} "
+            f"({estimate['device']}): {_amount(estimate['worker_hours'])} worker hours"
         )
     if estimate["cost"] is not None:
         lines.append(f"  cost      {_amount(estimate['cost'])}")
-    flagged = f"; flags: {counted(sample['rows_by_flag'])}" if sample["rows_by_flag"] else ""
-    return "\n".join([*lines, f"  rewrites  {counted(sample['rows_by_status'])}{flagged}"])
+    flagged = f"; flags: {tally(sample['rows_by_flag'])}" if sample["rows_by_flag"] else ""
+    return "\n".join([*lines, f"  rewrites  {tally(sample['rows_by_status'])}{flagged}"])
 
 
 def _amount(value: float) -> str:

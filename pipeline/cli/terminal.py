@@ -108,5 +108,8 @@ def _speed(progress: "Progress") -> str:
     )
 
 
-def counted(counts: Mapping[str, int]) -> str:
+def tally(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in counts.items())
+
+
+counted = tally

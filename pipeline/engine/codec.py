@@ -9,6 +9,7 @@ from typing import Any
 from ..config.job import EngineSettings
 from ..documents.checker import Checker
 from ..drafting.protocol import LEVELS
+from ..errors import counted
 from ..model.outputs import OutputDecoder
 from .completion import Completion
 from .joining import row_completion
@@ -97,7 +98,7 @@ class RowCodec:
         elif allowed < wanted:
             cause = f"the row filled the context of {context:,} tokens"
         else:
-            cause = f"the output reached its limit of {wanted:,} tokens (sampling.max_new_tokens)"
+            cause = f"the output reached its limit of {counted(wanted, 'token')} (sampling.max_new_tokens)"
         return Ticket(Request(request_id, prompt, possible, key), cause, possible < allowed)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from ..config.documents import Chunking
 from ..documents.checker import FLAGS, Checker
 from ..documents.splitting import Layout
+from ..errors import counted
 from .completion import Completion, add_up
 from .pieces import SplitRow
 
@@ -56,6 +57,6 @@ def _joined(layout: Layout, results: Sequence[Completion], *, keeps_source: bool
     if not failed:
         return whole
     worst = min(failed, key=lambda at: _WORST_FIRST.index(results[at].status))
-    error = f"{len(failed)} of {len(results)} pieces failed; piece {worst + 1}: {results[worst].error}"
+    error = f"{len(failed)} of {counted(len(results), 'piece')} failed; piece {worst + 1}: {results[worst].error}"
     whole = replace(whole, status=results[worst].status, error=error)
     return replace(whole, flags=("source_kept",)) if keeps_source else replace(whole, text=None)

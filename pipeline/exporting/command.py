@@ -1,22 +1,20 @@
 """Exports a run, one part at a time."""
 
 import os
-from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
-
-import pyarrow as pa
 
 from ..batch.amendments import next_tasks
 from ..batch.folder import OutputFolder, open_run
 from ..batch.inventory import finished_statistics
 from ..batch.manifest import Manifest
 from ..batch.statistics import STATUSES
-from ..errors import JobError, RedraftError, known_names
+from ..errors import JobError, RedraftError, counted, known_names
 from ..storage.files import Location, failing_as, is_within, locate
 from ..storage.formats import format_of, uncompressed
 from ..storage.spooling import spooled
 from .documents import document_names, write_documents
+from .sieve import Sieve
 from .tables import write_csv, write_json_lines
 
 _TABLE_WRITERS = {"jsonl": write_json_lines, "csv": write_csv}
@@ -45,44 +43,28 @@ def export(
     with failing_as(JobError, f"export {folder.url} to {target.url}"):
         if len(shards) < len(manifest.shards) and not partial:
             raise JobError(
-                f"The run in {output} has {len(shards)} of its {len(manifest.shards)} shards. "
+                f"The run in {output} has {len(shards):,} of its {counted(len(manifest.shards), 'shard')}. "
                 "Finish it, or export what it has with --partial."
             )
         if (waiting := next_tasks(manifest.shards, manifest.amendments, shards)) and not partial:
             raise JobError(
-                f"{len(waiting)} parts of the run in {output} still await a retry. "
+                f"Rows in {counted(len(waiting), 'part')} of the run in {output} still await a retry. "
                 "Run its job to finish that, or export them as they are with --partial."
             )
         names = document_names(manifest.files) if format == "files" else {}
         _require_free(target, format == "files", overwrite)
         _require_safe(target, [target.join(name) for name in names.values()] or [target], folder, manifest)
 
-    column, written = manifest.settings[0].decisive["output.column"], Counter[str]()
-
-    def parts() -> Iterator[pa.Table]:
-        for shard in shards:
-            table = folder.read_part(shard)
-            statuses, has_text = table[f"{column}_status"].to_pylist(), table[column].is_valid().to_pylist()
-            rows = [at for at, own in enumerate(statuses) if own in wanted and (has_text[at] or format != "files")]
-            written.update(statuses[at] for at in rows)
-            if len(rows) < len(table):  # by slices, since Arrow can't filter its view types
-                table = pa.concat_tables([table[:0], *(table[at : at + 1] for at in rows)])
-            yield table
-
+    column = manifest.settings[0].decisive["output.column"]
+    sieve = Sieve(column, wanted, manifest.files, needs_text=format == "files")
+    parts = (sieve.rows_of(folder.read_part(shard)) for shard in shards)
     with failing_as(RedraftError, f"write {target.url}"):
         if format == "files":
-            write_documents(parts(), column, manifest.files, names, target)
+            write_documents(parts, column, manifest.files, names, target)
         else:
             with spooled(target) as spool:
-                _TABLE_WRITERS[format](parts(), spool)
-    return {
-        "to": target.url,
-        "format": format,
-        "rows": written.total(),
-        "rows_by_status": dict(written),
-        "rows_left_out": sum(stats["rows"] for stats in shards.values()) - written.total(),
-        "complete": not waiting,
-    }
+                _TABLE_WRITERS[format](parts, spool)
+    return {"to": target.url, "format": format, **sieve.summary(), "complete": not waiting}
 
 
 def _format_for(path: str) -> str:

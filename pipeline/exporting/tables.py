@@ -7,7 +7,8 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator
-from datetime import date, time
+from datetime import date, time, timedelta
+from decimal import Decimal
 from typing import IO, Any
 
 import pyarrow as pa
@@ -16,6 +17,7 @@ from ..storage.schemas import python_value
 
 _FORMULA = re.compile(r"[\t\r\n]|[\s\0\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+_IN_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 def write_json_lines(parts: Iterable[pa.Table], file: IO[bytes]) -> None:
@@ -53,6 +55,10 @@ def _value(scalar: pa.Scalar) -> Any:
         return {name: _value(inner) for name, inner in scalar.items()}
     if scalar.is_valid and isinstance(scalar, pa.ListScalar):
         return _values(scalar.values)
+    if scalar.is_valid and isinstance(scalar, pa.DurationScalar):
+        return scalar.value / _IN_A_SECOND[scalar.type.unit]
+    if scalar.is_valid and isinstance(scalar, pa.TimestampScalar) and isinstance(text := python_value(scalar), str):
+        return re.sub(r"(?<=\d) ", "T", text)
     return python_value(scalar)
 
 
@@ -71,6 +77,10 @@ def _plain(value: Any) -> Any:
             return value.decode()
         except UnicodeError:
             return f"base64:{base64.b64encode(value).decode()}"
+    if isinstance(value, Decimal):
+        return f"{value:f}"
+    if isinstance(value, timedelta):
+        return value.total_seconds()
     return value.isoformat() if isinstance(value, date | time) else str(value)
 
 

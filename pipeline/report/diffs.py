@@ -34,6 +34,7 @@ def word_diff(source: str, rewrite: str) -> list[Stretch]:
 
 def short_diff(source: str, rewrite: str, most: int) -> list[Stretch]:
     """A diff for the eye: long unchanged stretches are folded, and each side ends after about `most` characters."""
+    source, rewrite = (text.replace("\r\n", "\n") for text in (source, rewrite))  # or each line would differ
     shown, is_cut = [], max(len(source), len(rewrite)) > _MOST_COMPARED
     for kind, before, after in _folded(word_diff(source[:_MOST_COMPARED], rewrite[:_MOST_COMPARED])):
         if most > 0:

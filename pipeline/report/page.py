@@ -11,6 +11,7 @@ from markupsafe import Markup
 from ..batch.manifest import Manifest
 from ..batch.statistics import BREAKDOWNS, ShardStats
 from ..engine.completion import add_up
+from ..errors import counted
 from .charts import by_shard
 from .diffs import marked
 from .examples import Example, Topic
@@ -57,6 +58,7 @@ def _template() -> jinja2.Template:
     )
     environment.filters |= {
         "brief": lambda count: f"{count:,}" if count < 10**7 else f"{count / 10**6:,.0f} M",
+        "counted": counted,
         "duration": duration,
         "marked": marked,
         "share": share,

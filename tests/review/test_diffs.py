@@ -46,3 +46,7 @@ def test_no_control_code_is_left(text):
 
 def test_a_share_is_never_rounded_to_none_or_all():
     assert list(map(share, [0, 1e-6, 0.5, 1 - 1e-6, 1])) == ["0%", "<1%", "50%", ">99%", "100%"]
+
+
+def test_windows_line_endings_are_no_change_for_the_eye():
+    assert short_diff("One.\r\nTwo.", "One.\nTwo.", 100) == [("same", "One.\nTwo.", "One.\nTwo.")]
