@@ -18,7 +18,7 @@ _OPENER = re.compile(
     re.IGNORECASE,
 )
 _ANNOUNCEMENT = re.compile(
-    r"\W*+(?:(?:sure|great|alright|ok)\W+)?(?:here|below)(?:'s| is| are| it is| you go)\b.*?:", re.IGNORECASE
+    r"\W*+(?:(?:sure|great|alright|ok)\W+)?(?:here|below)(?:'s| is| are| it is| you go)\b(.*?):", re.IGNORECASE
 )
 _SIGN_OFF = re.compile(
     r"^(?:I hope (?:this|that) helps|Let me know if you(?:'d| would| need| have| want))", re.MULTILINE
@@ -36,7 +36,7 @@ _REFUSAL = re.compile(
 def has_preamble(source: str, rewrite: str) -> bool:
     """Or a sign-off."""
     start, own = _plain(rewrite[:_EDGE]), source[:_EDGE]
-    if opener := _OPENER.match(start) or (":" not in own and _ANNOUNCEMENT.match(start)):
+    if opener := _OPENER.match(start) or _announcement(start, own):
         words = _letters(opener[0])
         if fuzz.ratio(words, _letters(own)[: len(words)]) < _ALIKE:
             return True
@@ -45,6 +45,13 @@ def has_preamble(source: str, rewrite: str) -> bool:
 
 def has_refusal(source: str, rewrite: str) -> bool:
     return _is_new(_REFUSAL.search(_plain(rewrite[:_EDGE])), source[: 2 * _EDGE])
+
+
+def _announcement(start: str, source: str) -> re.Match[str] | None:
+    """'Here are the rules:' is the document's own where the source introduces rules."""
+    said = _ANNOUNCEMENT.match(start)
+    subject = set(re.findall(r"\w{4,}", said[1].lower())) if said else set()
+    return None if subject and ":" in source and all(word in source.lower() for word in subject) else said
 
 
 def _is_new(said: re.Match[str] | None, source: str) -> bool:

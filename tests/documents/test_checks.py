@@ -68,6 +68,7 @@ def flags(source, rewrite, settings=None, prompt="{text}", **fields):
         ("These rules apply: none.", "Here are the rules: none.", ""),
         ("Im sorry but i cant come", "I'm sorry, but I can't come.", ""),
         ("Sure, we pay teh rent.", "Here is the corrected text:\nSure, we pay the rent.", "preamble"),
+        ("Rules: none.", "Here are the shorter rules:\nRules: none.", "preamble"),
         ("Teh end.", "Plain English version:\nThe end.", "preamble"),
         ("Teh end.", "The end.\n\nLet me know if you need more!", "preamble"),
         ("Teh end.", "Unfortunately, I am unable to complete this.", "refusal"),
