@@ -72,13 +72,14 @@ def test_a_run_on_documents_comes_back_as_documents(tmp_path, job_with):
 
 def test_a_folder_export_names_the_documents_that_need_a_look(tmp_path, job_with):
     blanks = {f"e{at:02}.md": "" for at in range(22)}
-    put(tmp_path / "in", {"a.md": "fine", "b.md": "cut", "c.md": "chatty", **blanks})
-    lines = CliRunner().invoke(command, [finish(job_with()), "--to", str(tmp_path / "new")]).stdout.splitlines()
+    put(tmp_path / "in", {"a.md": "fine", "b.md": "cut", "語.md": "chatty", **blanks})
+    result = CliRunner(charset="cp1252").invoke(command, [finish(job_with()), "--to", str(tmp_path / "new")])
+    lines = result.stdout.splitlines()
     assert lines[1:7] == [
         "Not fully rewritten: 1 file. --status ok leaves such files out.",
         "  b.md: truncated",
         "1 rewrite is flagged: 1 preamble.",
-        "  c.md: ok, preamble",
+        r"  \u8a9e.md: ok, preamble",
         "Left out 22 rows with no rewrite or another status.",
         "  e00.md: empty_input",
     ]
@@ -147,6 +148,7 @@ def test_nothing_is_replaced_or_left_out_unasked(tmp_path, job_with):
         ("in", {"overwrite": True}, "part of the run's input"),
         ("out/a.csv", {}, "lies in the output folder"),
         ("a.xlsx", {}, "--format"),
+        ("a.md", {}, "--format"),
         ("new", {"status": ["okay"]}, "Did you mean 'ok'"),
     ):
         with pytest.raises(JobError, match=message):

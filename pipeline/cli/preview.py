@@ -10,7 +10,7 @@ from ..config.job import Job
 from ..errors import counted
 from ..report.wording import duration, inert
 from .options import address_option, json_option, takes_job
-from .terminal import print_result, tally
+from .terminal import escape_unprintable, print_result, tally
 
 _MOST_CHARACTERS = 6000
 _UNUSED_SOURCE = 300  # characters to show of a row that has no rewrite
@@ -34,6 +34,7 @@ def preview(job: Job, as_json: bool, **options: Any) -> None:
 
     result = preview_job(job, **options)
     if not as_json:
+        escape_unprintable()
         show_rows(result["rows"], Console(soft_wrap=True))
     print_result(result, as_json, lambda result: describe_estimate(result["estimate"]))
 

@@ -1,7 +1,9 @@
 """What a person sees: progress and logs on standard error, summaries on standard output."""
 
+import io
 import json
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -31,7 +33,14 @@ class _LogLines(logging.Handler):
 
 
 def print_result(result: dict[str, Any], as_json: bool, describe: Callable[[dict[str, Any]], str]) -> None:
+    escape_unprintable()
     click.echo(json.dumps(result, indent=2) if as_json else inert(describe(result)))
+
+
+def escape_unprintable() -> None:
+    """Documents and their names may have characters that standard output's encoding lacks."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def confirm_restart(output: str) -> None:

@@ -18,7 +18,7 @@ from .sieve import Sieve
 from .tables import write_csv, write_json_lines
 
 _TABLE_WRITERS = {"jsonl": write_json_lines, "csv": write_csv}
-_OTHER_TABLES = (".json", ".tsv", ".parquet", ".xlsx", ".xls", ".zip")
+_OTHER_FILES = (".json", ".tsv", ".parquet", ".xlsx", ".xls", ".zip", ".txt", ".md", ".html", ".docx", ".pdf")
 
 
 def export(
@@ -35,7 +35,7 @@ def export(
     `format` is jsonl, csv or files, and by default follows the name. `status` keeps only rows with those statuses.
     """
     (folder, manifest), target = open_run(output), locate(os.fspath(to))
-    format = format or _format_for(target.path)
+    format = format or _format_for(os.fspath(to))
     wanted = known_names("status", status, STATUSES) or STATUSES
     if format not in (*_TABLE_WRITERS, "files"):
         raise JobError(f"The format must be jsonl, csv or files; got '{format}'.")
@@ -68,7 +68,7 @@ def export(
 
 
 def _format_for(path: str) -> str:
-    if path.lower().endswith(_OTHER_TABLES) or uncompressed(path) != path:
+    if path == "-" or path.lower().endswith(_OTHER_FILES) or uncompressed(path) != path:
         raise JobError(f"Export writes a .jsonl file, a .csv file or a folder, not {path}. Rename it, or add --format.")
     format = format_of(path)
     return format if format in _TABLE_WRITERS else "files"

@@ -21,21 +21,20 @@ class Sieve:
 
     def rows_of(self, part: pa.Table) -> pa.Table:
         statuses, flags = (part[f"{self._column}_{name}"].to_pylist() for name in ("status", "flags"))
-        has_text, rows = part[self._column].is_valid().to_pylist(), []
+        has_text, stretches, start = part[self._column].is_valid().to_pylist(), [], 0
         for at, (source, status, own) in enumerate(zip(sources_of(part, self._column), statuses, flags, strict=True)):
             if status not in self._wanted or (self._needs_text and not has_text[at]):
                 self._note("left_out", source, status, own)
+                stretches += [part[start:at]] if at > start else []
+                start = at + 1
                 continue
-            rows.append(at)
             self._statuses[status] += 1
             if status != "ok":
                 self._note("not_ok", source, status, own)
             if own:
                 self._flags.update(own)
                 self._note("flagged", source, status, own)
-        if len(rows) == len(part):
-            return part
-        return pa.concat_tables([part[:0], *(part[at : at + 1] for at in rows)])  # Arrow can't filter its view types
+        return pa.concat_tables([*stretches, part[start:]])  # by slices, since Arrow can't filter its view types
 
     def summary(self) -> dict[str, Any]:
         return {
