@@ -13,7 +13,6 @@ from ..batch.messages import Order
 from ..batch.plan import match_input
 from ..batch.reading import ShardReader
 from ..batch.survey import InputFile, survey_input
-from ..config.cells import matching
 from ..config.fields import PromptTemplates
 from ..config.job import Job
 from ..errors import JobError, listing, suggest
@@ -52,12 +51,12 @@ def take_sample(job: Job, count: int, expected: str | None = None, *, at_least: 
 def _require_text_column(files: Sequence[InputFile], name: str) -> None:
     for file in (file for file in files if file.rows):
         paths = field_paths(file.schema)
-        if (found := matching(name, paths)) is None:
+        if name not in paths:
             raise JobError(
                 f"--expected names '{name}', but the columns of {file.url} are: {listing(paths)}.{suggest(name, paths)}"
             )
-        if not holds_text(paths[found][1]):
-            raise JobError(f"--expected needs a column of text, but '{name}' holds {paths[found][1]}.")
+        if not holds_text(paths[name][1]):
+            raise JobError(f"--expected needs a column of text, but '{name}' holds {paths[name][1]}.")
 
 
 def spread(files: Sequence[PlannedFile], count: int) -> list[tuple[PlannedFile, int, int]]:
