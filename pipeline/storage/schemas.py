@@ -6,19 +6,28 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..config.cells import MOST_ROW_BYTES, matching, oversized
+from ..config.cells import MOST_ROW_BYTES, folded, matching, oversized
 
 
 def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     """A type that holds the values of both, if there is one."""
     if first == second:
         return first
+    if any(map(pa.types.is_decimal, (first, second))) and any(map(pa.types.is_floating, (first, second))):
+        return None  # Arrow would round the decimals
     for pair in (first, second), (_plain(first), _plain(second)):
         try:
             return pa.unify_schemas([pa.schema([("x", kind)]) for kind in pair], promote_options="permissive")[0].type
         except pa.ArrowException:
             continue
     return None
+
+
+def with_room(kind: pa.DataType) -> pa.DataType:
+    """pandas gives few categories a narrow index, which can't number those of several files or row groups."""
+    if pa.types.is_dictionary(kind) and kind.index_type.bit_width < 32:
+        return pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
+    return kind
 
 
 def is_string(kind: pa.DataType) -> bool:
@@ -30,10 +39,23 @@ def holds_text(kind: pa.DataType) -> bool:
     return is_string(kind) or is_bytes or pa.types.is_null(kind)
 
 
+def respelled(own: pa.Schema, known: pa.Schema) -> pa.Schema:
+    """`own` with the spelling of each column that `known` has under another case or spacing, if its type agrees."""
+    names = own.names
+    lacking = set(known.names).difference(names)
+    for name in set(names).difference(known.names) if lacking else ():
+        other = matching(name, lacking)
+        is_mutual = other is not None and sum(folded(rival) == folded(name) for rival in names) == 1
+        if is_mutual and common_type(own.field(name).type, known.field(other).type) is not None:
+            names[names.index(name)] = other
+    return own if names == own.names else pa.schema(zip(names, own.types, strict=True))
+
+
 def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     """`batch` with exactly the columns of `schema`; those that it lacks are null."""
+    own = dict(zip(respelled(batch.schema, schema).names, batch.columns, strict=True))
     columns = [
-        _cast(batch[field.name], field.type) if field.name in batch.schema.names else pa.nulls(len(batch), field.type)
+        _cast(own[field.name], field.type) if field.name in own else pa.nulls(len(batch), field.type)
         for field in schema
     ]
     return pa.RecordBatch.from_arrays(columns, schema=schema)
@@ -63,10 +85,9 @@ def values_at(batch: pa.RecordBatch, name: str) -> list[Any]:
     values = pc.struct_field(batch[column], steps) if steps else batch[column]
     if holds_text(kind):
         texts = _cast(values, pa.large_binary())
-        sizes = pc.binary_length(texts).to_pylist()
-        return [
-            oversized(f"'{name}'") if (size or 0) > MOST_ROW_BYTES else text.as_py()
-            for text, size in zip(texts, sizes, strict=True)
+        return [  # by index, since even a scalar is a copy of its text
+            oversized(f"'{name}'") if (size or 0) > MOST_ROW_BYTES else texts[row].as_py()
+            for row, size in enumerate(pc.binary_length(texts).to_pylist())
         ]
     return [python_value(scalar) for scalar in values]
 
@@ -93,4 +114,5 @@ def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
         return values
     if values.null_count == len(values):
         return pa.nulls(len(values), kind)
-    return (values.dictionary_decode() if pa.types.is_dictionary(values.type) else values).cast(kind)
+    is_decoded = pa.types.is_dictionary(values.type) and not pa.types.is_dictionary(kind)
+    return (values.dictionary_decode() if is_decoded else values).cast(kind)
