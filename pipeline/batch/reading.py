@@ -119,5 +119,5 @@ def source_batches(file: PlannedFile) -> Generator[pa.RecordBatch]:
 
 
 def _require_unchanged(file: PlannedFile, location: Location) -> None:
-    if location.fs.size(location.path) != file.size or read_footer(location, file.size).digest != file.digest:
+    if location.size() != file.size or read_footer(location, file.size).digest != file.digest:
         raise _changed(file)

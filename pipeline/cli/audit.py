@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from ..errors import counted
 from . import terminal
 from .options import address_option, json_option, list_option, overrides_option
 from .run_report import describe_run
@@ -49,14 +50,14 @@ def retry(
 
 
 def _describe_verified(result: dict[str, Any]) -> str:
-    lines = [f"Each of {result['rows']:,} rows is there once, in {result['shards']:,} sound parts."]
+    lines = [f"Each row is there once: {counted(result['rows'], 'row')} in {counted(result['shards'], 'sound part')}."]
     if rows := (recomputed := result["recomputed"])["rows"]:
-        lines.append(f"Of {rows:,} rows decoded again, {recomputed['equal']:,} are equal.")
-        lines += [f"{count:,} part at a near tie, which rounding decides."] if (count := recomputed["near_tie"]) else []
+        lines.append(f"Decoded {counted(rows, 'row')} again: {recomputed['equal']:,} equal.")
+        if ties := recomputed["near_tie"]:
+            lines.append(f"{counted(ties, 'row parts', 'rows part')} at a near tie, which rounding decides.")
     return "\n".join(lines)
 
 
 def _describe_retried(result: dict[str, Any]) -> str:
-    if "dry_run" in result:
-        return f"Would retry {result['rows_retried']:,} rows."
-    return f"Retried {result['rows_retried']:,} rows.\n{describe_run(result)}"
+    rows = counted(result["rows_retried"], "row")
+    return f"Would retry {rows}." if "dry_run" in result else f"Retried {rows}.\n{describe_run(result)}"

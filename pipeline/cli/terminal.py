@@ -119,6 +119,3 @@ def _speed(progress: "Progress") -> str:
 
 def tally(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in counts.items())
-
-
-counted = tally

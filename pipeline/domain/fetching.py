@@ -74,7 +74,7 @@ def local_copy(file: Location, entry: StoredFile) -> Iterator[Path]:
 
 def _require_size(file: Location, entry: StoredFile) -> None:
     try:
-        size = file.fs.size(file.path)
+        size = file.size()
     except FileNotFoundError:
         raise damaged(file.url, "it is missing") from None
     if size != entry.size:

@@ -30,8 +30,12 @@ class Listed(NamedTuple):
 def list_files(url: str) -> list[Listed]:
     """Names that start with `_` or `.` are side files, and left out unless typed. Raises FileNotFoundError."""
     place = locate(url)
+    return place.steadily(lambda: _files_at(place, url))
+
+
+def _files_at(place: Location, url: str) -> list[Listed]:
     if place.fs.isfile(place.path):
-        return [_listed(place, place.path.rpartition("/")[2], place.fs.info(place.path), named=True)]
+        return [_listed(place, place.path.rpartition("/")[2], place.info(), named=True)]
     if place.fs.isdir(place.path):
         return list(_walk(place, place))
     root = place.path
