@@ -27,7 +27,17 @@ def with_room(kind: pa.DataType) -> pa.DataType:
     """pandas gives few categories a narrow index, which can't number those of several files or row groups."""
     if pa.types.is_dictionary(kind) and kind.index_type.bit_width < 32:
         return pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
-    return kind
+    fields = [kind.field(at) for at in range(kind.num_fields)]
+    wider = [field.with_type(with_room(field.type)) for field in fields]
+    if wider == fields:
+        return kind
+    if pa.types.is_struct(kind):
+        return pa.struct(wider)
+    if pa.types.is_map(kind):
+        return pa.map_(*wider[0].type)
+    if pa.types.is_large_list(kind):
+        return pa.large_list(wider[0])
+    return pa.list_(wider[0], kind.list_size if pa.types.is_fixed_size_list(kind) else -1)
 
 
 def is_string(kind: pa.DataType) -> bool:

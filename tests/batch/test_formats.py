@@ -235,6 +235,28 @@ def test_categories_of_several_files_fit_one_part_and_keep_their_order(tmp_path,
     assert pq.read_table(pa.BufferReader(to_bytes(kept, dict)))["kind"].to_pylist() == names[0][::-1] + names[1][::-1]
 
 
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda kinds: pa.StructArray.from_arrays([kinds], ["kind"]),
+        lambda kinds: pa.ListArray.from_arrays(range(101), kinds),
+        lambda kinds: pa.LargeListArray.from_arrays(range(101), kinds),
+        lambda kinds: pa.FixedSizeListArray.from_arrays(kinds, 1),
+        lambda kinds: pa.MapArray.from_arrays(range(101), ["key"] * 100, kinds),
+    ],
+)
+def test_nested_categories_of_several_files_fit_one_part(tmp_path, job_with, nest):
+    values = []
+    for file in "ab":
+        nested = nest(
+            pa.DictionaryArray.from_arrays(pa.array(range(100), pa.int8()), [f"{file}{at}" for at in range(100)])
+        )
+        write(tmp_path / "in" / f"{file}.parquet", text=sentences(100), nested=nested)
+        values += nested.to_pylist()
+    part = to_bytes(read(start(job_with())).kept, dict)
+    assert pq.read_table(pa.BufferReader(part))["nested"].to_pylist() == values
+
+
 def test_decimals_are_not_rounded_to_suit_another_file(tmp_path, job_with):
     write(tmp_path / "in" / "a.parquet", text=["x"], price=[Decimal("1.000000000000000000001")])
     write(tmp_path / "in" / "b.parquet", text=["y"], price=[0.5])
