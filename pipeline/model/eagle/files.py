@@ -7,7 +7,7 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 
 from ...config.sections import Model
 from ..traits import Traits
@@ -58,7 +58,13 @@ def encode_weights(weights: Mapping[str, torch.Tensor], target_ids: torch.Tensor
 
 def _download(source: Model) -> str:
     def with_weights(pattern: str) -> str:
-        return snapshot_download(source.name, revision=source.revision, allow_patterns=["config.json", pattern])
+        # Given a commit, the hub's version 1 asks for its files even when offline.
+        return snapshot_download(
+            source.name,
+            revision=source.revision,
+            allow_patterns=["config.json", pattern],
+            local_files_only=constants.HF_HUB_OFFLINE,
+        )
 
     folder = with_weights("model*.safetensors")
     return folder if any(Path(folder).glob("model*.safetensors")) else with_weights("pytorch_model.bin")
