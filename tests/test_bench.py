@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from pipeline import JobError, RedraftError, bench
 from pipeline.batch.manifest import PlannedFile
+from pipeline.batch.sample import spread
 from pipeline.benchmark.figures import Run, figures
-from pipeline.benchmark.sample import spread
 from pipeline.cli.main import main
 from pipeline.engine.completion import Completion
 from pipeline.engine.rewriter import Rewriter

@@ -161,6 +161,7 @@ def test_paths_are_relative_to_the_job_file_and_overrides_to_the_working_folder(
         ("input:\n  paths: [${HOME}/a]", "line 2.*a variable needs quotes"),
         ("input:\n  paths: *.csv", r"line 2.*starts with \* needs quotes"),
         ("input:\n\xa0\xa0paths: a", "line 2.*plain spaces"),
+        ("prompt.user: hi {text}", "write 'user:' indented below 'prompt:'"),
         ("input:\n---\n", "line 2: expected a single document"),
         ("input:\n  paths: \a", "line 2 has an unacceptable character"),
         ("speculation:\n  strategies: [{name: nasd, n_max: x}, foo]", "n_max of entry 1 must be a valid integer; got"),

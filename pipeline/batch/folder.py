@@ -107,7 +107,8 @@ class OutputFolder:
         self._stats.publish(to_bytes(table, lambda: {FOOTER_KEY: label}))
 
     def is_marked_complete(self) -> bool:
-        return self._success.exists()
+        with failing_as(RedraftError, f"read {self.url}"):
+            return self._success.exists()
 
     def mark_complete(self) -> None:
         self._remove_leftovers()

@@ -12,6 +12,7 @@ import yaml
 
 from ..batch.caching import chosen_version
 from ..batch.checkpoint import pin
+from ..batch.sample import take_sample
 from ..batch.setup import Setup
 from ..batch.speculating import find_assistants
 from ..cluster.errands import call_here_or_there
@@ -19,7 +20,6 @@ from ..config.job import Job, load_job
 from ..config.remarks import remarks_on
 from ..errors import RedraftError
 from .figures import Trials, figures
-from .sample import take_sample
 from .settings import PLAIN, make_request, strategy_entries
 
 log = logging.getLogger(__name__)

@@ -9,11 +9,11 @@ from dataclasses import replace
 import torch
 
 from ..batch.loading import load
+from ..batch.sample import Sample
 from ..batch.setup import Setup
 from ..cluster.layout import Seat
 from ..errors import RedraftError, listing
 from .figures import Run, Setting, Trials
-from .sample import Sample
 from .settings import PLAIN, Request
 
 log = logging.getLogger(__name__)

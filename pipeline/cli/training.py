@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from ..config.job import Job
+from ..errors import counted
 from .options import json_option, takes_job
 from .terminal import print_result
 
@@ -28,10 +29,11 @@ def train_draft(job: Job, as_json: bool, **options: Any) -> None:
 
 
 def _describe(result: dict[str, Any]) -> str:
-    lines = [f"Trained on {result['rows']:,} rows ({result['tokens']:,} tokens) for {result['epochs']} epochs."]
+    rows, epochs = counted(result["rows"], "row"), counted(result["epochs"], "epoch")
+    lines = [f"Trained on {rows} ({counted(result['tokens'], 'token')}) for {epochs}."]
     if result["left_out"]:
-        lines.append(f"Left out {result['left_out']:,} rows or pieces; the warnings say why.")
+        lines.append(f"Left out {counted(result['left_out'], 'row or piece', 'rows or pieces')}; the warnings say why.")
     if result["accuracy_by_depth"]:
         shares = ", ".join(f"{share:.0%}" for share in result["accuracy_by_depth"])
-        lines.append(f"Right guesses by depth, on {result['held_out_rows']} held-out rows: {shares}.")
+        lines.append(f"Right guesses by depth, on {counted(result['held_out_rows'], 'held-out row')}: {shares}.")
     return "\n".join([*lines, "", "For the job file:", "", "speculation:", f"  eagle3_head: {result['head']}"])

@@ -16,7 +16,9 @@ def slips_in(source: str, values: Mapping[str, Any], lines: Mapping[str, int]) -
     typed = source.splitlines()
     for key in (key for key in (*_TEXTS, *_PATTERNS) if key in lines):
         section, _, name = key.partition(".")
-        line, value, place = typed[lines[key] - 1], values[section][name], f"line {lines[key]}: {key}"
+        own = values.get(section)  # a dotted key typed at the top has a line too, and is refused later
+        line, place = typed[lines[key] - 1], f"line {lines[key]}: {key}"
+        value = own.get(name) if isinstance(own, Mapping) else None
         texts = [text for text in one_or_many(value) if isinstance(text, str)] if isinstance(value, str | list) else []
         if _UNQUOTED_HASH.match(line):
             yield f"{place} ends before the #, which starts a comment. To keep the rest, put the text in quotes."

@@ -9,7 +9,7 @@ from ..config.documents import Block
 # A fence may stand in a quotation or a list.
 _FENCE = re.compile(r"^(\ufeff?[ \t>]*+(?:(?:[-*+]|\d{1,9}[.)]) ++)?)(`{3,}+|~{3,}+)(.*)", re.MULTILINE)
 # A rule is only a rule, unless a key, a table of TOML or an object of JSON follows it, perhaps below comments.
-_FIRST_KEY = r"""\n(?:#[^\n]*+\n\s*+)*+[ \t]*+(?:["']?[\w.$@ -]++["']?[:=]|[\[{])"""
+_FIRST_KEY = r"""\n(?:#[^\n]*+\n\s*+)*+[ \t]*+(?:[^\n:=]{1,80}+[:=]|[\[{])"""
 _FRONT_MATTER = re.compile(
     rf"\ufeff?\s*+(---|\+\+\+)[ \t\r]*+(?={_FIRST_KEY}).*?\n(?:\1|\.\.\.)[ \t\r]*+(?=\n|\Z)", re.DOTALL
 )
@@ -22,11 +22,11 @@ class Fence(NamedTuple):
 
 
 def code_fences(text: str, start: int = 0, signs: str = "`~") -> Iterator[Fence]:
-    opening = None
+    opening, quotes = None, 0
     for line in _FENCE.finditer(text, start):
         if opening is None:
-            opening = line if line[2][0] in signs and _opens(line) else None
-        elif _closes(line, opening):
+            opening, quotes = line if line[2][0] in signs and _opens(line) else None, line[1].count(">")
+        elif _closes(line, opening, quotes):
             yield Fence(opening.start(), line.end(), slice(opening.end() + 1, line.start()))
             opening = None
     # An open fence runs to the end. But a lone line of tildes is more often a rule.
@@ -42,15 +42,21 @@ def _opens(line: re.Match[str]) -> bool:
         return "`" not in rest
     text, end = line.string, max(0, line.start() - 1)
     title = text[text.rfind("\n", 0, end) + 1 : end].strip()
-    is_underline = 3 < len(title) <= len(marks) and title[0] != "~" and not rest.strip()
-    return not is_underline
+    is_title = len(title) > 3 and title[0] != "~" and title[-1] not in ":."
+    return not (is_title and 0 <= len(marks) - len(title) <= 2 and not rest.strip())  # or it underlines that
 
 
-def _closes(line: re.Match[str], opening: re.Match[str]) -> bool:
-    """A fence within the code, in a list or a quotation of its own, is code."""
+def _closes(line: re.Match[str], opening: re.Match[str], quotes: int) -> bool:
+    """A fence within the code, in a list or a quotation of its own, is code. The opening is `quotes` deep."""
     indent, marks, rest = line.groups()
-    is_level = "".join(indent.split()) == ">" * opening[1].count(">") and len(indent) < len(opening[1]) + 4
-    return is_level and marks.startswith(opening[2]) and not rest.strip()
+    is_level = not indent.strip(" \t>") and indent.count(">") <= quotes and len(indent) < _width(opening, 1) + 4
+    is_alike = marks[0] == opening.string[opening.start(2)] and len(marks) >= _width(opening, 2)
+    return is_level and is_alike and not rest.strip()
+
+
+def _width(match: re.Match[str], group: int) -> int:
+    """Without copying the group, which may be long, for each later line."""
+    return match.end(group) - match.start(group)
 
 
 def prose_spans(text: str, leaving_out: Collection[Block]) -> Iterator[tuple[int, int]]:

@@ -17,7 +17,7 @@ _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9
 _SHORT_SCALES = {"k": 10**3, "m": 10**6, "b": 10**9, "bn": 10**9}  # or a unit
 _NUMBER = re.compile(
     r"(?P<label>(?:\b(?:section|clause|article|version|figure|table)s?|§|\bv) ?)?"
-    r"(?P<minus>(?<=[^\d\s] )[-\u2212]|\bminus )?"
+    r"(?P<minus>(?<![\w)\]%.-])(?<!\d )[-\u2212]|\bminus )?"
     r"(?P<digits>(?:(?<![^\s$])\.)?(?:\d{1,3}(?:[ '\u2019\xa0\u202f]\d{3}(?!\d))++|\d++)(?:[.,]\d++)*+)"
     rf"(?:\s(?P<scale>{'|'.join(_SCALES)})\b|(?P<short>{'|'.join(_SHORT_SCALES)})\b)?",
 )
@@ -42,14 +42,15 @@ _VALUES |= {"first": 1, "second": 2, "third": 3, "fifth": 5, "eighth": 8, "ninth
 _VALUES |= {"once": 1, "twice": 2, "dozen": 12}
 _WORD = rf"(?:{'|'.join([*_VALUES, *_SCALES])})\b"
 _WORDS = re.compile(rf"\b{_WORD}(?:(?:-|\s+(?:and\s+)?){_WORD}){{0,16}}")
+_BRACKETED = re.compile(rf"(?:\b{_WORD}\s)?\(\d\d?\)")  # "two (2) days" is no item
 
 
 def numbers_in(text: str) -> set[Fact]:
     """Those in digits, but for the numbers of a list's items."""
     text = text.lower()
     if "(2)" in text:
-        for mark in takewhile(text.__contains__, (f"({item})" for item in range(1, 20))):
-            text = text.replace(mark, " ")
+        marks = set(takewhile(text.__contains__, (f"({item})" for item in range(1, 20))))
+        text = _BRACKETED.sub(lambda own: " " if own[0] in marks else own[0], text)
     if ":" in text:
         text = _TIME.sub(lambda time: f"{int(time[1])}:{time[2]}".removesuffix(":00"), text)
     return set(map(_number, _NUMBER.finditer(_LIST_NUMBER.sub("", text))))
@@ -71,15 +72,18 @@ def _number(match: re.Match[str]) -> Fact:
     label, minus, digits, scale, short = match.groups()
     is_grouped = re.fullmatch(r"\d{1,3}(,\d{3})+", digits)
     parts = tuple(re.split("[, ]", digits)) if (" " in digits or "," in digits) and not is_grouped else ()
-    if label or len(digits) > 24 or (digits.isdigit() and not (minus or scale or short)):
+    is_name = label and not (scale or short or is_grouped)
+    if is_name or len(digits) > 24 or (digits.isdigit() and not (minus or scale or short)):
         return Fact((digits,), parts)  # section 1.10 isn't section 1.1, nor 007 just 7
     notations = filter(None, (notation.fullmatch(digits) for notation in _NOTATIONS))
     values = [Decimal(f"0{re.sub(r'[^0-9]', '', read[1])}.{read[2] or 0}") for read in notations][:1]
     values = [value * _SCALES.get(scale, 1) for value in values]
-    values += [value * _SHORT_SCALES[short] for value in values if short]
+    if short:  # an amount of money has no unit
+        is_money = match.string.endswith(("$", "€", "£"), 0, match.start("digits"))
+        values = [*([] if is_money else values), *(value * _SHORT_SCALES[short] for value in values)]
     signs = ["-", ""] if minus == "minus " else ["-"] if minus else [""]
     readings = [f"{sign}{value.normalize():f}" for sign in signs for value in values]
-    return Fact((*readings, *([] if minus or scale else [digits])) or (digits,), parts)
+    return Fact((*readings, *([] if minus or scale or short else [digits])) or (digits,), parts)
 
 
 def _values(words: list[str]) -> Iterator[int]:

@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any
 
 from ..batch.caching import chosen_version
+from ..batch.sample import take_sample
 from ..batch.setup import fresh_setup
-from ..benchmark.sample import take_sample
 from ..cluster.demand import find_demand
 from ..cluster.errands import call_workers
 from ..cluster.start import connect

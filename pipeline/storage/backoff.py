@@ -29,19 +29,19 @@ _FAULTS_OF_CODE = (AssertionError, MemoryError, NotImplementedError, TypeError, 
 _LASTING_CODES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP)
 
 
-def with_backoff(seconds: float, attempt: Callable[[], T]) -> T:
+def with_backoff(seconds: float, attempt: Callable[[], T], *, warns: bool) -> T:
     """Repeat `attempt` for so long, and then raise its last error. Of nested calls, only the outermost repeats."""
     if _is_repeating.get():
         return attempt()
 
     def mention(state: tenacity.RetryCallState) -> None:
-        if state.outcome and (error := state.outcome.exception()):
+        if warns and state.outcome and (error := state.outcome.exception()):
             log.warning(f"Storage failed ({brief(_root(error))}). Trying again for up to {seconds:g} s.")
 
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(_may_pass),
         wait=tenacity.wait_exponential(multiplier=0.25, max=10) + tenacity.wait_random(0, 0.25),
-        stop=tenacity.stop_after_delay(seconds),
+        stop=tenacity.stop_before_delay(seconds),
         before_sleep=mention,
         reraise=True,
     )

@@ -18,7 +18,7 @@ from ..errors import JobError, RedraftError, brief
 from .backoff import with_backoff
 
 T = TypeVar("T")
-_STUMBLE_SECONDS = 8  # short, since a mistyped address fails in the same way
+_STUMBLE_SECONDS = 5  # short: a mistyped address fails in the same way, and Ctrl-C waits for threads that try
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 _TEMPORARY = re.compile(r"\..+\.[0-9a-f]{32}\.tmp")
 
@@ -47,7 +47,7 @@ class Location(NamedTuple):
 
     def steadily(self, attempt: Callable[[], T]) -> T:
         """For a call that may be repeated: a remote store gets a few more tries."""
-        return attempt() if self.is_local else with_backoff(_STUMBLE_SECONDS, attempt)
+        return attempt() if self.is_local else with_backoff(_STUMBLE_SECONDS, attempt, warns=False)
 
     def read(self) -> bytes:
         return self.steadily(lambda: self.fs.cat_file(self.path))
@@ -59,12 +59,15 @@ class Location(NamedTuple):
     def info(self) -> dict[str, Any]:
         return self.steadily(lambda: self.fs.info(self.path))
 
-    def exists(self) -> bool:
-        """Unlike fsspec's, this doesn't take a failure for a no."""
+    def kind(self) -> str | None:
+        """Such as "file" or "directory". Unlike fsspec's tests, this doesn't take a failure for a no."""
         try:
-            return bool(self.info())
+            return self.info()["type"]
         except (FileNotFoundError, NotADirectoryError):
-            return False
+            return None
+
+    def exists(self) -> bool:
+        return self.kind() is not None
 
     def size(self) -> int:
         return self.info()["size"]

@@ -34,9 +34,10 @@ def list_files(url: str) -> list[Listed]:
 
 
 def _files_at(place: Location, url: str) -> list[Listed]:
-    if place.fs.isfile(place.path):
+    kind = place.kind()
+    if kind == "file" or (kind not in (None, "directory") and place.fs.isfile(place.path)):  # or a link to one
         return [_listed(place, place.path.rpartition("/")[2], place.info(), named=True)]
-    if place.fs.isdir(place.path):
+    if kind == "directory" or place.fs.isdir(place.path):
         return list(_walk(place, place))
     root = place.path
     while glob.has_magic(root) and not place.fs.isdir(root):

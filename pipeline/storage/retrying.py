@@ -14,4 +14,4 @@ _PATIENCE_SECONDS = 180
 def patiently(action: str, attempt: Callable[[], T]) -> T:
     """Repeat `attempt` with backoff. Raises RedraftError, in which `action` follows "Can't"."""
     with failing_as(RedraftError, action):
-        return with_backoff(_PATIENCE_SECONDS, attempt)
+        return with_backoff(_PATIENCE_SECONDS, attempt, warns=True)

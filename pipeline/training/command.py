@@ -12,7 +12,7 @@ from ..config.job import NOWHERE, Job, load_job
 from ..errors import JobError
 from ..nightly.access import pinned_model
 from ..nightly.runs import find_runs
-from ..storage.files import locate
+from ..storage.files import is_within, locate
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def train_draft(
         raise JobError(f"--epochs and --rows must be at least 1; got {epochs} and {rows}.")
     finished, model = find_runs([os.fspath(run) for run in runs] or [job.output.path]), pinned_model(job)
     for run in finished:
-        if f"{locate(os.fspath(to)).url}/".startswith(f"{run.url.rstrip('/')}/"):
+        if is_within(locate(os.fspath(to)), locate(run.url)):
             raise JobError(f"--to lies in the output {run.url}, whose readers would trip over it. Choose a new folder.")
         if run.manifest.settings[0].decisive["model.revision"] != model.revision:
             log.warning(f"{run.url} was written by another model, so it teaches less about this one.")

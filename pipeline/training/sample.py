@@ -29,7 +29,7 @@ def sample_rows(runs: Sequence[FinishedRun], checkpoint: Checkpoint, most: int) 
                 left_out[f"rows whose prompt alone fills the {longest:,} tokens that are read of a row"] += 1
             elif len(row.output) > 1:
                 rows.append(row._replace(output=row.output[: longest - len(row.prompt)]))
-    remarks = [f"Left out {count:,} {cause}." for cause, count in left_out.most_common() if count]
+    remarks = [f"Left out {cause} ({count:,})." for cause, count in left_out.most_common() if count]
     if not rows:
         causes = " ".join(remarks) or "That takes finished rows with an output of more than one token."
         raise JobError(f"{listing(run.url for run in runs)} has no row to learn from. {causes}")

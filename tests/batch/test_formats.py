@@ -24,7 +24,7 @@ from pipeline.batch.manifest import encode_schema
 from pipeline.batch.messages import Order
 from pipeline.batch.preparation import prepare
 from pipeline.batch.reading import ShardReader
-from pipeline.benchmark.sample import take_sample
+from pipeline.batch.sample import take_sample
 from pipeline.cluster.layout import Layout
 from pipeline.config.cells import MOST_ROW_BYTES
 from pipeline.storage.parquet import to_bytes

@@ -67,13 +67,13 @@ def test_pieces_that_cannot_be_told_apart_are_left_out_with_a_warning(tmp_path, 
     rows, left_out = taught(job)
     [(prompt, output)] = rows.items()
     assert seen[prompt][: len(output)] == output != seen[prompt]
-    assert left_out == len(seen) - 1 == 2 and "Left out 2 pieces" in caplog.text
+    assert left_out == len(seen) - 1 == 2 and "where they begin (2)" in caplog.text
 
 
 def test_a_run_with_nothing_to_teach_says_why(tmp_path, job_with):
     write(tmp_path / "in" / "a.parquet", text=sentences(2))
     store_run(job := job_with({"chunking.max_tokens": 25}), str.upper, Ending.LIMIT)
-    with pytest.raises(JobError, match=r"no row to learn from.*2 split documents in which a piece was cut"):
+    with pytest.raises(JobError, match=r"no row to learn from.*a piece was cut.*\(2\)"):
         taught(job)
 
 

@@ -61,6 +61,7 @@ class Shaky(AbstractFileSystem):
         return LocalFileSystem().ls(self._strip_protocol(path), detail)
 
     def info(self, path, **options):
+        self._stumble("info")
         return LocalFileSystem().info(self._strip_protocol(path))
 
     def makedirs(self, path, exist_ok=False):

@@ -12,6 +12,7 @@ from pipeline import JobError, RedraftError, export, retry, status, verify
 from pipeline.batch import strikes
 from pipeline.cli.main import main
 from pipeline.cluster.start import connect
+from pipeline.storage.listing import list_files
 
 from .conftest import capitals, in_background, rows, wait_for
 from .doubles import Shaky
@@ -74,6 +75,12 @@ def test_storage_that_stumbles_costs_no_decoding_and_a_full_disk_ends_the_run(st
     decoded = stage.decoded()
     assert len(decoded) == len(set(decoded)) and 12 <= status(stage.out)["rows_done"] < 24
     assert stage.run(shaky)["complete"] and stage.column() == capitals(texts)
+
+
+def test_an_input_whose_store_stumbles_is_not_taken_for_missing(stage):
+    stage.write("a", rows(4))
+    Shaky.stumbles.add("info")
+    assert len(list_files(f"shaky://{stage.folder}/in/a.parquet")) == 1 and not Shaky.stumbles
 
 
 def test_an_output_that_cannot_be_written_is_refused_before_a_worker_starts(stage):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from pipeline import JobError
+from pipeline.batch.sample import take_sample
 from pipeline.batch.setup import fresh_setup
-from pipeline.benchmark.sample import take_sample
 from pipeline.cli.main import main
 from pipeline.cli.preview import describe_estimate, show_rows
 from pipeline.cluster.layout import Seat

@@ -7,16 +7,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..batch.columns import parse_prompts
-from ..batch.manifest import PlannedFile
-from ..batch.messages import Order
-from ..batch.plan import match_input
-from ..batch.reading import ShardReader
-from ..batch.survey import InputFile, survey_input
 from ..config.fields import PromptTemplates
 from ..config.job import Job
 from ..errors import JobError, listing, suggest
 from ..storage.schemas import field_paths, holds_text
+from .columns import parse_prompts
+from .manifest import PlannedFile
+from .messages import Order
+from .plan import match_input
+from .reading import ShardReader
+from .survey import InputFile, survey_input
 
 _MOST_PLACES = 64  # reaching a row may mean decoding its whole row group
 _TEXT_BYTES = 16 << 20
