@@ -55,6 +55,12 @@ def test_repeats_alternate_and_none_learns_from_another(tmp_path, job_with, monk
     assert len({steps for drafts, steps in calls if drafts}) == 1
 
 
+def test_compared_strategies_are_not_taken_for_one_chain(tmp_path, job_with, caplog):
+    write(tmp_path / "in" / "a.parquet", text=sentences(2))
+    bench(job_with({"speculation.filler_top_k": 2}), strategies=["suffix", "auto"], repeats=1)
+    assert "filler_top_k has no effect" in caplog.text and "twice" not in caplog.text
+
+
 def test_the_dynamic_lookup_file_gains_each_output_once_and_only_at_the_end(tmp_path, job_with, llama):
     write(tmp_path / "in" / "a.parquet", text=sentences(3))
     job = job_with({"cache.lookup_dynamic": tmp_path / "dynamic.bin", "speculation.budget": "off"})

@@ -44,9 +44,8 @@ def bench(
     sample = take_sample(job, rows, expected)
     model, speculations = pin(job.model, None), list(request.speculations.values())
     compared = tuple(entry for own in speculations for entry in own.strategies if entry.name != PLAIN)
-    for remark in remarks_on(
-        job.speculation.model_copy(update={"strategies": compared or speculations[0].strategies}), job.cache
-    ):
+    together = job.speculation.model_copy(update={"strategies": compared or speculations[0].strategies})
+    for remark in remarks_on(together, job.cache, is_chain=False):
         log.warning(remark)
     if static := chosen_version(job, model.revision):
         log.info(f"Drafting from cache version {static.version.number}. If it holds these rows, it flatters them.")

@@ -7,8 +7,16 @@ from .speculation import DraftSettings, Settled, Speculation
 from .strategies import REGISTRY
 
 
-def remarks_on(speculation: Speculation, cache: Cache) -> list[str]:
-    return list(dict.fromkeys(_remarks(speculation, cache)))
+def remarks_on(speculation: Speculation, cache: Cache, *, is_chain: bool = True) -> list[str]:
+    """Strategies that are only compared with each other are no chain."""
+    return list(dict.fromkeys([*_remarks(speculation, cache), *(_repeats(speculation) if is_chain else ())]))
+
+
+def _repeats(speculation: Speculation) -> Iterator[str]:
+    names, parts = ", ".join(entry.name for entry in speculation.strategies), speculation.parts()
+    for at, part in enumerate(parts):
+        if part in parts[:at] and not part.min_acceptance_rate:
+            yield f"'{part.name}' is in [{names}] twice with the same settings, so the second adds nothing."
 
 
 def _remarks(speculation: Speculation, cache: Cache) -> Iterator[str]:
@@ -31,9 +39,6 @@ def _remarks(speculation: Speculation, cache: Cache) -> Iterator[str]:
         yield "cache.dynamic_mb is 0, which leaves the dynamic level no room for cache.lookup_dynamic."
     if speculation.budget == "off" and any(len(entry.parts()) > 1 for _, entry in entries):
         yield "With speculation.budget off, 'auto' takes its models for free, and asks them even where that is slower."
-    for at, part in enumerate(parts):
-        if part in parts[:at] and not part.min_acceptance_rate:
-            yield f"'{part.name}' is in [{names}] twice with the same settings, so the second adds nothing."
     yield from (f"'{part.name}' never drafts, since {reason}." for part in parts if (reason := _silencer(part)))
 
 

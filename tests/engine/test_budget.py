@@ -1,7 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import torch
 
 from pipeline.drafting.protocol import empty_drafts
+from pipeline.engine import probing
 from pipeline.engine.budget import DraftBudget, prune
 from pipeline.engine.cost import Load, StepCost
 
@@ -40,6 +44,22 @@ def test_the_cost_follows_the_steps_that_run_but_not_one_disturbed_step():
         cost.add_step(load, 0.2)
     cost.add_step(load, 30.0)
     assert cost.with_extra(load, np.zeros(1, int), 0.0)[0] == pytest.approx(0.2, rel=0.05)
+
+
+def test_slow_prompts_do_not_make_drafts_look_free(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+
+    def forward(step):  # bound by memory at first, and reading the cache is free
+        clock.now += 0.02 + 0.001 * len(step.tokens) + 0.001 * max(0, len(step.tokens) - 64)
+        return torch.zeros(len(step.sampled), 2)
+
+    monkeypatch.setattr(probing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    cost = probing.probe_cost(SimpleNamespace(forward=forward, pages=1000), 512, 2048)
+    for rows in range(2, 12):
+        cost.add_step(Load(512, rows, 340 * rows, 130_000), 0.98)
+    load = Load(28, 28, 8192, 8192)
+    assert cost.with_extra(load, np.zeros(1, int), 0.0)[0] == pytest.approx(0.048, rel=0.25)
+    assert DraftBudget(cost).terms(load, 28).token_price > 0.45
 
 
 def test_pruning_a_node_takes_its_subtree_and_spares_its_siblings():
