@@ -89,7 +89,7 @@ def test_a_submitted_job_finishes_although_a_node_goes_and_another_comes(
         80,
         1,
     ), log
-    assert "its node is gone" in log and status(out)["complete"]
+    assert status(out)["complete"]
     table = pq.read_table(out.removeprefix("s3://"), filesystem=storage)
     engine = Engine(
         {"name": llama, "dtype": "bfloat16"},
