@@ -8,14 +8,14 @@ from statistics import median
 import numpy as np
 
 from pipeline import Job, build_cache
+from pipeline.cache.fetch import open_segments
+from pipeline.commands.cache.access import open_store, required_version
 from pipeline.config.speculation import Speculation
-from pipeline.domain.fetching import open_segments
 from pipeline.drafting.registry import make_chain
 from pipeline.drafting.replay import LEAST_CHANCE, replay
 from pipeline.ngram.levels import Levels
 from pipeline.ngram.rows import KnownRow
 from pipeline.ngram.segment import Segment
-from pipeline.nightly.access import open_store, required_version
 
 from .workloads import Workload, parser, show, show_header, spread, workload
 

@@ -15,14 +15,14 @@ import numba
 import numpy as np
 import psutil
 
+from pipeline.cache.fetch import open_segments
+from pipeline.cache.material import material_of
+from pipeline.cache.publish import Change, publish
+from pipeline.cache.store import Store
+from pipeline.cache.versions import PinnedVersion, Source
 from pipeline.cluster.start import connect
 from pipeline.config.sections import Cache
 from pipeline.config.speculation import Speculation
-from pipeline.domain.fetching import open_segments
-from pipeline.domain.material import material_of
-from pipeline.domain.revision import Change, publish
-from pipeline.domain.store import Store
-from pipeline.domain.versions import PinnedVersion, Source
 from pipeline.drafting.protocol import History, Terms
 from pipeline.drafting.registry import make_chain
 from pipeline.ngram.levels import Levels
@@ -57,7 +57,7 @@ def build(folder: str, tokens: int) -> tuple[PinnedVersion, float, int]:
     """The version, the seconds that it took, and the builder's peak memory beyond what it began with."""
     store = Store(Cache(url=folder, domain=str(tokens), max_mb=4000), "0" * 16)
     with connect(None) as cluster:
-        from pipeline.cluster.tasks import spreading_over
+        from pipeline.cluster.executor import spreading_over
 
         def add(store: Store, rows: int) -> Any:
             sizes, leads, counts = (np.full(rows, value, np.int32) for value in (ROW, LEAD, 0))

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import status
-from pipeline.batch.folder import OutputFolder
-from pipeline.batch.inventory import finished_statistics
-from pipeline.preview.command import preview_job
-from pipeline.report.timeline import timeline
+from pipeline.commands.preview import preview_job
+from pipeline.commands.report.timeline import timeline
+from pipeline.output.folder import OutputFolder
+from pipeline.output.inventory import finished_statistics
 
 from . import workloads
 

@@ -24,10 +24,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline import Job, run, verify
-from pipeline.batch import computing
+from pipeline.driver import computing
+from testbed.loopback import Application, Nodes, s3_server
+from testbed.stand_in import StandIn, model_folder
 
-from .loopback import Application, Nodes, s3_server
-from .stand_in import StandIn, model_folder
 from .workloads import show, show_header
 
 KINDS, MOMENTS = ("driver", "actor", "node", "storage"), ("before", "during", "after")

@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.backends.native import Rewriter
+from pipeline.commands.cache.access import pinned_model
+from pipeline.commands.cache.runs import find_runs, known_rows
 from pipeline.config.speculation import Speculation
 from pipeline.drafting.protocol import History
+from pipeline.engine.batch import Request
 from pipeline.engine.capacity import Capacity
 from pipeline.engine.cost import Load, StepCost
 from pipeline.engine.loop import DecodeLoop
 from pipeline.engine.planning import Plan
-from pipeline.engine.rewriter import Rewriter
-from pipeline.engine.rows import Request
 from pipeline.model.gpu.layout import Layout
 from pipeline.model.step import Step
 from pipeline.ngram.rows import KnownRow
-from pipeline.nightly.access import pinned_model
-from pipeline.nightly.runs import find_runs, known_rows
 
 from .workloads import parser, show, show_header, workload
 

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from pipeline.batch.folder import OutputFolder
-from pipeline.batch.inventory import finished_statistics
-from pipeline.batch.manifest import Manifest, PlannedFile, Settings, Span, encode_schema
-from pipeline.batch.parts import footer_of, with_results
-from pipeline.batch.statistics import shard_statistics
-from pipeline.engine.completion import Completion
-from pipeline.report.command import write_report
+from pipeline.commands.report.command import write_report
+from pipeline.output.folder import OutputFolder
+from pipeline.output.inventory import finished_statistics
+from pipeline.output.manifest import Manifest, PlannedFile, Settings, Span, encode_schema
+from pipeline.output.parts import footer_of, with_results
+from pipeline.output.stats import shard_statistics
+from pipeline.rewrite.completion import Completion
 from pipeline.storage.parquet import to_bytes
 
 _WORDS = ["the", "party", "shall", "pay", "each", "invoice", "within", "thirty", "days", "of", "written", "notice"]

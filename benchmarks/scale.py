@@ -14,12 +14,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pipeline import Job
-from pipeline.batch import computing
-from pipeline.batch.driver import execute
-from pipeline.batch.preparation import prepare
+from pipeline.driver import computing
+from pipeline.driver.plan import prepare
+from pipeline.driver.run import execute
+from testbed.stand_in import StandIn, model_folder
 
 from .processes import alone
-from .stand_in import StandIn, model_folder
 
 _MB = 2**20
 _LARGE_ROW = 4096

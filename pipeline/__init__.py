@@ -4,21 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .audit.retry import retry
-    from .audit.verify import verify
-    from .batch.driver import run
-    from .batch.summary import status
-    from .benchmark.command import bench
+    from .commands.bench import bench
+    from .commands.cache.build import build_cache
+    from .commands.export import export
+    from .commands.preview import preview_job
+    from .commands.report.command import write_report
+    from .commands.retry import retry
+    from .commands.submit import submit
+    from .commands.train.command import train_draft
+    from .commands.verify import verify
     from .config.job import Job
-    from .engine.completion import Completion
-    from .engine.engine import Engine
+    from .driver.run import run
     from .errors import JobError, RedraftError
-    from .exporting.command import export
-    from .nightly.build import build_cache
-    from .preview.command import preview_job
-    from .report.command import write_report
-    from .submission.command import submit
-    from .training.command import train_draft
+    from .llm import Engine
+    from .output.status import status
+    from .rewrite.completion import Completion
 
 __all__ = [
     "Completion",
@@ -41,22 +41,22 @@ __all__ = [
 
 # Imported on first use: the driver must not pay for torch, nor the engine for Ray.
 _MODULES = {
-    "Completion": ".engine.completion",
-    "Engine": ".engine.engine",
+    "Completion": ".rewrite.completion",
+    "Engine": ".llm",
     "Job": ".config.job",
     "JobError": ".errors",
     "RedraftError": ".errors",
-    "bench": ".benchmark.command",
-    "build_cache": ".nightly.build",
-    "export": ".exporting.command",
-    "preview_job": ".preview.command",
-    "retry": ".audit.retry",
-    "submit": ".submission.command",
-    "train_draft": ".training.command",
-    "verify": ".audit.verify",
-    "write_report": ".report.command",
-    "run": ".batch.driver",
-    "status": ".batch.summary",
+    "bench": ".commands.bench",
+    "build_cache": ".commands.cache.build",
+    "export": ".commands.export",
+    "preview_job": ".commands.preview",
+    "retry": ".commands.retry",
+    "submit": ".commands.submit",
+    "train_draft": ".commands.train.command",
+    "verify": ".commands.verify",
+    "write_report": ".commands.report.command",
+    "run": ".driver.run",
+    "status": ".output.status",
 }
 
 

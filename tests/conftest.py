@@ -7,8 +7,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from benchmarks.loopback import s3_server
 from pipeline import Job
+from testbed.loopback import s3_server
 
 SHARED = Path(__file__).parents[2] / "shared"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

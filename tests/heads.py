@@ -6,13 +6,13 @@ import numpy as np
 import torch
 
 from pipeline import Engine
+from pipeline.commands.train.folder import HeadFolder
+from pipeline.commands.train.teacher import Teacher
+from pipeline.commands.train.trainer import Course
 from pipeline.config.sections import Model
 from pipeline.model.loading import Checkpoint
 from pipeline.model.tokenizer import fingerprint
 from pipeline.ngram.rows import KnownRow
-from pipeline.training.course import Course
-from pipeline.training.folder import HeadFolder
-from pipeline.training.teacher import Teacher
 
 from .tables import sentences
 from .tiny import chat_tokens

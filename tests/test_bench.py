@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import JobError, RedraftError, bench
-from pipeline.batch.manifest import PlannedFile
-from pipeline.batch.sample import spread
-from pipeline.benchmark.figures import Run, figures
+from pipeline.backends.native import Rewriter
 from pipeline.cli.main import main
-from pipeline.engine.completion import Completion
-from pipeline.engine.rewriter import Rewriter
+from pipeline.commands.bench_figures import Run, figures
+from pipeline.input.sample import spread
 from pipeline.ngram.llamacpp import read_cache
+from pipeline.output.manifest import PlannedFile
+from pipeline.rewrite.completion import Completion
 
 from .tables import sentences, write
 from .tiny import generate, stock

@@ -238,7 +238,7 @@ def test_the_schema_takes_the_shipped_jobs_and_every_default():
 @pytest.mark.parametrize("path", JOBS, ids=lambda path: path.name)
 def test_the_shipped_jobs_pass_validation_without_torch_or_ray(path):
     check = (
-        "import sys, pipeline.cli.main, pipeline.batch.driver as driver\n"
+        "import sys, pipeline.cli.main, pipeline.driver.run as driver\n"
         "job = driver.Job.load(sys.argv[1])\n"
         "assert job.output.path.startswith('s3://') or driver.prepare(job, restart=True)\n"
         "assert not {'torch', 'ray', 'numba'} & sys.modules.keys()"

@@ -9,21 +9,21 @@ import pytest
 from click.testing import CliRunner
 
 from pipeline import JobError
-from pipeline.batch.decoding import ModelDecoder
-from pipeline.batch.folder import OutputFolder
-from pipeline.batch.messages import Briefing, Order
-from pipeline.batch.parts import footer_of, with_results
-from pipeline.batch.preparation import prepare
-from pipeline.batch.reading import ShardReader
-from pipeline.batch.statistics import shard_statistics
-from pipeline.batch.worker import Worker
 from pipeline.cli.export import export as command
-from pipeline.cluster.layout import Seat
+from pipeline.cluster.placement import Seat
+from pipeline.commands.export import export
 from pipeline.config.cells import MOST_ROW_BYTES
-from pipeline.engine.completion import Completion
-from pipeline.exporting.command import export
+from pipeline.driver.plan import prepare
+from pipeline.input.reader import ShardReader
+from pipeline.output.folder import OutputFolder
+from pipeline.output.parts import footer_of, with_results
+from pipeline.output.stats import shard_statistics
+from pipeline.rewrite.completion import Completion
 from pipeline.storage.files import locate
 from pipeline.storage.parquet import to_bytes
+from pipeline.worker.decoding import ModelDecoder
+from pipeline.worker.messages import Briefing, Order
+from pipeline.worker.worker import Worker
 
 from .batch.test_formats import put, start
 from .tables import write

@@ -9,22 +9,23 @@ import pytest
 import transformers
 
 from pipeline import Engine, Job, status, verify
-from pipeline.batch import preparation, setup
-from pipeline.batch.amendments import next_tasks
-from pipeline.batch.checkpoint import Pinned
-from pipeline.batch.folder import OutputFolder, open_run
-from pipeline.batch.inventory import finished_statistics
+from pipeline.cache.fetch import open_segments
+from pipeline.cache.store import Store
+from pipeline.checkpoints.resolve import Pinned
+from pipeline.commands.train.folder import HeadFolder
 from pipeline.config.sections import Cache
 from pipeline.config.speculation import Speculation
-from pipeline.domain.fetching import open_segments
-from pipeline.domain.store import Store
 from pipeline.drafting.registry import make_chain
 from pipeline.drafting.replay import replay
+from pipeline.driver import plan as preparation
 from pipeline.model.tokenizer import fingerprint
 from pipeline.ngram.levels import Levels
 from pipeline.ngram.passages import START
 from pipeline.ngram.rows import KnownRow, decode_shard, join_shards
-from pipeline.training.folder import HeadFolder
+from pipeline.output.folder import OutputFolder, open_run
+from pipeline.output.inventory import finished_statistics
+from pipeline.output.pending import next_tasks
+from pipeline.worker import config as setup
 
 from .tiny import save_model
 

@@ -21,7 +21,7 @@ def verify(output: str, as_json: bool, **options: Any) -> None:
 
     It reads every part. After it has found a damaged one, `redraft run` makes that again.
     """
-    from ..audit.verify import verify as check
+    from ..commands.verify import verify as check
 
     terminal.print_result(check(output, **options), as_json, _describe_verified)
 
@@ -42,7 +42,7 @@ def retry(
 
     --set changes the run's job for these rows alone, as in --set sampling.max_new_tokens=2000.
     """
-    from ..audit.retry import retry_rows
+    from ..commands.retry import retry_rows
 
     with terminal.progress_display() as show:
         result = retry_rows(output, overrides, status, flag, address, dry_run, show)

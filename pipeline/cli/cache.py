@@ -30,7 +30,7 @@ def cache() -> None:
 @json_option
 def build(job: Job, as_json: bool, **options: Any) -> None:
     """Compact the cache, fold in runs and text, and publish a new version."""
-    from ..nightly.build import build_cache
+    from ..commands.cache.build import build_cache
 
     print_result(build_cache(job, **options), as_json, report.describe_build)
 
@@ -40,7 +40,7 @@ def build(job: Job, as_json: bool, **options: Any) -> None:
 @json_option
 def list_versions(job: Job, as_json: bool) -> None:
     """List the versions, and the runs that pin them."""
-    from ..nightly import upkeep
+    from ..commands.cache import manage as upkeep
 
     print_result(upkeep.list_versions(job), as_json, report.describe_list)
 
@@ -50,7 +50,7 @@ def list_versions(job: Job, as_json: bool) -> None:
 @json_option
 def show(job: Job, as_json: bool) -> None:
     """Check the version that cache.version names, and list its sources."""
-    from ..nightly import upkeep
+    from ..commands.cache import manage as upkeep
 
     print_result(upkeep.show(job), as_json, report.describe_show)
 
@@ -62,7 +62,7 @@ def show(job: Job, as_json: bool) -> None:
 @json_option
 def evaluate(job: Job, runs: tuple[str, ...], rows: int, as_json: bool) -> None:
     """Replay a finished run without the model, and show what each level gains."""
-    from ..nightly import evaluation
+    from ..commands.cache import evaluation
 
     print_result(evaluation.evaluate(job, runs, rows), as_json, report.describe_evaluation)
 
@@ -73,7 +73,7 @@ def evaluate(job: Job, runs: tuple[str, ...], rows: int, as_json: bool) -> None:
 @json_option
 def rollback(job: Job, to: int | None, as_json: bool) -> None:
     """Publish an earlier version's content as the newest."""
-    from ..nightly import upkeep
+    from ..commands.cache import manage as upkeep
 
     print_result(upkeep.rollback(job, to), as_json, report.describe_version)
 
@@ -86,7 +86,7 @@ def rollback(job: Job, to: int | None, as_json: bool) -> None:
 @json_option
 def prune(job: Job, keep: int, release: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
     """Remove old versions, but none that an unfinished run has pinned."""
-    from ..nightly import upkeep
+    from ..commands.cache import manage as upkeep
 
     print_result(upkeep.prune(job, keep, release, dry_run), as_json, report.describe_prune)
 
@@ -97,7 +97,7 @@ def prune(job: Job, keep: int, release: tuple[str, ...], dry_run: bool, as_json:
 @json_option
 def import_file(job: Job, file: str, as_json: bool) -> None:
     """Add a llama.cpp n-gram cache file."""
-    from ..nightly import exchange
+    from ..commands.cache import exchange
 
     print_result(exchange.import_file(job, file), as_json, report.describe_import)
 
@@ -109,6 +109,6 @@ def import_file(job: Job, file: str, as_json: bool) -> None:
 @json_option
 def export_file(job: Job, file: str, dynamic: bool, as_json: bool) -> None:
     """Write the cache as a llama.cpp n-gram cache file."""
-    from ..nightly import exchange
+    from ..commands.cache import exchange
 
     print_result(exchange.export_file(job, file, dynamic=dynamic), as_json, report.describe_export)

@@ -20,7 +20,7 @@ from .terminal import print_result, tally
 @json_option
 def export(output: str, as_json: bool, **options: Any) -> None:
     """Write a run's rewrites as JSON Lines, CSV, or files named like their sources."""
-    from ..exporting.command import export as write
+    from ..commands.export import export as write
 
     print_result(write(output, **options), as_json, _describe)
 

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 import click
 
+from ..commands.report.wording import inert
 from ..config.job import Job
 from ..errors import RedraftError, Unfinished
-from ..report.wording import inert
 from . import terminal
 from .audit import retry, verify
 from .bench_report import describe_bench
@@ -79,8 +79,8 @@ def run(job: Job, address: str | None, dry_run: bool, restart: bool, yes: bool, 
 
     With --input, --output, --model and --prompt, the job file may be left out.
     """
-    from ..batch.driver import execute
-    from ..batch.preparation import prepare
+    from ..driver.plan import prepare
+    from ..driver.run import execute
 
     prepared = prepare(job, restart=restart)
     if prepared.discards and not yes and not dry_run:
@@ -105,7 +105,7 @@ def bench(job: Job, as_json: bool, **options: Any) -> None:
 
     One worker runs, in this process or at --address, and nothing but --lookup-cache-dynamic is written.
     """
-    from ..benchmark.command import bench as measure
+    from ..commands.bench import bench as measure
 
     terminal.print_result(measure(job, **options), as_json, describe_bench)
 

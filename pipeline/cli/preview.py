@@ -6,9 +6,9 @@ import click
 from rich.console import Console
 from rich.text import Text
 
+from ..commands.report.wording import duration, inert
 from ..config.job import Job
 from ..errors import counted
-from ..report.wording import duration, inert
 from .options import address_option, json_option, takes_job
 from .terminal import escape_unprintable, print_result, tally
 
@@ -30,7 +30,7 @@ def preview(job: Job, as_json: bool, **options: Any) -> None:
 
     Nothing is written, and the job needs no output.
     """
-    from ..preview.command import preview_job
+    from ..commands.preview import preview_job
 
     result = preview_job(job, **options)
     if not as_json:
@@ -61,7 +61,7 @@ def show_rows(rows: list[dict[str, Any]], console: Console) -> None:
 
 
 def _diff(row: dict[str, Any], *, in_colour: bool) -> Text:
-    from ..report.diffs import marked, short_diff
+    from ..commands.report.diffs import marked, short_diff
 
     text = Text()
     for kind, before, after in short_diff(row["source"], row["output"], _MOST_CHARACTERS):

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ..commands.report.wording import duration
 from ..errors import counted
-from ..report.wording import duration
 from .terminal import tally
 
 

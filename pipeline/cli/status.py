@@ -9,7 +9,7 @@ import click
 from rich.live import Live
 from rich.text import Text
 
-from ..report.wording import inert
+from ..commands.report.wording import inert
 from .options import json_option
 from .run_report import describe_run
 from .terminal import errors, print_result
@@ -26,8 +26,8 @@ _CLOSING_LOOKS = 30  # without a change or a driver, after which the run counts 
 @json_option
 def status(output: str, watch: bool, interval: float, as_json: bool) -> None:
     """Show a run's progress and speed, during or after it."""
-    from ..batch import summary
-    from ..batch.folder import OutputFolder
+    from ..output import status as summary
+    from ..output.folder import OutputFolder
 
     result = summary.status(output)
     if watch:

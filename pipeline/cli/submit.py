@@ -34,7 +34,7 @@ def submit(
 
     The job's file and this package are sent along. Ctrl-C leaves the job running.
     """
-    from ..submission import command
+    from ..commands import submit as command
 
     if attach and stop:
         raise JobError("Give either --attach or --stop.")

@@ -13,11 +13,11 @@ import click
 from rich import progress as bars
 from rich.console import Console
 
+from ..commands.report.wording import inert
 from ..errors import JobError
-from ..report.wording import inert
 
 if TYPE_CHECKING:
-    from ..batch.messages import Progress
+    from ..worker.messages import Progress
 
 _LOG_EVERY_SECONDS = 15
 _LOADING = "Loading the model (a first run also compiles)"

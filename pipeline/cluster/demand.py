@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ..config.sections import Workers
 from ..errors import RedraftError
-from .layout import Layout, Node, choose_layout
+from .placement import Layout, Node, choose_layout
 from .start import Cluster
 
 log = logging.getLogger(__name__)

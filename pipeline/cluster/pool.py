@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import ray
 
 from ..errors import RedraftError, brief
-from .layout import Layout, Seat
+from .placement import Layout, Seat
 
 
 class Place(NamedTuple):

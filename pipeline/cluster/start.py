@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import JobError, brief
-from .layout import Node
+from .placement import Node
 
 _PACKAGE_PARENT = Path(__file__).resolve().parents[2]
 

@@ -12,9 +12,9 @@ import regex
 
 from ..config.fields import Template
 from .blocks import code_fences
-from .chatter import has_preamble, has_refusal
 from .facts import differences, facts_in, missing
 from .numbers import numbers_in_words
+from .preamble import has_preamble, has_refusal
 
 Flags = Iterator[str]
 

@@ -7,7 +7,7 @@ import numba
 import numpy as np
 
 from ..drafting.protocol import History
-from .rows import Ending
+from .batch import Ending
 
 _LOOP_CHECK_EVERY = 16  # output tokens
 _LOOP_TOKENS = 64

@@ -13,13 +13,13 @@ import torch
 from ..drafting.chain import Chain
 from ..drafting.protocol import Drafts, Terms
 from ..model.step import PAGE, Step, pages_for
+from .batch import SOUND_ENDINGS, Ending, Finished, Request, Rows
 from .budget import DraftBudget, prune
 from .capacity import Capacity
 from .cost import StepCost, load_of
 from .endings import EndRules
 from .outcome import Outcome
 from .planning import Plan, plan_step
-from .rows import SOUND_ENDINGS, Ending, Finished, Request, Rows
 from .sampling import Sampler
 from .scheduler import Schedule, Scheduler
 from .verification import commit, verify

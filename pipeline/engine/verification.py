@@ -7,8 +7,8 @@ import numpy as np
 
 from ..compiling import hot
 from ..drafting.protocol import Drafts, History
+from .batch import Tally
 from .planning import Plan
-from .rows import Tally
 
 
 class Paths(NamedTuple):

@@ -18,16 +18,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline import Job, JobError, RedraftError
-from pipeline.batch import driver, reading, survey
-from pipeline.batch.folder import OutputFolder
-from pipeline.batch.manifest import encode_schema
-from pipeline.batch.messages import Order
-from pipeline.batch.preparation import prepare
-from pipeline.batch.reading import ShardReader
-from pipeline.batch.sample import take_sample
-from pipeline.cluster.layout import Layout
+from pipeline.cluster.placement import Layout
 from pipeline.config.cells import MOST_ROW_BYTES
+from pipeline.driver import run as driver
+from pipeline.driver.plan import prepare
+from pipeline.input import discovery as survey
+from pipeline.input import reader as reading
+from pipeline.input.reader import ShardReader
+from pipeline.input.sample import take_sample
+from pipeline.output.folder import OutputFolder
+from pipeline.output.manifest import encode_schema
 from pipeline.storage.parquet import to_bytes
+from pipeline.worker.messages import Order
 
 from ..conftest import SHARED
 from ..tables import sentences, write

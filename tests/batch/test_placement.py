@@ -5,8 +5,8 @@ import psutil
 import pytest
 
 from pipeline.cluster.demand import Demand
-from pipeline.cluster.errands import call_workers
-from pipeline.cluster.layout import Layout, choose_layout
+from pipeline.cluster.oneshot import call_workers
+from pipeline.cluster.placement import Layout, choose_layout
 from pipeline.cluster.start import connect
 from pipeline.config.sections import Workers
 

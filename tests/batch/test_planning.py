@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import JobError, status
-from pipeline.batch.manifest import Span
-from pipeline.batch.plan import cut_shards
-from pipeline.batch.preparation import prepare
-from pipeline.batch.survey import survey_input
-from pipeline.cluster.layout import Layout, Node, choose_layout
+from pipeline.cluster.placement import Layout, Node, choose_layout
 from pipeline.config.sections import Workers
+from pipeline.driver.plan import prepare
+from pipeline.input.discovery import survey_input
+from pipeline.input.sharding import cut_shards
+from pipeline.output.manifest import Span
 from pipeline.storage.files import locate
 from pipeline.storage.parquet import RangeReader
 

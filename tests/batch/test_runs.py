@@ -11,9 +11,9 @@ import torch
 from click.testing import CliRunner
 
 from pipeline import JobError, RedraftError, retry, run, status, verify
-from pipeline.audit import ties
 from pipeline.cli.main import main
 from pipeline.cluster.start import connect
+from pipeline.commands import ties
 from pipeline.model.runner import Runner
 
 from ..tables import sentences, write

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from pipeline.cache.material import lacking_shards, material_of
+from pipeline.cache.publish import Change, publish
+from pipeline.cache.store import Store
+from pipeline.cache.versions import Source
 from pipeline.cli.main import main
+from pipeline.cluster.spreading import spread_here
 from pipeline.config.sections import Cache
-from pipeline.domain.material import lacking_shards, material_of
-from pipeline.domain.revision import Change, publish
-from pipeline.domain.spreading import spread_here
-from pipeline.domain.store import Store
-from pipeline.domain.versions import Source
 from pipeline.model.tokenizer import fingerprint
 from pipeline.ngram.passages import Passages, frame
 

@@ -12,7 +12,7 @@ import pytest
 from botocore.exceptions import NoCredentialsError
 
 from pipeline import Job, JobError
-from pipeline.nightly.gate import Comparison
+from pipeline.commands.cache.gate import Comparison
 
 from ..tiny import make_tokenizer, save_model
 from .conftest import add, contents, names_in
@@ -140,7 +140,7 @@ def test_the_nightly_job_shares_its_cache_with_a_job():
 def test_old_text_goes_even_when_the_new_version_is_turned_down(store_with, command, monkeypatch):
     store = store_with()
     add(store, "old", days_old=40), add(store, "new")
-    monkeypatch.setattr("pipeline.nightly.build.compare", lambda *_: Comparison(9, 3.0, 2.0, True))
+    monkeypatch.setattr("pipeline.commands.cache.build.compare", lambda *_: Comparison(9, 3.0, 2.0, True))
     built = command("build", "--set=cache.max_age_days=30", "--set=cache.max_mb=0.001")
     assert (built["published"], built["removed"], names_in(store.newest())) == (False, ["/runs/old"], ["new"])
     assert (built["only_aged_out"], built["tokens"], built["max_mb"]) == (True, 600, 1024)

@@ -8,16 +8,16 @@ import fsspec
 import pyarrow.parquet as pq
 import pytest
 
-from benchmarks.loopback import S3_SECRET
 from pipeline import bench, build_cache, run, status
-from pipeline.batch import dispatch
-from pipeline.batch.driver import execute
-from pipeline.batch.gossip import Gossip
-from pipeline.batch.messages import Report
-from pipeline.batch.preparation import prepare
+from pipeline.cache import indexing
+from pipeline.cache.fetch import open_segments
 from pipeline.cluster.start import connect
-from pipeline.domain import indexing
-from pipeline.domain.fetching import open_segments
+from pipeline.driver import dispatcher as dispatch
+from pipeline.driver.gossip import Gossip
+from pipeline.driver.plan import prepare
+from pipeline.driver.run import execute
+from pipeline.worker.messages import Report
+from testbed.loopback import S3_SECRET
 
 from ..tables import sentences, write
 from ..tiny import TEXTS

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pipeline.domain.fetching import open_segments
-from pipeline.domain.revision import MOST_SEGMENTS, Change, publish
-from pipeline.domain.spreading import spread_here
+from pipeline.cache.fetch import open_segments
+from pipeline.cache.publish import MOST_SEGMENTS, Change, publish
+from pipeline.cluster.spreading import spread_here
 from pipeline.storage.files import Location
 
 from .conftest import add, contribution, names_in

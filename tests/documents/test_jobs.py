@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from pipeline import Job
-from pipeline.batch.columns import kept_schema, parse_prompts
-from pipeline.batch.survey import survey_input
+from pipeline.input.columns import kept_schema, parse_prompts
+from pipeline.input.discovery import survey_input
 
 JOBS = Path(__file__).parents[2] / "jobs"
 

@@ -9,14 +9,15 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline import Engine, Job, JobError, run, status
-from pipeline.batch import preparation, setup
-from pipeline.batch.checkpoint import Pinned
-from pipeline.batch.folder import OutputFolder
-from pipeline.batch.inventory import finished_statistics
+from pipeline.checkpoints.resolve import Pinned
 from pipeline.config.cells import MOST_ROW_BYTES
 from pipeline.config.documents import NO_CHECKS
-from pipeline.engine.rows import Ending, Finished
+from pipeline.driver import plan as preparation
+from pipeline.engine.batch import Ending, Finished
 from pipeline.engine.sampling import row_key
+from pipeline.output.folder import OutputFolder
+from pipeline.output.inventory import finished_statistics
+from pipeline.worker import config as setup
 
 from ..tables import write
 from ..tiny import TEXTS

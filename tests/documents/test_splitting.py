@@ -9,7 +9,7 @@ from pipeline.config.documents import Chunking
 from pipeline.config.fields import PromptTemplates
 from pipeline.config.sections import Prompt
 from pipeline.documents.splitting import split
-from pipeline.model.prompts import PromptEncoder
+from pipeline.rewrite.prompts import PromptEncoder
 
 from ..tiny import TEXTS, make_tokenizer
 

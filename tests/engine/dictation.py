@@ -7,7 +7,7 @@ import numpy as np
 from pipeline.config.speculation import Speculation
 from pipeline.drafting.protocol import Terms
 from pipeline.drafting.registry import make_chain
-from pipeline.engine.rows import Request, Rows
+from pipeline.engine.batch import Request, Rows
 from pipeline.ngram.levels import Levels
 from pipeline.ngram.passages import Passages, frame
 from pipeline.ngram.segment import Segment, encode_segment

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 
 from pipeline import Engine, JobError
+from pipeline.commands.train import trainer as course
+from pipeline.commands.train.folder import HeadFolder
 from pipeline.drafting.protocol import Terms
-from pipeline.engine.rows import Request
-from pipeline.training import course
-from pipeline.training.folder import HeadFolder
+from pipeline.engine.batch import Request
 
 from ..heads import ROWS, new_course, train_head
 from ..tables import sentences

@@ -13,13 +13,14 @@ import pytest
 from click.testing import CliRunner
 
 from pipeline import JobError
-from pipeline.batch import driver, lookup_files
-from pipeline.batch.loading import load
-from pipeline.batch.preparation import prepare
+from pipeline.cache import lookup_files
 from pipeline.cli.llamacpp import llamacpp_flags
 from pipeline.cli.main import main
 from pipeline.cli.options import list_option, takes_job
 from pipeline.config.remarks import remarks_on
+from pipeline.driver import run as driver
+from pipeline.driver.plan import prepare
+from pipeline.worker.loading import load
 
 from ..tables import write
 from ..tiny import make_tokenizer, save_model, save_relative
@@ -73,7 +74,7 @@ def test_what_suits_is_accepted_without_torch(tmp_path, job_file, llama):
         "cache.lookup_static": str(tmp_path / "empty.bin"),
     }
     program = (
-        "import sys; from pipeline import Job; from pipeline.batch.preparation import prepare; "
+        "import sys; from pipeline import Job; from pipeline.driver.plan import prepare; "
         f"prepare(Job.load({str(job_file)!r}, {settings!r}), restart=False); sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(__file__).parents[2])

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.engine.rows import Request, Rows
+from pipeline.engine.batch import Request, Rows
 from pipeline.engine.scheduler import Scheduler
 from pipeline.model.step import PAGE, pages_for
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from pipeline import Engine, JobError
+from pipeline.backends.native import Rewriter
 from pipeline.config.fields import PromptTemplates
 from pipeline.config.job import EngineSettings
 from pipeline.config.speculation import Speculation
@@ -19,7 +20,6 @@ from pipeline.config.strategies import REGISTRY
 from pipeline.drafting.protocol import Terms
 from pipeline.drafting.trees import PassCost
 from pipeline.engine import speculator
-from pipeline.engine.rewriter import Rewriter
 
 from ..heads import train_head
 from ..tiny import TEXTS, chat_tokens, make_tokenizer, save_model, save_relative, stock

@@ -6,20 +6,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import JobError, train_draft
-from pipeline.batch.folder import OutputFolder
-from pipeline.batch.loading import load
-from pipeline.batch.messages import Order
-from pipeline.batch.parts import footer_of, with_results
-from pipeline.batch.preparation import prepare
-from pipeline.batch.reading import ShardReader
-from pipeline.batch.statistics import shard_statistics
+from pipeline.commands.cache.runs import find_runs
+from pipeline.commands.train.recovery import unjoin
+from pipeline.commands.train.sample import sample_rows
 from pipeline.documents.splitting import Layout
-from pipeline.engine.rows import Ending, Finished
+from pipeline.driver.plan import prepare
+from pipeline.engine.batch import Ending, Finished
+from pipeline.input.reader import ShardReader
 from pipeline.model.loading import Checkpoint
-from pipeline.nightly.runs import find_runs
+from pipeline.output.folder import OutputFolder
+from pipeline.output.parts import footer_of, with_results
+from pipeline.output.stats import shard_statistics
 from pipeline.storage.parquet import to_bytes
-from pipeline.training.recovery import unjoin
-from pipeline.training.sample import sample_rows
+from pipeline.worker.loading import load
+from pipeline.worker.messages import Order
 
 from ..batch.test_formats import start
 from ..tables import sentences, write

@@ -5,9 +5,9 @@ from functools import partial
 import pyarrow.parquet as pq
 import pytest
 
-from benchmarks.stand_in import model_folder
 from pipeline import Job, RedraftError, run
-from pipeline.batch import computing
+from pipeline.driver import computing
+from testbed.stand_in import model_folder
 
 from ..tables import write
 from .doubles import Moody

@@ -10,7 +10,7 @@ import fsspec
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from benchmarks.stand_in import StandIn
+from testbed.stand_in import StandIn
 
 
 class Moody(StandIn):

@@ -13,11 +13,11 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
-from benchmarks.loopback import Nodes
 from pipeline import Engine, JobError, RedraftError, status
-from pipeline.batch import isolation
 from pipeline.cluster.jobs import JobServer
 from pipeline.cluster.start import connect
+from pipeline.driver import bisect as isolation
+from testbed.loopback import Nodes
 
 from ..tables import sentences
 from .conftest import capitals, in_background, rows, wait_for

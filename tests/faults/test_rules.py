@@ -10,13 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import JobError, RedraftError
-from pipeline.batch import lease
-from pipeline.batch.folder import OutputFolder
-from pipeline.batch.isolation import Case
-from pipeline.batch.limits import RowLimits
-from pipeline.batch.statistics import STATUSES
-from pipeline.batch.vigil import Vigil
 from pipeline.config.sections import Limits
+from pipeline.driver.bisect import Case
+from pipeline.driver.health import Vigil
+from pipeline.driver.limits import RowLimits
+from pipeline.output import lease
+from pipeline.output.folder import OutputFolder
+from pipeline.output.stats import STATUSES
 
 
 @given(st.data(), st.integers(1, 3000))
@@ -80,7 +80,7 @@ def test_a_run_within_its_limit_is_never_stopped_early(seed, clustered):
 
 def test_the_claim_of_a_killed_driver_is_taken_over_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "_SILENCE_SECONDS", 3600)
-    program = "import os, sys, pipeline.batch.folder as f\nwith f.OutputFolder(sys.argv[1]).leased(): os._exit(0)"
+    program = "import os, sys, pipeline.output.folder as f\nwith f.OutputFolder(sys.argv[1]).leased(): os._exit(0)"
     subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
     assert list(tmp_path.rglob("*.claim"))
     with OutputFolder(str(tmp_path)).leased() as held:

@@ -9,9 +9,9 @@ import pytest
 from click.testing import CliRunner
 
 from pipeline import JobError, RedraftError, export, retry, status, verify
-from pipeline.batch import strikes
 from pipeline.cli.main import main
 from pipeline.cluster.start import connect
+from pipeline.driver import strikes
 from pipeline.storage.listing import list_files
 
 from .conftest import capitals, in_background, rows, wait_for

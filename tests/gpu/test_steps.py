@@ -33,7 +33,7 @@ SMALL = {"batch_size": 3, "kv_cache_mb": 1}
 @pytest.fixture(autouse=True)
 def few_probes(monkeypatch):
     """The interpreter takes milliseconds for each token."""
-    monkeypatch.setattr("pipeline.engine.rewriter.probe_cost", lambda *_: None)
+    monkeypatch.setattr("pipeline.backends.native.probe_cost", lambda *_: None)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from pipeline import JobError
 from pipeline.config.fields import PromptTemplates
 from pipeline.config.job import EngineSettings
-from pipeline.engine.codec import Bounds, RowCodec
-from pipeline.engine.pieces import RowSplitter
-from pipeline.engine.rows import Ending, Finished
-from pipeline.model.outputs import OutputDecoder
-from pipeline.model.prompts import PromptEncoder
+from pipeline.engine.batch import Ending, Finished
+from pipeline.rewrite.codec import Bounds, RowCodec
+from pipeline.rewrite.outputs import OutputDecoder
+from pipeline.rewrite.pieces import RowSplitter
+from pipeline.rewrite.prompts import PromptEncoder
 
 from ..tiny import CHAT, TEXTS, make_tokenizer
 

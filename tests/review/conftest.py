@@ -3,12 +3,12 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from pipeline.batch.inventory import finished_statistics
-from pipeline.batch.parts import footer_of, with_results
-from pipeline.batch.preparation import prepare
-from pipeline.batch.statistics import shard_statistics
-from pipeline.cluster.layout import Layout
-from pipeline.engine.completion import Completion
+from pipeline.cluster.placement import Layout
+from pipeline.driver.plan import prepare
+from pipeline.output.inventory import finished_statistics
+from pipeline.output.parts import footer_of, with_results
+from pipeline.output.stats import shard_statistics
+from pipeline.rewrite.completion import Completion
 from pipeline.storage.parquet import to_bytes
 
 from ..tables import sentences, write

@@ -6,8 +6,8 @@ import shutil
 import pytest
 from selenium import webdriver
 
-from pipeline.report.command import write_report
-from pipeline.report.wording import inert
+from pipeline.commands.report.command import write_report
+from pipeline.commands.report.wording import inert
 
 CHROMIUM, DRIVER = shutil.which("chromium"), shutil.which("chromedriver")
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]

@@ -3,8 +3,8 @@ import unicodedata
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.report.diffs import short_diff, word_diff
-from pipeline.report.wording import inert, share
+from pipeline.commands.report.diffs import short_diff, word_diff
+from pipeline.commands.report.wording import inert, share
 
 texts = st.text() | st.lists(st.sampled_from(["a", "the", " ", "\n", "\r\n", ",", "日", "é"])).map("".join)
 

@@ -10,17 +10,17 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from pipeline import JobError
-from pipeline.batch.sample import take_sample
-from pipeline.batch.setup import fresh_setup
 from pipeline.cli.main import main
 from pipeline.cli.preview import describe_estimate, show_rows
-from pipeline.cluster.layout import Seat
-from pipeline.engine.completion import Completion
-from pipeline.preview.command import preview_job
-from pipeline.preview.estimate import estimate, scaled_output
-from pipeline.preview.messages import Findings, Pace, Row, Size, Task
-from pipeline.preview.pacing import Round, steady_pace
-from pipeline.preview.trial import Trial
+from pipeline.cluster.placement import Seat
+from pipeline.commands.estimate import estimate, scaled_output
+from pipeline.commands.preview import preview_job
+from pipeline.commands.preview_messages import Findings, Pace, Row, Size, Task
+from pipeline.commands.preview_pacing import Round, steady_pace
+from pipeline.commands.preview_trial import Trial
+from pipeline.input.sample import take_sample
+from pipeline.rewrite.completion import Completion
+from pipeline.worker.config import fresh_setup
 
 from ..tables import sentences, write
 from ..tiny import chat_tokens, generate, stock

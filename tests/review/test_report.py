@@ -6,15 +6,15 @@ import pytest
 from click.testing import CliRunner
 
 from pipeline import JobError, status
-from pipeline.batch.folder import OutputFolder
-from pipeline.batch.inventory import finished_statistics
 from pipeline.cli.main import main
 from pipeline.cli.run_report import describe_run
-from pipeline.report.charts import by_shard
-from pipeline.report.command import write_report
-from pipeline.report.examples import choose_examples
-from pipeline.report.page import render
-from pipeline.report.timeline import timeline
+from pipeline.commands.report.charts import by_shard
+from pipeline.commands.report.command import write_report
+from pipeline.commands.report.examples import choose_examples
+from pipeline.commands.report.page import render
+from pipeline.commands.report.timeline import timeline
+from pipeline.output.folder import OutputFolder
+from pipeline.output.inventory import finished_statistics
 
 from ..test_stored import SAMPLES
 

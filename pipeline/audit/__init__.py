@@ -1,1 +1,0 @@
-"""Looking over a stored run: `redraft verify` and `redraft retry`."""

@@ -1,0 +1,1 @@
+"""What generates tokens for requests. Each backend implements `Backend` from `pipeline/requests.py`."""

@@ -1,1 +1,0 @@
-"""`redraft bench`: compares settings on a job's own rows."""

@@ -1,0 +1,1 @@
+"""Finding a job's models and pinning their versions, without loading weights."""

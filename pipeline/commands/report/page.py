@@ -1,0 +1,86 @@
+"""A run's figures and examples as HTML."""
+
+import json
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from ...errors import counted
+from ...output.manifest import Manifest
+from ...output.stats import BREAKDOWNS, ShardStats
+from ...rewrite.completion import add_up
+from .charts import by_shard
+from .diffs import marked
+from .examples import Example, Topic
+from .timeline import timeline
+from .wording import duration, inert, share
+
+_PHASES = ("read", "draft", "forward", "verify", "write")
+_LONGEST_SETTING = 4000
+
+
+def render(
+    summary: Mapping[str, Any],
+    manifest: Manifest,
+    shards: Mapping[int, ShardStats],
+    examples: Mapping[Topic, list[Example]],
+) -> str:
+    every, planned = shards.values(), len(manifest.shards)
+    ended = max((stats["finished_at"] for stats in every), default=None)
+    return _template().render(
+        run=summary,
+        name=summary["output"].rstrip("/").rpartition("/")[2],
+        model=manifest.job["model"]["name"],
+        devices=sorted({stats["device"].partition(":")[0] for stats in every}),
+        ended=ended and datetime.fromtimestamp(ended, UTC),
+        counts_flags=all(stats.get("rows_by_flag") is not None for stats in every),
+        timeline=timeline(every),
+        speed=by_shard(shards, planned, "output_tokens", "seconds"),
+        acceptance=by_shard(shards, planned, "accepted_tokens", "drafted_tokens"),
+        drafts={name: add_up(stats[name] for stats in every) for name in BREAKDOWNS},
+        phases={phase: sum(stats[f"{phase}_seconds"] for stats in every) for phase in _PHASES},
+        settings=_settings(manifest),
+        examples=examples,
+    )
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: inert(value) if isinstance(value, str) and not isinstance(value, Markup) else value,
+    )
+    environment.filters |= {
+        "brief": lambda count: f"{count:,}" if count < 10**7 else f"{count / 10**6:,.0f} M",
+        "counted": counted,
+        "duration": duration,
+        "marked": marked,
+        "share": share,
+        "number": lambda value: "-" if value is None else f"{value:,.0f}",
+        "percent": lambda part, whole: f"{100 * part / (whole or 1):.2f}%",
+    }
+    return environment.get_template("report.html")
+
+
+def _settings(manifest: Manifest) -> dict[str, dict[str, str]]:
+    """By heading. Of later settings, only what differs from the first."""
+    first, *later = (settings.decisive for settings in manifest.settings)
+    given = {f"{name}.{key}": value for name, section in manifest.job.items() for key, value in section.items()}
+    tables = {
+        "What decides the text": {key: value for key, value in first.items() if value is not None},
+        "The job's other keys": {key: value for key, value in given.items() if first.get(key) is None},
+    }
+    for number, own in enumerate(later, 1):
+        tables[f"Changed in settings {number}"] = {key: value for key, value in own.items() if value != first.get(key)}
+    return {heading: {key: _shown(value) for key, value in table.items()} for heading, table in tables.items()}
+
+
+def _shown(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_SETTING else f"{text[:_LONGEST_SETTING]}…"

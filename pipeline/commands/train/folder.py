@@ -1,0 +1,76 @@
+"""The folder of a head: a checkpoint while it trains, and then the head."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+
+from ...checkpoints.resolve import TRAINING_CHECKPOINT
+from ...errors import JobError, RedraftError, listing
+from ...storage.files import failing_as, locate
+
+FORMAT = 1
+_CHECKPOINT, _WEIGHTS, _CONFIG = TRAINING_CHECKPOINT, "model.safetensors", "config.json"
+
+
+class Saved(NamedTuple):
+    step: int
+    state: dict[str, torch.Tensor]
+
+
+class HeadFolder:
+    """`recipe` is everything that decides the head."""
+
+    def __init__(self, url: str, recipe: Mapping[str, Any], *, restart: bool) -> None:
+        self._root, self._recipe = locate(url), dict(recipe)
+        self.url = self._root.url
+        self.saved: Saved | None = None
+        self.result: dict[str, Any] | None = None  # of a training that has finished
+        with failing_as(JobError, f"use {url} as the head's folder"):
+            self._open(restart)
+
+    def save(self, step: int, state: Mapping[str, torch.Tensor]) -> None:
+        """A line of JSON, and then safetensors."""
+        label = json.dumps({"format": FORMAT, "recipe": self._recipe, "step": step}).encode()
+        with failing_as(RedraftError, f"write a checkpoint to {self.url}"):
+            self._root.join(_CHECKPOINT).publish(label + b"\n" + safetensors.torch.save(dict(state)))
+
+    def finish(self, weights: bytes, config: Mapping[str, Any]) -> None:
+        with failing_as(RedraftError, f"write the head to {self.url}"):
+            self._root.join(_CONFIG).remove()  # so that no reader pairs an earlier one with these weights
+            self._root.join(_WEIGHTS).publish(weights)
+            self._root.join(_CONFIG).publish(json.dumps(config, indent=2).encode())
+            self._root.join(_CHECKPOINT).remove()
+
+    def _open(self, restart: bool) -> None:
+        if self._root.fs.isfile(self._root.path):
+            raise JobError(f"--to names the file {self.url}. Name a folder.")
+        names = [name for name in self._root.names() if not name.startswith(".")]
+        own = json.loads(self._root.join(_CONFIG).read()).get("redraft") if _CONFIG in names else None
+        if names and not own and _CHECKPOINT not in names:
+            raise JobError(f"{self.url} holds files of no head of ours ({listing(names, 3)}). Choose a new folder.")
+        if restart:
+            return
+        if _CHECKPOINT in names:
+            line, _, tensors = self._root.join(_CHECKPOINT).read().partition(b"\n")
+            try:
+                self._require_same(label := json.loads(line))
+                self.saved = Saved(label["step"], safetensors.torch.load(tensors))
+            except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+                raise JobError(f"The checkpoint in {self.url} is damaged. Begin again with --restart.") from error
+        elif own:
+            self._require_same(own)
+            if _WEIGHTS not in names:
+                raise JobError(f"The head in {self.url} has lost its {_WEIGHTS}. Train it again with --restart.")
+            self.result = own["result"]
+
+    def _require_same(self, label: Mapping[str, Any]) -> None:
+        if label["format"] != FORMAT:
+            raise JobError(f"The training in {self.url} has format {label['format']}, not {FORMAT}. Upgrade Redraft.")
+        if changed := [key for key, value in self._recipe.items() if label["recipe"].get(key) != value]:
+            raise JobError(
+                f"{self.url} holds a training with other {listing(changed)}. "
+                "Choose another folder, or replace it with --restart."
+            )

@@ -1,0 +1,179 @@
+"""`redraft verify`: is each input row there, once and whole?"""
+
+import heapq
+import logging
+import os
+import random
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from ..config.job import Job
+from ..errors import JobError, RedraftError, Unfinished, listing
+from ..input.discovery import survey_input
+from ..input.sharding import pair_files
+from ..output.folder import OutputFolder, UnsoundPart, label_of, open_run, part_name
+from ..output.inventory import take_inventory
+from ..output.manifest import Manifest
+from ..output.parts import result_fields, sources_of
+from ..output.pending import next_tasks, outdated, rows_of
+from ..storage.files import failing_as
+from .recompute import StoredRow, recompute_rows
+from .stored import stored_job
+
+log = logging.getLogger(__name__)
+
+_AT_ONCE = 8
+_MENDS = {
+    **dict.fromkeys(("missing", "damaged", "outdated"), "Run the job again to make it."),
+    **dict.fromkeys(("duplicated", "foreign"), "Move it away, and run the job again."),
+    "changed": "Run the job with input.on_changed: redo.",
+    "different": "Check that the model, the input and the part are unchanged; deleting the part has it made again.",
+}
+
+
+class Problem(NamedTuple):
+    kind: str
+    name: str
+    cause: str
+
+
+def verify(
+    output: str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    recompute: int = 0,
+    address: str | None = None,
+) -> dict[str, Any]:
+    """Read every part of a run, and return what `redraft verify --json` prints. Raises RedraftError for any problem.
+
+    `recompute` rows are decoded again without speculation. `overrides` say where the input or the model has moved.
+    """
+    if not isinstance(recompute, int) or recompute < 0:
+        raise JobError(f"--recompute takes a number of rows; got {recompute!r}.")
+    folder, manifest = open_run(output)
+    job, inventory = stored_job(folder, manifest, overrides or {}), take_inventory(folder, manifest)
+    stale, reading = outdated(manifest, inventory.finished), _Reading(folder, manifest, recompute)
+    reading.read(sorted((inventory.finished.keys() | inventory.unsound.keys()) - stale))
+    missing = set(range(len(manifest.shards))) - inventory.finished.keys() - inventory.unsound.keys()
+    problems = [
+        *(Problem("missing", part_name(shard), f"{folder.part(shard).url} is missing") for shard in sorted(missing)),
+        *(Problem(error.kind, part_name(shard), str(error)) for shard, error in reading.unsound.items()),
+        *(Problem("outdated", part_name(shard), f"{folder.part(shard).url} is of earlier input") for shard in stale),
+        *(_stray(folder, name, manifest.run_id) for name in inventory.strays),
+        *_changed_input(job, manifest),
+    ]
+    tasks = next_tasks(manifest.shards, manifest.amendments, inventory.finished)
+    if awaiting := sum(task.amends for shard, task in tasks.items() if shard not in stale):
+        log.warning(f"Parts that still await a retry: {awaiting:,}. Run the job to finish it.")
+    if missing and folder.has_driver():
+        log.warning("A run may still be at work in this folder.")
+    if reading.unsound:
+        try:
+            with failing_as(RedraftError, "note the damage for the next run"):
+                folder.damage.note(reading.unsound)
+        except RedraftError as error:
+            log.warning(f"{error}. Delete the damaged parts before you run the job.")
+    checked = recompute_rows(job, manifest, reading.sample(), address) if recompute else {}
+    for row, verdict in checked.items():
+        if verdict == "different":
+            cause = f"row {row.row} of {manifest.files[row.file].name} comes out differently without speculation"
+            problems.append(Problem("different", part_name(row.shard), cause))
+    result = {
+        "output": folder.url,
+        "ok": not problems,
+        "parts_awaiting_retry": awaiting,
+        "rows": manifest.rows,
+        "rows_found": reading.rows,
+        "shards": len(manifest.shards),
+        "problems": [problem._asdict() for problem in problems],
+        "recomputed": {"rows": len(checked), "equal": 0, "near_tie": 0, "different": 0, **Counter(checked.values())},
+    }
+    if problems:
+        lines = [f"  {problem.kind}: {problem.cause}. {_MENDS[problem.kind]}" for problem in problems[:20]]
+        raise Unfinished("\n".join([f"Problems in {folder.url} ({len(problems):,}):", *lines]), result)
+    return result
+
+
+class _Reading:
+    """Checks parts against the plan, and draws an even sample of their decoded rows."""
+
+    def __init__(self, folder: OutputFolder, manifest: Manifest, sample_rows: int) -> None:
+        self._folder, self._manifest, self._sample_rows = folder, manifest, sample_rows
+        first = manifest.settings[0].decisive
+        self._column = first["output.column"]
+        self._names = [
+            *manifest.kept.names,
+            *(field.name for field in result_fields(self._column, first["prompt.thinking"])),
+        ]
+        self._drawn: list[tuple[float, StoredRow]] = []
+        self.rows, self.unsound = 0, dict[int, UnsoundPart]()
+
+    def read(self, shards: list[int]) -> None:
+        with ThreadPoolExecutor(_AT_ONCE) as threads:
+            for start in range(0, len(shards), _AT_ONCE):
+                some = shards[start : start + _AT_ONCE]
+                for shard, part in zip(some, threads.map(self._checked, some), strict=True):
+                    if isinstance(part, UnsoundPart):
+                        self.unsound[shard] = part
+                    else:
+                        self.rows += len(part)
+                        self._draw(shard, part)
+
+    def sample(self) -> list[StoredRow]:
+        return sorted((row for _, row in self._drawn), key=lambda row: (row.file, row.row))
+
+    def _checked(self, shard: int) -> pa.Table | UnsoundPart:
+        manifest, url = self._manifest, self._folder.part(shard).url
+        try:
+            with failing_as(RedraftError, f"read {url}"):
+                self._folder.read_label(shard, manifest.run_id)
+            part = self._folder.read_part(shard)
+        except UnsoundPart as error:
+            return error
+        if part.column_names != self._names:
+            return UnsoundPart(f"{url} doesn't have the run's columns")
+        planned = [(manifest.files[file].name, row) for file, row in rows_of(manifest.shards[shard])]
+        if (sources := sources_of(part, self._column)) != planned:
+            lost, twice = len(set(planned) - set(sources)), len(sources) - len(set(sources))
+            return UnsoundPart(f"{url} doesn't hold its {len(planned):,} rows in order: {lost} lack, {twice} repeat")
+        return part
+
+    def _draw(self, shard: int, part: pa.Table) -> None:
+        if not self._sample_rows:
+            return
+        chance, column, places = random.Random(shard), self._column, list(rows_of(self._manifest.shards[shard]))
+        steps = part.select([f"{column}_stats"]).flatten()[f"{column}_stats.steps"].to_pylist()
+        lots = heapq.nsmallest(self._sample_rows, ((chance.random(), at) for at, count in enumerate(steps) if count))
+        names = [name for name in self._names if name in (column, f"{column}_reasoning", f"{column}_source")]
+        for lot, at in lots:
+            [row] = part.select(names).slice(at, 1).to_pylist()
+            texts = row[column], row.get(f"{column}_reasoning")
+            self._drawn.append((lot, StoredRow(shard, *places[at], row[f"{column}_source"]["settings"], *texts)))
+        self._drawn = heapq.nsmallest(self._sample_rows, self._drawn, key=lambda entry: entry[0])
+
+
+def _stray(folder: OutputFolder, name: str, run_id: str) -> Problem:
+    file = folder.root.join(name)
+    with suppress(RedraftError, OSError):
+        return Problem("duplicated", name, f"{file.url} is a copy of {part_name(label_of(file, run_id)['shard'])}")
+    return Problem("foreign", name, f"{file.url} was not written by this run")
+
+
+def _changed_input(job: Job, manifest: Manifest) -> Iterator[Problem]:
+    """Input that is gone is no fault of the output's."""
+    try:
+        known, new, stale = pair_files(manifest.files, survey_input(job, manifest.files))
+    except JobError as error:
+        log.warning(f"Checked against the stored plan alone, not the input. {error}")
+        return
+    if new:
+        log.warning(f"The input has files that the run doesn't cover: {listing((file.name for file in new), 5)}.")
+    if gone := [manifest.files[at].url for at in stale if known[at] is None]:
+        log.warning(f"The input no longer has {listing(gone, 5)}.")
+    if job.input.on_changed != "keep":
+        yield from (Problem("changed", manifest.files[at].name, cause) for at, cause in stale.items() if known[at])

@@ -1,0 +1,1 @@
+"""The driver: plans a run, deals its shards to workers, and replaces workers that die."""

@@ -1,1 +1,0 @@
-"""A run's rewrites in the formats that other tools read."""

@@ -1,0 +1,153 @@
+"""The input's columns: which the prompt uses, and which the output keeps."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+
+from ..config.cells import matching
+from ..config.fields import PromptTemplates
+from ..config.job import Job
+from ..errors import JobError, listing, suggest
+from ..output.parts import result_fields
+from ..storage.files import failing_as, locate
+from ..storage.parquet import extremes, read_footer
+from ..storage.schemas import common_type, field_paths, holds_text, is_string, respelled, with_room
+from .discovery import InputFile
+
+
+def parse_prompts(job: Job, files: Sequence[InputFile]) -> PromptTemplates:
+    """The job's prompts, once every file is known to have their fields."""
+    # A file whose only rows are over the limit shows no columns, and those rows need none.
+    distinct = _one_for_each_schema([file for file in files if file.schema.names] or files)
+    paths = [field_paths(file.schema) for file in distinct]
+    column = job.input.text_column
+    names: dict[str, None] = {}
+    for file, own in zip(distinct, paths, strict=True):
+        found = matching(column, own) if own else column
+        if found is None:
+            header = " Its first line must name the columns." if file.source and file.source.dialect.has_header else ""
+            raise JobError(
+                f"{file.url} has no column '{column}'.{suggest(column, own)}\n"
+                f"Its columns are: {listing(own)}. Name the documents' column in input.text_column.{header}"
+            )
+        if own and not holds_text(own[found][1]):
+            raise JobError(
+                f"The column '{found}' of {file.url} holds {own[found][1]}, not text.\n"
+                f"Its columns are: {listing(own)}. Name the documents' column in input.text_column."
+            )
+        # However a file spells the documents' column, it is one field.
+        names |= dict.fromkeys(column if name == found else name for name in own or [column])
+    templates = PromptTemplates.parse(job.prompt.system, job.prompt.user, names, column)
+    templates = replace(templates, checked=job.checks.fields(names))
+    for file, own in zip(distinct, paths, strict=True):
+        for name in templates.fields:
+            if own and matching(name, own) is None:
+                raise JobError(f"The job uses the field {{{name}}}, but {file.url} has no such column.")
+    return templates
+
+
+def kept_schema(job: Job, files: Sequence[InputFile]) -> pa.Schema:
+    """The input columns that go into the output, each with a type that holds every file's values."""
+    distinct = _one_for_each_schema(files)
+    known = _first_spellings(distinct)
+    names = known.names if job.output.keep_columns == "all" else _chosen(job.output.keep_columns, known.names)
+    types: dict[str, pa.DataType] = {}
+    wanted = set(names)
+    for file in distinct:
+        for field in (field for field in respelled(file.schema, known) if field.name in wanted):
+            merged = common_type(types.get(field.name, field.type), field.type)
+            if merged is None:
+                raise JobError(
+                    f"The column '{field.name}' is {field.type} in {file.url}, but {types[field.name]} in earlier "
+                    "files. Give it one type, or leave it out with output.keep_columns."
+                )
+            types[field.name] = merged
+    # Spark and DuckDB ignore case in column names.
+    ours = {field.name.casefold() for field in result_fields(job.output.column, job.prompt.thinking)}
+    if clashes := [name for name in names if name.casefold() in ours]:
+        raise JobError(
+            f"The input already has a column '{clashes[0]}', which the output needs for itself. "
+            "Choose another output.column, or leave it out with output.keep_columns."
+        )
+    return pa.schema([(name, with_room(types[name])) for name in names])
+
+
+def _first_spellings(files: Sequence[InputFile]) -> pa.Schema:
+    """Every column, as the first file that has it spells it."""
+    known = pa.schema([])
+    for file in files:
+        if repeated := [name for name, count in Counter(file.schema.names).items() if count > 1]:
+            raise JobError(f"{file.url} has two columns named '{repeated[0]}'. Rename one.")
+        seen = set(known.names)
+        known = pa.schema([*known, *(field for field in respelled(file.schema, known) if field.name not in seen)])
+    return known
+
+
+def _chosen(wanted: Sequence[str], known: Sequence[str]) -> list[str]:
+    names = []
+    for name in wanted:
+        if (found := matching(name, known)) is None:
+            raise JobError(
+                f"output.keep_columns names '{name}', but the input's columns are: {listing(known)}."
+                + (suggest(name, known) or " It takes a list, such as [id, text], or [] for none.")
+            )
+        names.append(found)
+    return list(dict.fromkeys(names))
+
+
+def require_fit(file: InputFile, kept: pa.Schema, *, keeps_all: bool) -> None:
+    """Refuse a file that joins a run whose parts already have the columns `kept`."""
+    for field in respelled(file.schema, kept):
+        if field.name in kept.names:
+            stored = kept.field(field.name).type
+            if common_type(stored, field.type) == stored or (is_string(stored) and is_string(field.type)):
+                continue
+            problem = f"its column '{field.name}' is {field.type}, not {stored}"
+        elif keeps_all and field.name not in file.partitions:
+            problem = f"it has a new column '{field.name}'"
+        else:
+            continue
+        raise JobError(
+            f"The file {file.url} doesn't fit the output so far: {problem}. "
+            "Run it into another folder, or leave it out with input.on_new: ignore or on_changed: keep."
+        )
+
+
+def require_exact_values(files: Sequence[InputFile], kept: pa.Schema) -> None:
+    """A wider type can still lack some values, as a double lacks large ids. A file's extremes show them."""
+    wider = {name: kind for name, (_, kind) in field_paths(kept).items()}
+    widened = {
+        id(file.schema): [
+            (pa.field(own, kind), wider[name])
+            for own, (name, (_, kind)) in zip(
+                field_paths(file.schema), field_paths(respelled(file.schema, kept)).items(), strict=False
+            )
+            if wider.get(name, kind) != kind and (pa.types.is_integer(kind) or pa.types.is_temporal(kind))
+        ]
+        for file in _one_for_each_schema(files)
+    }
+    for file in files:
+        for field, kind in widened[id(file.schema)] if file.rows else ():
+            with failing_as(JobError, f"read {file.url}"):
+                values = _extremes(file, field)
+            try:
+                values.cast(kind)
+            except pa.ArrowInvalid:
+                raise JobError(
+                    f"The column '{field.name}' is {kind} in other files, which can't hold its "
+                    f"{field.type} values in {file.url}. Give it one type, or leave it out with output.keep_columns."
+                ) from None
+
+
+def _extremes(file: InputFile, field: pa.Field) -> pa.Array:
+    """A scan notes only whether a double would round a whole number, so one such number stands for them."""
+    if file.source is None:
+        return extremes(read_footer(locate(file.url), file.size).metadata, field)
+    return pa.array([2**53 + 1 if field.name in file.source.large else 0], field.type)
+
+
+def _one_for_each_schema(files: Sequence[InputFile]) -> list[InputFile]:
+    """Files without rows have no say, unless all are empty."""
+    return list({id(file.schema): file for file in [file for file in files if file.rows] or files}.values())

@@ -1,0 +1,203 @@
+"""Looks at a job's input, and refuses what can't work. Parquet shows its footer; other formats are read through."""
+
+import logging
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from threading import Lock
+from typing import TypeVar
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..config.cells import folded
+from ..config.job import Job
+from ..config.sections import Format, Input
+from ..errors import JobError, brief, counted, listing
+from ..output.manifest import PlannedFile, Source, encode_schema
+from ..storage.files import is_within, locate
+from ..storage.formats import Dialect, format_of
+from ..storage.lines import is_sound
+from ..storage.listing import Listed, list_files, partitions_of
+from ..storage.parquet import NotParquet, read_footer
+from ..storage.sources import scan
+from .selection import choose_formats
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_THREADS = 16
+_SMALL_BYTES = 1 << 20
+_NAMES = {"parquet": "parquet", "jsonl": "JSON Lines", "csv": "CSV", "tsv": "TSV", "text": "text"}
+
+
+@dataclass(frozen=True)
+class InputFile:
+    name: str
+    url: str
+    rows: int
+    size: int
+    stamp: str
+    digest: str
+    text_bytes: int
+    schema: pa.Schema  # with its partitions
+    partitions: dict[str, str | None]
+    source: Source | None
+
+
+def survey_input(job: Job, planned: Sequence[PlannedFile] = ()) -> list[InputFile]:
+    """The job's files, in name order. A `planned` one that is as it was isn't read again."""
+    listed = _list_input(job)
+    inspector = _Inspector(job.input, planned, alone=len(listed) == 1)
+    so_far = {key: file.format for file in planned for key in (file.name, file.url)}
+    formats = choose_formats(job.input, listed, so_far, lambda: inspector.finds_parquet(listed))
+    chosen = [(file, format) for file, format in zip(listed, formats, strict=True) if format]
+    # Hive and Spark leave such files for tasks without rows.
+    blank = {file.name for file, format in chosen if format == "parquet" and not file.size and file.name not in so_far}
+    blank = blank if len(blank) < len(chosen) else set()
+    chosen = [(file, format) for file, format in chosen if file.name not in blank]
+    files = [found for found in _in_parallel(lambda pair: inspector.inspect(*pair), chosen) if found]
+    read = {file.url for file in files}
+    others = [file.name for file in listed if file.location.url not in read and file.name not in blank]
+    fix = "To read other files, name them in input.paths and their format in input.format."
+    if not files:
+        raise JobError(
+            f"There are no parquet, JSON Lines, CSV, TSV, .txt or .md files to read in {listing(job.input.paths)}."
+            + (f" It has {listing(others, 5)}. {fix}" if others else "")
+        )
+    empty = [file.name for file in files if file.source and not file.rows]
+    if len(empty) == len(files):  # unlike parquet, they don't even tell their columns
+        raise JobError(f"The input has no rows: there are none in {listing(empty, 5)}. Check what wrote it.")
+    if empty := [*empty, *sorted(blank)]:
+        log.warning(f"There are no rows in {counted(len(empty), 'file')} of the input: {listing(empty, 5)}.")
+    if others:
+        log.warning(f"Left out {counted(len(others), 'file')} of another kind: {listing(others, 5)}. {fix}")
+    return files
+
+
+class _Inspector:
+    def __init__(self, settings: Input, planned: Sequence[PlannedFile], *, alone: bool) -> None:
+        self._settings, self._alone, self._typed = settings, alone, set(settings.paths)
+        self._planned = {file.url: file for file in planned}
+        self._schemas: dict[bytes, pa.Schema] = {}  # one object for each distinct schema
+        self._one_large = Lock()  # a scan may hold a row of many megabytes, and gains nothing from threads
+
+    def finds_parquet(self, listed: Sequence[Listed]) -> bool:
+        """Outside the typed files. Hive's have no suffix, so any that a name doesn't explain may be parquet."""
+        formats = [(file, format_of(file.name)) for file in listed if file.location.url not in self._typed]
+        return any(format == "parquet" for _, format in formats) or any(
+            _in_parallel(lambda file: self.inspect(file, None), [file for file, format in formats if not format])
+        )
+
+    def inspect(self, file: Listed, format: Format | None) -> InputFile | None:
+        """None for a file that only might have been parquet, and isn't."""
+        url = file.location.url
+        known = self._planned.get(url)
+        is_typed = url in self._typed or (file.named and self._alone)
+        expected = format is not None and (is_typed or format_of(file.name) == "parquet")
+        try:
+            if format in (None, "parquet") or (is_typed and not (known and known.source)):
+                with nullcontext() if expected and format == "parquet" else suppress(NotParquet):
+                    found = self._from_footer(file)
+                    is_copy = not expected and ".parquet." in file.name.rpartition("/")[2]  # unfinished, or a backup
+                    return None if is_copy else found
+            if format is None or format == "parquet":
+                return None
+            return self._from_scan(file, format)
+        except Exception as error:  # each storage driver has its own
+            fix = "" if format_of(file.name) else " If it is of another format, name that in input.format."
+            raise JobError(f"Can't read {url} as {_NAMES[format or 'parquet']}: {brief(error)}.{fix}") from error
+
+    def _from_footer(self, file: Listed) -> InputFile:
+        metadata, digest = read_footer(file.location, file.size)
+        schema = metadata.schema.to_arrow_schema().remove_metadata()
+        return self._found(file, metadata.num_rows, digest, _column_bytes(metadata, self._settings.text_column), schema)
+
+    def _from_scan(self, file: Listed, format: Format) -> InputFile:
+        settings, known = self._settings, self._planned.get(file.location.url)
+        dialect = Dialect(format, settings.encoding, settings.delimiter, settings.quoting)
+        is_same = known and file.stamp and (known.size, known.stamp) == (file.size, file.stamp)
+        if known and is_same and known.source and known.source.dialect == dialect:
+            rows, digest, source = known.rows, known.digest, known.source
+        else:
+            with self._one_large if file.size > _SMALL_BYTES else nullcontext():
+                rows, characters, schema, large, digest = scan(file.location, dialect)
+            source = Source(dialect, "" if format == "text" else sys.intern(encode_schema(schema)), characters, large)
+        return self._found(file, rows, digest, source.characters, source.schema, source)
+
+    def _found(
+        self, file: Listed, rows: int, digest: str, text_bytes: int, schema: pa.Schema, source: Source | None = None
+    ) -> InputFile:
+        url = file.location.url
+        if not is_sound(url):
+            raise JobError("its name is not valid UTF-8. Rename it")
+        own = set(map(folded, schema.names))  # a column in the file wins
+        partitions = {name: value for name, value in partitions_of(file.name).items() if folded(name) not in own}
+        schema = pa.schema([*schema, *((name, pa.string()) for name in partitions)])
+        schema = self._schemas.setdefault(schema.serialize().to_pybytes(), schema)
+        return InputFile(file.name, url, rows, file.size, file.stamp, digest, text_bytes, schema, partitions, source)
+
+
+def _in_parallel(work: Callable[[T], InputFile | None], items: Sequence[T]) -> Iterator[InputFile | None]:
+    """A few hundred at a time: a future for each of a million files is large, and a refusal would wait for all."""
+    with ThreadPoolExecutor(_THREADS) as threads:
+        for start in range(0, len(items), 32 * _THREADS):
+            yield from threads.map(work, items[start : start + 32 * _THREADS])
+
+
+def _list_input(job: Job) -> list[Listed]:
+    output = locate(job.output.path)
+    if job.cache.url and is_within(locate(job.cache.url), output):
+        raise JobError(f"cache.url lies in the output folder {job.output.path}. Give the cache a folder of its own.")
+    by_url: dict[str, Listed] = {}
+    for path in job.input.paths:
+        if is_within(locate(path), output):
+            raise JobError(f"The input {path} lies in the output folder. Give the output a folder of its own.")
+        try:
+            files = list_files(path)
+        except FileNotFoundError as error:
+            raise JobError(
+                f"The input {error.filename or path} doesn't exist, and matches no file.{_why(job, path)}"
+            ) from error
+        except JobError:
+            raise
+        except Exception as error:  # each storage driver has its own
+            raise JobError(f"Can't list the input {path}: {brief(error)}") from error
+        for file in files:
+            if not is_within(file.location, output):
+                by_url.setdefault(file.location.url, file)
+    files = [by_url[url] for url in sorted(by_url)]
+    if max(Counter(file.name for file in files).values(), default=1) == 1:
+        return files
+    # Two folders hold the same name, so names start where the folders part.
+    shared = _common_folder(min(by_url), max(by_url))
+    return [file._replace(name=file.location.url.removeprefix(shared).lstrip("/")) for file in files]
+
+
+def _why(job: Job, missing: str) -> str:
+    if variable := re.search(r"\$(\w+)", missing):
+        return f" For an environment variable, write ${{{variable[1]}}}."
+    if ", " in missing:
+        return " Several paths need a list, [a, b], or an --input each."
+    file = job.file_anchoring(missing)
+    return f" A relative path in {file} starts at that file's folder, not at the working folder." if file else ""
+
+
+def _common_folder(first: str, last: str) -> str:
+    folder = first
+    while folder and not last.startswith(f"{folder}/"):
+        folder = folder.rpartition("/")[0]
+    return folder
+
+
+def _column_bytes(metadata: pq.FileMetaData, path: str) -> int:
+    columns = [at for at in range(metadata.num_columns) if folded(metadata.schema.column(at).path) == folded(path)]
+    return sum(
+        metadata.row_group(group).column(at).total_uncompressed_size
+        for group in range(metadata.num_row_groups)
+        for at in columns
+    )

@@ -1,0 +1,123 @@
+"""A shard's rows, read by the worker that decodes them."""
+
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from ..config.cells import MOST_ROW_BYTES, Unusable
+from ..errors import RedraftError
+from ..output.manifest import PlannedFile
+from ..storage.files import Location, failing_as, locate
+from ..storage.parquet import RangeReader, read_footer
+from ..storage.ranges import Ranges
+from ..storage.retrying import patiently
+from ..storage.schemas import conform, values_at
+from ..storage.sources import FAULT, digest_of, read_batches
+from ..worker.messages import Order
+
+
+def _changed(file: PlannedFile) -> RedraftError:
+    return RedraftError(f"{file.url} has changed since the run was planned. Run the job again: see input.on_changed.")
+
+
+@dataclass(frozen=True)
+class ShardRows:
+    kept: pa.Table
+    fields: list[dict[str, Any]]  # a value may be Unusable
+    sources: list[tuple[str, int]]  # file name and row
+
+
+class ShardReader:
+    """Keeps its last file open, since the next shard mostly lies further on in it.
+
+    A file that isn't parquet is read from its staged copy or, where there is none, from its start.
+    """
+
+    def __init__(self, kept: pa.Schema, fields: Sequence[str], *, is_patient: bool = False) -> None:
+        self._kept, self._fields, self._is_patient = kept, fields, is_patient
+        # A dotted field may be a column itself, or lie within any column that its name starts with.
+        starts = (".".join(name.split(".")[:end]) for name in fields for end in range(1, name.count(".") + 2))
+        self._columns = list(dict.fromkeys([*kept.names, *starts, FAULT.name]))
+        self._open: tuple[str, Ranges] | None = None
+        self._missing: set[str] = set()  # staged copies
+
+    def read(self, order: Order) -> ShardRows:
+        return patiently("read the input", lambda: self._read(order)) if self._is_patient else self._read(order)
+
+    def _read(self, order: Order) -> ShardRows:
+        try:
+            return self._read_spans(order)
+        except RedraftError:
+            self._open = None  # it may stand anywhere
+            raise
+
+    def _read_spans(self, order: Order) -> ShardRows:
+        kept, fields, sources, largest = [], [], [], 0
+        for file, start, stop in order.spans:
+            with failing_as(RedraftError, f"read rows {start} to {stop} of {file.url}"):
+                reader, first = self._reader(file)
+                for batch in reader.read(first + start, first + stop):
+                    for name, value in file.partitions.items():
+                        batch = batch.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(batch)))
+                    kept.append(conform(batch, self._kept))
+                    fields += self._fields_of(batch, has_faults=file.source is not None)
+                    largest = max(largest, batch.nbytes)
+            sources += [(file.name, row) for row in range(start, stop)]
+        if largest > MOST_ROW_BYTES:  # an open file keeps buffers as large as its largest value
+            self._close()
+            pa.default_memory_pool().release_unused()
+        return ShardRows(pa.Table.from_batches(kept, self._kept), fields, sources)
+
+    def _fields_of(self, batch: pa.RecordBatch, *, has_faults: bool) -> list[dict[str, Any]]:
+        columns = [values_at(batch, name) for name in self._fields]
+        rows = [dict(zip(self._fields, values, strict=True)) for values in zip(*columns, strict=True)]
+        for row, fault in zip(rows, batch[FAULT.name].to_pylist() if has_faults else (), strict=False):
+            if fault:
+                row.update(dict.fromkeys(row, Unusable(**fault)))
+        return rows
+
+    def _reader(self, file: PlannedFile) -> tuple[Ranges, int]:
+        """The reader, and the row at which `file` starts in it."""
+        if file.staged and file.staged.url not in self._missing:
+            with suppress(FileNotFoundError):
+                return self._opened(file.staged.url, None), file.staged.first
+            self._missing.add(file.staged.url)
+        return self._opened(file.url, file), 0
+
+    def _opened(self, url: str, file: PlannedFile | None) -> Ranges:
+        if self._open is None or self._open[0] != url:
+            self._close()
+            location = locate(url)
+            if file and file.source:
+                self._open = url, Ranges([0], lambda _: source_batches(file))
+            else:
+                if file:
+                    _require_unchanged(file, location)
+                self._open = url, RangeReader(location, self._columns)
+        return self._open[1]
+
+    def _close(self) -> None:
+        if self._open:
+            self._open[1].close()
+        self._open = None
+
+
+def source_batches(file: PlannedFile) -> Generator[pa.RecordBatch]:
+    """The rows of a file that isn't parquet, from the file itself. It is checked after each read, as it may grow."""
+    assert file.source
+    location = locate(file.url)
+    stamp = f"{file.size}:{file.stamp}"
+    for batch in read_batches(location, file.source.dialect, file.source.schema):
+        if (now := location.stamp()) != stamp:
+            if digest_of(location) != file.digest:
+                raise _changed(file)
+            stamp = now
+        yield batch
+
+
+def _require_unchanged(file: PlannedFile, location: Location) -> None:
+    if location.size() != file.size or read_footer(location, file.size).digest != file.digest:
+        raise _changed(file)

@@ -1,0 +1,187 @@
+"""The shard plan: matching it to today's input, and cutting new shards. A shard never gains rows."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ..config.job import Job
+from ..errors import JobError, listing
+from ..output.manifest import Amendment, Manifest, PlannedFile, Span
+from ..output.pending import count_rows
+from ..storage.parquet import TAIL_BYTES
+from .columns import require_fit
+from .discovery import InputFile
+
+# A few minutes of work for one worker: at most this many rows, and about this many bytes of text.
+_CPU_SHARD = (256, 128 << 10)
+_GPU_SHARD = (16384, 4 << 20)
+_SHARDS_FOR_EACH_WORKER = 4
+_FEWEST_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Extension:
+    """The files of a plan as they now are, and the rows that it doesn't cover yet."""
+
+    files: tuple[PlannedFile, ...]
+    spans: tuple[Span, ...]
+    text_bytes: float
+    shards: tuple[tuple[Span, ...], ...]  # that are planned already, less the rows that are gone
+    amendments: tuple[Amendment, ...]
+    frozen: frozenset[int]  # files that have changed or vanished, and whose rows are kept as they are
+
+    @property
+    def rows(self) -> int:
+        return count_rows(self.spans)
+
+    def current(self, found: Sequence[InputFile]) -> list[InputFile]:
+        """Those of `found` that the plan stands for."""
+        planned = {file.url for at, file in enumerate(self.files) if at not in self.frozen}
+        return [file for file in found if file.url in planned] or list(found)
+
+    def is_readable(self, file: int) -> bool:
+        return file not in self.frozen or self.files[file].staged is not None
+
+    def require_readable(self, spans: Iterable[Span]) -> None:
+        if lost := sorted({self.files[span.file].url for span in spans if not self.is_readable(span.file)}):
+            raise JobError(
+                f"Some rows of {listing(lost, 5)} are still to be rewritten, but the file has changed or vanished. "
+                "Restore it, or set input.on_changed: redo."
+            )
+
+
+def match_input(job: Job, stored: Manifest | None, found: Sequence[InputFile]) -> Extension:
+    planned = stored.files if stored else ()
+    known, new, stale = pair_files(planned, found)
+    _refuse_unwanted(job, stale, new if stored else [])
+    new = [] if stored and job.input.on_new == "ignore" else new
+    redone = set(stale) if job.input.on_changed == "redo" else set()
+    unfitted = [
+        now
+        for at, now in enumerate(known)
+        if at in redone or (now and not planned[at].planned_rows and _changed(planned[at], now))
+    ]
+    for file in [*new, *unfitted]:
+        if stored and file and file.rows:
+            require_fit(file, stored.kept, keeps_all=job.output.keep_columns == "all")
+
+    files = [
+        _replanned(own, now, at in stale, at in redone)
+        for at, (own, now) in enumerate(zip(planned, known, strict=True))
+    ]
+    names = {file.name for file in planned}
+    files += [_planned(file, file.url if file.name in names else file.name) for file in new]
+    done = sum(file.planned_rows for file in files)
+    if job.input.limit is not None and job.input.limit < done:
+        raise JobError(
+            f"input.limit is {job.input.limit}, but this run already covers {done} rows. "
+            "A limit can only be raised; use another output folder or --restart."
+        )
+    spans, text_bytes, frozen = [], 0.0, frozenset(stale.keys() - redone)
+    for at, now in enumerate([*known, *new]):
+        start, rows = files[at].planned_rows, now.rows if now and at not in frozen else 0
+        stop = rows if job.input.limit is None else min(rows, start + job.input.limit - done)
+        if now and stop > start:
+            spans.append(Span(at, start, stop))
+            files[at] = files[at].model_copy(update={"planned_rows": stop})
+            done, text_bytes = done + stop - start, text_bytes + now.text_bytes * (stop - start) / rows
+    return Extension(tuple(files), tuple(spans), text_bytes, *_amended(stored, files, redone), frozen)
+
+
+def _refuse_unwanted(job: Job, stale: dict[int, str], new: Sequence[InputFile]) -> None:
+    if stale and job.input.on_changed == "refuse":
+        raise JobError(
+            f"The output folder belongs to a job with other input: {listing(stale.values(), 5)}.\n"
+            "To rewrite only such files, add --set input.on_changed=redo; `keep` leaves their rows. Or else restore "
+            "the input, choose another output folder, or discard the earlier results with --restart."
+        )
+    if new and job.input.on_new == "refuse":
+        raise JobError(
+            f"The input has new files since this run was planned: {listing((file.name for file in new), 5)}. "
+            "Set input.on_new to add or ignore."
+        )
+
+
+def _planned(file: InputFile, name: str) -> PlannedFile:
+    facts = {key: getattr(file, key) for key in ("url", "rows", "size", "stamp", "digest", "partitions", "source")}
+    return PlannedFile(name=name, planned_rows=0, **facts)
+
+
+def _replanned(earlier: PlannedFile, now: InputFile | None, is_stale: bool, is_redone: bool) -> PlannedFile:
+    if is_stale and not is_redone:
+        return earlier
+    if now is None:
+        return earlier.model_copy(update={"rows": 0, "planned_rows": 0, "staged": None})
+    kept = {
+        "planned_rows": min(earlier.planned_rows, now.rows),
+        "partitions": earlier.partitions if earlier.planned_rows else now.partitions,
+        "staged": earlier.staged if earlier.digest == now.digest else None,
+    }
+    return _planned(now, earlier.name).model_copy(update=kept)
+
+
+def _amended(
+    stored: Manifest | None, files: Sequence[PlannedFile], redone: set[int]
+) -> tuple[tuple[tuple[Span, ...], ...], tuple[Amendment, ...]]:
+    """A redone file's rows stay in their shards, as far as it still has them."""
+    if not stored or not redone:
+        return (stored.shards, stored.amendments) if stored else ((), ())
+    shards, rows = list(stored.shards), {}
+    for shard, spans in enumerate(stored.shards):
+        if any(span.file in redone for span in spans):
+            clipped = (span._replace(stop=min(span.stop, files[span.file].planned_rows)) for span in spans)
+            shards[shard] = tuple(span for span in clipped if span.stop > span.start)
+            rows[shard] = tuple(span for span in shards[shard] if span.file in redone)
+    return tuple(shards), (*stored.amendments, Amendment(cause="input", settings=0, rows=rows))
+
+
+def auto_shard_rows(extension: Extension, workers: int, *, on_gpus: bool) -> int:
+    most_rows, most_bytes = _GPU_SHARD if on_gpus else _CPU_SHARD
+    by_size = most_bytes * extension.rows / max(1.0, extension.text_bytes)
+    spread = max(extension.rows / (_SHARDS_FOR_EACH_WORKER * workers), min(_FEWEST_ROWS, extension.rows / workers))
+    return max(1, math.ceil(min(most_rows, by_size, spread)))
+
+
+def cut_shards(spans: Sequence[Span], shard_rows: int) -> Iterator[tuple[Span, ...]]:
+    shard: list[Span] = []
+    room = shard_rows
+    for file, start, stop in spans:
+        while start < stop:
+            count = min(room, stop - start)
+            shard.append(Span(file, start, start + count))
+            start, room = start + count, room - count
+            if not room:
+                yield tuple(shard)
+                shard, room = [], shard_rows
+    if shard:
+        yield tuple(shard)
+
+
+def pair_files(
+    planned: Sequence[PlannedFile], found: Sequence[InputFile]
+) -> tuple[list[InputFile | None], list[InputFile], dict[int, str]]:
+    """Today's file for each planned one, by its place or, if the input has moved, by its name; the new files; and
+    what has become of each planned one that is no longer as it was."""
+    unclaimed = {file.url: file for file in found}
+    known = [unclaimed.pop(file.url, None) for file in planned]
+    by_name, stale = {file.name: file.url for file in unclaimed.values()}, {}
+    for at, file in enumerate(planned):
+        now = known[at] = known[at] or unclaimed.pop(by_name.get(file.name, ""), None)
+        if not file.planned_rows:
+            continue
+        if now is None:
+            stale[at] = f"{file.url} is no longer part of it"
+        elif _changed(file, now):
+            stale[at] = f"{now.url} has changed"
+        elif file.source and now.source and file.source.dialect != now.source.dialect:
+            raise JobError(
+                f"{now.url} was read with another input.format, encoding, delimiter or quoting. "
+                "Restore those, choose another output folder, or discard the earlier results with --restart."
+            )
+    return known, list(unclaimed.values()), stale
+
+
+def _changed(file: PlannedFile, now: InputFile) -> bool:
+    # The digest covers only the end of a large parquet file, so only the stamp shows an edit that keeps its size.
+    is_covered = now.source is not None or now.size <= TAIL_BYTES
+    return (file.size, file.digest) != (now.size, now.digest) or (not is_covered and file.stamp != now.stamp)

@@ -1,0 +1,158 @@
+"""The output folder. It is a run's only state: a part that is there is complete."""
+
+import json
+import os
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..errors import JobError, RedraftError, listing
+from ..storage.files import Location, failing_as, is_leftover, locate
+from ..storage.parquet import NotParquet, read_footer, to_bytes
+from .damage import Damage
+from .lease import Lease, leased
+from .manifest import FORMAT, Manifest
+from .parts import FOOTER_KEY
+from .stats import SCHEMA, ShardStats
+from .token_files import TokenFiles
+
+_TABLE_ROWS = 1024  # converted at once
+
+
+class UnsoundPart(RedraftError):
+    """`kind` is damaged, duplicated or foreign."""
+
+    def __init__(self, message: str, kind: str = "damaged") -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class OutputFolder:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.root = locate(url)
+        self._own = self.root.join("_redraft")
+        self._manifest = self._own.join("manifest.json")
+        self._stats = self._own.join("stats.parquet")
+        self.damage = Damage(self._own, self.part)
+        self.tokens = TokenFiles(self._own.join("tokens"))
+        self.staged = self._own.join("staged")
+        self._success = self.root.join("_SUCCESS")
+
+    def leased(self) -> AbstractContextManager[Lease]:
+        return leased(self.url, self._own.join("drivers"))
+
+    def has_driver(self) -> bool:
+        """One that was killed still counts."""
+        return bool(self._own.join("drivers").names())
+
+    def read_manifest(self) -> Manifest | None:
+        with failing_as(JobError, f"read {self._manifest.url}"), suppress(FileNotFoundError, NotADirectoryError):
+            return Manifest.from_bytes(self._manifest.read())
+        return None
+
+    def require_manifest(self, expected: Manifest | None) -> None:
+        """Call it once the lease is held."""
+        if self.read_manifest() != expected:
+            raise JobError(f"Another run has just changed {self.url}. Run the command again.")
+
+    def require_unused(self) -> None:
+        with failing_as(JobError, f"use {self.url} as the output folder"):
+            if self.root.fs.isfile(self.root.path):
+                raise JobError(f"The output {self.url} is a file. Name a folder.")
+            names = {name for name in self.root.names() if not name.startswith(".")}
+        if others := names - {"_redraft", "lost+found"}:
+            raise JobError(
+                f"The output folder {self.url} holds files that are no Redraft run's ({listing(sorted(others), 3)}). "
+                "Choose an empty or new folder."
+            )
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        self._manifest.publish(manifest.model_copy(update={"format": FORMAT}).model_dump_json().encode())
+
+    def part(self, shard: int) -> Location:
+        return self.root.join(part_name(shard))
+
+    def read_part(self, shard: int) -> pa.Table:
+        part = self.part(shard)
+        with failing_as(RedraftError, f"read {part.url}"):
+            data = part.read()
+        with failing_as(UnsoundPart, f"read {part.url}"):
+            return pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read()
+
+    def read_label(self, shard: int, run_id: str) -> ShardStats:
+        """The statistics in a part's footer. Raises UnsoundPart."""
+        stats = label_of(self.part(shard), run_id)
+        if stats["shard"] != shard:
+            raise UnsoundPart(f"{self.part(shard).url} is a copy of {part_name(stats['shard'])}", "duplicated")
+        return stats
+
+    def read_table(self, run_id: str) -> list[ShardStats]:
+        """`stats.parquet`, if it is this run's. The footers hold the same."""
+        try:
+            file = pq.ParquetFile(pa.BufferReader(self._stats.read()))
+            if json.loads((file.metadata.metadata or {}).get(FOOTER_KEY, "{}")).get("run_id") != run_id:
+                return []
+            return [
+                row for batch in file.iter_batches(_TABLE_ROWS) for row in batch.to_pylist(maps_as_pydicts="strict")
+            ]
+        except (OSError, ValueError, pa.ArrowException):
+            return []
+
+    def write_table(self, run_id: str, rows: Iterable[ShardStats]) -> None:
+        table = pa.Table.from_pylist(sorted(rows, key=lambda stats: stats["shard"]), SCHEMA)
+        label = json.dumps({"format": FORMAT, "run_id": run_id}).encode()
+        self._stats.publish(to_bytes(table, lambda: {FOOTER_KEY: label}))
+
+    def is_marked_complete(self) -> bool:
+        with failing_as(RedraftError, f"read {self.url}"):
+            return self._success.exists()
+
+    def mark_complete(self) -> None:
+        self._remove_leftovers()
+        self._success.publish(b"")
+
+    def mark_incomplete(self) -> None:
+        self._success.remove()
+
+    def discard(self, manifest: Manifest) -> None:
+        """Delete what Redraft wrote and nothing else. The manifest goes last, so that a cut-off discard can go on."""
+        self._success.remove()
+        self._stats.remove()
+        self.damage.forget()
+        self.tokens.remove()
+        self._remove_leftovers()
+        self.root.remove_all(set(self.root.names()).intersection(map(part_name, range(len(manifest.shards)))))
+        self.staged.remove_all(self.staged.names())
+        self._manifest.remove()
+
+    def _remove_leftovers(self) -> None:
+        for name in filter(is_leftover, self.root.names()):
+            self.root.join(name).remove()
+
+
+def open_run(output: str | os.PathLike[str]) -> tuple[OutputFolder, Manifest]:
+    folder = OutputFolder(os.fspath(output))
+    if (manifest := folder.read_manifest()) is None:
+        raise JobError(f"There is no Redraft run in {output}. Name the folder that was given as output.path.")
+    return folder, manifest
+
+
+def part_name(shard: int) -> str:
+    return f"part-{shard:08d}.parquet"
+
+
+def label_of(part: Location, run_id: str) -> ShardStats:
+    """Raises UnsoundPart."""
+    size = part.size()
+    try:
+        label = json.loads((read_footer(part, size).metadata.metadata or {}).get(FOOTER_KEY, b"{}"))
+    except (NotParquet, ValueError) as error:
+        raise UnsoundPart(f"{part.url} is damaged: {error}") from None
+    if label.get("format", FORMAT) > FORMAT:
+        raise JobError(f"{part.url} has format {label['format']}, not {FORMAT}. Upgrade Redraft.")
+    if label.get("run_id") != run_id:
+        raise UnsoundPart(f"{part.url} was not written by this run", "foreign")
+    return label["stats"] | {"part_bytes": size}

@@ -1,0 +1,56 @@
+"""A part file: a shard's rows with their results, and its statistics in the footer."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from ..rewrite.completion import Completion
+from .manifest import FORMAT
+from .stats import COUNTS, ShardStats
+
+FOOTER_KEY = b"redraft"
+_TIMES = ("first_token_seconds", "generation_seconds")
+
+
+def result_fields(column: str, thinking: bool) -> list[pa.Field]:
+    source = [("file", pa.string()), ("row", pa.int64()), ("settings", pa.int32())]
+    stats = [*((name, pa.int64()) for name in COUNTS), *((name, pa.float64()) for name in _TIMES)]
+    return [
+        pa.field(column, pa.string()),
+        *([pa.field(f"{column}_reasoning", pa.string())] if thinking else []),
+        pa.field(f"{column}_flags", pa.list_(pa.string())),
+        pa.field(f"{column}_status", pa.string()),
+        pa.field(f"{column}_error", pa.string()),
+        pa.field(f"{column}_source", pa.struct(source)),
+        pa.field(f"{column}_stats", pa.struct(stats)),
+    ]
+
+
+def with_results(
+    kept: pa.Table, completions: Sequence[Completion], sources: Sequence[tuple[str, int]], column: str, thinking: bool,
+    settings: int = 0,
+) -> pa.Table:  # fmt: skip
+    values: dict[str, list[Any]] = {
+        "": [completion.text for completion in completions],
+        "_reasoning": [completion.reasoning for completion in completions],
+        "_flags": [completion.flags for completion in completions],
+        "_status": [completion.status for completion in completions],
+        "_error": [completion.error for completion in completions],
+        "_source": [(file, row, settings) for file, row in sources],
+        "_stats": [tuple(getattr(completion, name) for name in (*COUNTS, *_TIMES)) for completion in completions],
+    }
+    fields = result_fields(column, thinking)
+    results = [pa.array(values[field.name.removeprefix(column)], field.type) for field in fields]
+    return pa.Table.from_arrays([*kept.columns, *results], schema=pa.schema([*kept.schema, *fields]))
+
+
+def sources_of(part: pa.Table, column: str) -> list[tuple[str, int]]:
+    """Each row's file name, and its place in that file."""
+    files, rows, _ = part[f"{column}_source"].flatten()
+    return list(zip(files.to_pylist(), rows.to_pylist(), strict=True))
+
+
+def footer_of(run_id: str, stats: ShardStats) -> dict[bytes, bytes]:
+    return {FOOTER_KEY: json.dumps({"format": FORMAT, "run_id": run_id, "stats": stats}).encode()}

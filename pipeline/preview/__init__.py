@@ -1,1 +1,0 @@
-"""`redraft preview`: a few rewrites, and what the whole job would take."""

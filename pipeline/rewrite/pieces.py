@@ -1,0 +1,148 @@
+"""A row as the pieces that the model is asked to rewrite, with their prompts. It needs a tokenizer, and no weights."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..config.cells import MOST_ROW_BYTES, Unusable, oversized
+from ..config.job import EngineSettings
+from ..documents.splitting import Layout, split
+from ..errors import JobError
+from .completion import Completion
+from .prompts import PromptEncoder
+
+_LONGEST_TOKEN = 64  # characters that a token averages at the very most; longer rows aren't tokenized
+_AUTO_MARGIN = 128
+_AT_ONCE = 256  # pieces in a call of the tokenizer, whose results take far more memory than their arrays
+
+
+class Piece(NamedTuple):
+    source: str
+    prompt: np.ndarray  # int32
+    wanted_tokens: int  # sampling.max_new_tokens, resolved
+    is_shortened: bool
+    refusal: Completion | None  # if it is too long to run
+
+
+@dataclass(frozen=True)
+class SplitRow:
+    fields: dict[str, str] = field(default_factory=dict)
+    layout: Layout | None = None  # None without chunking: the text is the one piece
+    is_shortened: bool = False
+    refusal: Completion | None = None  # if the row can't be used; it then has no pieces
+    pieces: list[Piece] = field(default_factory=list)
+
+
+class RowSplitter:
+    def __init__(
+        self, encoder: PromptEncoder, settings: EngineSettings, context: int, *, truncate: bool = False
+    ) -> None:
+        self._encoder, self._chunking, self.context, self._truncate = encoder, settings.chunking, context, truncate
+        self._max_new_tokens = None if settings.sampling.max_new_tokens == "auto" else settings.sampling.max_new_tokens
+        self._longest = context * _LONGEST_TOKEN
+        self.templates = templates = encoder.templates
+        prompted = [name for prompt in (templates.system, templates.user) if prompt for name in prompt.fields]
+        self._text_field = templates.text_field
+        self._needed = {self._text_field, *prompted}  # not those of the checks, which never stop a row
+        if (most := self._chunking.max_tokens) and self._text_field not in prompted:
+            raise JobError(f"chunking splits '{self._text_field}', so the prompt needs {{{self._text_field}}}.")
+        if most and encoder.overhead + most >= context:
+            raise JobError(
+                f"chunking.max_tokens is {most:,}, but the context of {context:,} tokens must hold the prompt, a piece "
+                f"and its rewrite. Set it to {max(1, (context - encoder.overhead) // 3):,} or less."
+            )
+
+    def split(self, rows: Sequence[Mapping[str, Any]]) -> list[SplitRow]:
+        """Never raises: a row or piece that can't run has a `refusal`."""
+        results = [self._laid_out(row) for row in rows]
+        waiting = [
+            (row, {**row.fields, self._text_field: source})
+            for row in results
+            if not row.refusal
+            for source in (row.layout.pieces if row.layout else [row.fields[self._text_field]])
+        ]
+        for start in range(0, len(waiting), _AT_ONCE):
+            owners, pieces = zip(*waiting[start : start + _AT_ONCE], strict=True)
+            prompts, limits = self._encoder.encode(pieces), self._wanted(pieces)
+            for row, fields, prompt, wanted in zip(owners, pieces, prompts, limits, strict=True):
+                row.pieces.append(self._piece(fields, prompt, wanted))
+        return results
+
+    def prompt_text(self, row: SplitRow, piece: Piece) -> str:
+        """The piece's prompt as the model sees it, with the chat template."""
+        return self._encoder.render({**row.fields, self._text_field: piece.source})
+
+    def _laid_out(self, row: Mapping[str, Any]) -> SplitRow:
+        fields = {}
+        for name in self.templates.fields:
+            value = self._field(name, row.get(name))
+            if not isinstance(value, Unusable):
+                fields[name] = value
+            elif name in self._needed:
+                return SplitRow(refusal=_refusal(value))
+        text = fields[self._text_field]
+        if most := self._chunking.max_tokens:
+            layout = split(text, partial(self._encoder.fitting, tokens=most), self._chunking.pass_through)
+            return SplitRow(fields, layout)
+        return SplitRow({**fields, self._text_field: text[: self._longest]}, is_shortened=len(text) > self._longest)
+
+    def _field(self, name: str, value: Any) -> str | Unusable:
+        is_text = name == self._text_field
+        if isinstance(value, Unusable):
+            return value
+        if value is None:
+            return Unusable("empty_input" if is_text else "invalid_input", f"'{name}' is null")
+        if isinstance(value, bytes | str) and len(value) > MOST_ROW_BYTES:
+            return oversized(f"'{name}'")
+        try:
+            text = value.decode() if isinstance(value, bytes) else str(value)
+            text.encode()
+        except UnicodeError as error:
+            return Unusable("invalid_input", f"'{name}' is not valid UTF-8: {error}")
+        if is_text and (not text or text.isspace()):
+            return Unusable("empty_input", f"'{name}' is blank")
+        if len(text) > self._longest and not (is_text and (self._truncate or self._chunking.max_tokens)):
+            return self._too_long(f"'{name}' has {len(text):,} characters", name)
+        return text
+
+    def _wanted(self, pieces: Sequence[Mapping[str, str]]) -> list[int]:
+        if self._max_new_tokens:
+            return [self._max_new_tokens] * len(pieces)
+        sources = self._encoder.encode_text([fields[self._text_field] for fields in pieces])
+        return [2 * len(tokens) + _AUTO_MARGIN for tokens in sources]
+
+    def _piece(self, fields: dict[str, str], prompt: list[int], wanted: int) -> Piece:
+        source, refusal = fields[self._text_field], None
+        if len(prompt) >= self.context and self._truncate:
+            source, prompt = self._shortened(fields) or (source, prompt)
+        if len(prompt) >= self.context:
+            refusal = _refusal(self._too_long(f"the prompt has {len(prompt):,} tokens", self._text_field))
+        return Piece(source, np.array(prompt, np.int32), wanted, source != fields[self._text_field], refusal)
+
+    def _shortened(self, fields: dict[str, str]) -> tuple[str, list[int]] | None:
+        """As much of the text as leaves room for an answer, and its prompt."""
+        text, room = fields[self._text_field], (self.context - self._encoder.overhead) // 2
+        most = self.context - max(1, min(room, self._max_new_tokens or room))
+        best, fits, too_many = None, 0, len(text)
+        while too_many - fits > 1:
+            middle = (fits + too_many) // 2
+            [prompt] = self._encoder.encode([{**fields, self._text_field: text[:middle]}])
+            if len(prompt) <= most:
+                best, fits = (text[:middle], prompt), middle
+            else:
+                too_many = middle
+        return best
+
+    def _too_long(self, size: str, name: str) -> Unusable:
+        verb = "lower" if self._chunking.max_tokens else "set"
+        fix = f"{verb} chunking.max_tokens, or set input.on_too_long: truncate"
+        if name != self._text_field:
+            fix = f"shorten it, since chunking.max_tokens splits only '{self._text_field}'"
+        return Unusable("too_long", f"{size}, too many for the context of {self.context:,} tokens; {fix}")
+
+
+def _refusal(reason: Unusable) -> Completion:
+    return Completion(text=None, status=reason.status, error=reason.cause)

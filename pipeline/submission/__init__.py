@@ -1,1 +1,0 @@
-"""`redraft submit`: a job or a cache build, through the Ray Jobs API."""

@@ -1,0 +1,1 @@
+"""A worker: reads its shards, rewrites their rows, and writes their parts."""
