@@ -11,7 +11,7 @@ from pipeline import status
 from pipeline.commands.preview import preview_job
 from pipeline.commands.report.timeline import timeline
 from pipeline.output.folder import OutputFolder
-from pipeline.output.inventory import finished_statistics
+from pipeline.output.status import finished_statistics
 
 from . import workloads
 

@@ -3,7 +3,7 @@
 import time
 from statistics import median
 
-from pipeline.commands.bench_figures import score
+from pipeline.commands.bench import score
 
 from .workloads import parser, show, show_header, spread, workload
 

@@ -14,10 +14,10 @@ import pyarrow as pa
 
 from pipeline.commands.report.command import write_report
 from pipeline.output.folder import OutputFolder
-from pipeline.output.inventory import finished_statistics
 from pipeline.output.manifest import Manifest, PlannedFile, Settings, Span, encode_schema
 from pipeline.output.parts import footer_of, with_results
 from pipeline.output.stats import shard_statistics
+from pipeline.output.status import finished_statistics
 from pipeline.rewrite.completion import Completion
 from pipeline.storage.parquet import to_bytes
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pipeline import JobError, RedraftError, bench
 from pipeline.backends.native import Rewriter
 from pipeline.cli.main import main
-from pipeline.commands.bench_figures import Run, figures
+from pipeline.commands.bench import Run, figures
 from pipeline.input.sample import spread
 from pipeline.ngram.llamacpp import read_cache
 from pipeline.output.manifest import PlannedFile

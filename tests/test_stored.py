@@ -23,8 +23,8 @@ from pipeline.ngram.levels import Levels
 from pipeline.ngram.passages import START
 from pipeline.ngram.rows import KnownRow, decode_shard, join_shards
 from pipeline.output.folder import OutputFolder, open_run
-from pipeline.output.inventory import finished_statistics
 from pipeline.output.pending import next_tasks
+from pipeline.output.status import finished_statistics
 from pipeline.worker import config as setup
 
 from .tiny import save_model

@@ -1,19 +1,52 @@
 """Making the next version of a cache, and publishing it so that concurrent writers lose nothing."""
 
+import mmap
 import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from ..cluster.spreading import Spread
 from ..errors import RedraftError
+from ..ngram import arrays
+from ..ngram.index import padded, plan_ranges, sort_range
 from ..ngram.passages import Passages
-from ..ngram.segment import Segment
-from .fetch import check, open_segment
-from .indexing import index
+from ..ngram.segment import Segment, encode_segment
+from ..storage.files import locate
+from .fetch import check, local_copy, open_segment
 from .material import SEGMENT_OVERHEAD, Material, is_too_old, lacking_shards, materials_in, newest_within
 from .store import Store
-from .versions import SegmentEntry, Source, Version
+from .versions import SegmentEntry, Source, StoredFile, Version
+
+PLACES_A_TASK = 4_000_000  # about a second of sorting; a task's result passes through Ray's small object store
+
+
+def index(store: Store, passages: Passages, spread: Spread) -> bytearray:
+    places = int((passages.sizes - passages.leads).sum())
+    if places <= PLACES_A_TASK:
+        return encode_segment(store.tokenizer, passages)
+    tokens = padded(passages)
+    ranges = plan_ranges(tokens, passages, -(-places // PLACES_A_TASK))
+    # Tasks read the tokens from the store, once for each machine.
+    staged = store.put(arrays.encode({"tokens": tokens, "sizes": passages.sizes, "leads": passages.leads}), "staged")
+    del tokens
+    order, filled = np.empty(places, np.uint32), 0
+    try:
+        for part in spread(_sort, [(store.segments.url, staged, low, high) for low, high in ranges]):
+            order[filled : filled + len(part)] = part
+            filled += len(part)
+    finally:
+        store.segments.join(staged.name).remove()
+    return encode_segment(store.tokenizer, passages, order)
+
+
+def _sort(folder: str, staged: StoredFile, low: int, high: int) -> np.ndarray:
+    with local_copy(locate(folder).join(staged.name), staged) as path, path.open("rb") as file:
+        _, parts = arrays.decode(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    return sort_range(parts["tokens"], parts["sizes"], parts["leads"], low, high)
+
 
 MOST_SEGMENTS = 6  # each costs every lookup a search
 FULL = 0.9  # a compaction leaves the rest of the size limit to the jobs that follow

@@ -13,8 +13,7 @@ from ..errors import RedraftError, listing
 from ..input.sample import Sample
 from ..worker.config import Setup
 from ..worker.loading import load
-from .bench_figures import Run, Setting, Trials
-from .bench_settings import PLAIN, Request
+from .bench import PLAIN, Request, Run, Setting, Trials
 
 log = logging.getLogger(__name__)
 

@@ -3,11 +3,74 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .preview_messages import Findings
+from ..rewrite.completion import Completion
+
+
+class Row(NamedTuple):
+    fields: dict[str, Any]
+    source: tuple[str, int]  # file name and row
+
+
+@dataclass(frozen=True)
+class Task:
+    rows: list[Row]  # in random order, so that the first so many are a fair sample too
+    shown: int  # the first so many are rewritten, however long that takes
+    seconds: float  # to spend on more of them
+
+
+class Size(NamedTuple):
+    """What the tokenizer alone tells of a row."""
+
+    pieces: int  # that would run
+    prompt_tokens: int
+    own_tokens: int  # without the instruction, which a worker computes only once
+    too_long: bool
+
+
+class Pace(NamedTuple):
+    tokens: int  # the rows' own prompt tokens and their output
+    seconds: float  # that they would take in a batch that stays full
+    draining_seconds: float  # lost while the batch empties, as it does once at a run's end
+
+
+@dataclass(frozen=True)
+class Findings:
+    device: str
+    sizes: list[Size]  # of each row
+    completions: list[Completion]  # of the first rows
+    prompts: list[list[str]]  # for each piece of the shown rows
+    pace: Pace
+    warnings: list[str]
+
+
+class Round(NamedTuple):
+    """Rows that ran together to their ends."""
+
+    step_seconds: list[float]
+    tokens: int
+    full_steps: float  # that these rows would need in a batch that stays full
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.step_seconds)
+
+
+def steady_pace(rounds: Sequence[Round]) -> Pace:
+    """A step costs a fixed time, for reading the weights, and more for each token. A batch that isn't full does the
+    same work in more steps, so the surplus steps' fixed time is taken off. The quickest step shows that time.
+
+    The first round is left out where there are others: it touches fresh memory, and its drafts have learnt nothing.
+    """
+    fixed = min((seconds for own in rounds for seconds in own.step_seconds), default=0.0)
+    timed = [own for own in rounds[1:] if own.tokens] or rounds[:1]
+    lost = [fixed * max(0.0, len(own.step_seconds) - own.full_steps) for own in timed]
+    return Pace(sum(own.tokens for own in timed), sum(own.seconds for own in timed) - sum(lost), max(lost))
+
 
 _NORMAL_95 = 1.96
 _FEWEST_FOR_A_MARGIN = 20  # rewrites; fewer say too little about their spread

@@ -1,21 +1,187 @@
 """Exports a run, one part at a time."""
 
+import base64
+import codecs
+import csv
+import json
+import math
 import os
-from collections.abc import Collection
-from typing import Any
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from datetime import date, time, timedelta
+from decimal import Decimal
+from pathlib import PurePosixPath
+from typing import IO, Any
+
+import pyarrow as pa
 
 from ..errors import JobError, RedraftError, counted, known_names
 from ..output.folder import OutputFolder, open_run
-from ..output.inventory import finished_statistics
-from ..output.manifest import Manifest
+from ..output.manifest import Manifest, PlannedFile
+from ..output.parts import sources_of
 from ..output.pending import next_tasks
 from ..output.stats import STATUSES
+from ..output.status import finished_statistics
 from ..storage.files import Location, failing_as, is_within, locate
 from ..storage.formats import format_of, uncompressed
+from ..storage.schemas import python_value
 from ..storage.spooling import spooled
-from .export_documents import document_names, write_documents
-from .export_sieve import Sieve
-from .export_tables import write_csv, write_json_lines
+
+_MOST_NAMED = 20
+
+
+class Sieve:
+    def __init__(self, column: str, wanted: Collection[str], files: Sequence[PlannedFile], *, needs_text: bool) -> None:
+        self._column, self._wanted, self._needs_text = column, wanted, needs_text
+        self._documents = {file.name for file in files if file.format == "text"}
+        self._statuses, self._flags, self._counts = Counter[str](), Counter[str](), Counter[str]()
+        self._named: dict[str, list[dict[str, Any]]] = {"left_out": [], "flagged": [], "not_ok": []}
+
+    def rows_of(self, part: pa.Table) -> pa.Table:
+        statuses, flags = (part[f"{self._column}_{name}"].to_pylist() for name in ("status", "flags"))
+        has_text, stretches, start = part[self._column].is_valid().to_pylist(), [], 0
+        for at, (source, status, own) in enumerate(zip(sources_of(part, self._column), statuses, flags, strict=True)):
+            if status not in self._wanted or (self._needs_text and not has_text[at]):
+                self._note("left_out", source, status, own)
+                stretches += [part[start:at]] if at > start else []
+                start = at + 1
+                continue
+            self._statuses[status] += 1
+            if status != "ok":
+                self._note("not_ok", source, status, own)
+            if own:
+                self._flags.update(own)
+                self._note("flagged", source, status, own)
+        return pa.concat_tables([*stretches, part[start:]])  # by slices, since Arrow can't filter its view types
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "rows": self._statuses.total(),
+            "rows_by_status": dict(self._statuses),
+            "rows_flagged": self._counts["flagged"],
+            "rows_by_flag": dict(self._flags.most_common()),
+            "rows_left_out": self._counts["left_out"],
+            **{f"first_{kind}": rows for kind, rows in self._named.items()},
+        }
+
+    def _note(self, kind: str, source: tuple[str, int], status: str, flags: list[str] | None) -> None:
+        self._counts[kind] += 1
+        if self._counts[kind] <= _MOST_NAMED:
+            file, row = source
+            place = {"file": file, "row": None if file in self._documents else row}
+            self._named[kind].append({**place, "status": status, "flags": flags or []})
+
+
+def document_names(files: Sequence[PlannedFile]) -> dict[str, str]:
+    """By source: its document's path in the target or, for a table, that of the folder for its rows."""
+    sources: dict[str, str] = {}
+    for file in (file for file in files if file.planned_rows):
+        # A source's name may be a whole URL, and an object's key may hold `..`.
+        steps = [step for step in re.sub(r"^\w+://", "", uncompressed(file.name)).split("/") if step]
+        name = "/".join("_" * len(step) if step in (".", "..") else step for step in steps)
+        if sources.setdefault(name, file.name) != file.name:
+            raise JobError(f"{sources[name]} and {file.name} would both be written to {name}. Export as JSON Lines.")
+    for name, source in sources.items():
+        if clash := next((sources[str(above)] for above in PurePosixPath(name).parents if str(above) in sources), None):
+            raise JobError(f"{source} would be written within {clash}. Export as JSON Lines.")
+    return {source: name for name, source in sources.items()}
+
+
+def write_documents(
+    parts: Iterable[pa.Table], column: str, files: Sequence[PlannedFile], names: Mapping[str, str], target: Location
+) -> None:
+    documents = {file.name for file in files if file.format == "text"}
+
+    def write(text: str, source: dict[str, str]) -> None:
+        place = target.join(names[source["file"]])
+        (place if source["file"] in documents else place.join(f"{source['row']:08}.txt")).publish(text.encode())
+
+    with ThreadPoolExecutor(16) as threads:
+        for part in parts:
+            list(threads.map(write, part[column].to_pylist(), part[f"{column}_source"].to_pylist()))
+
+
+_FORMULA = re.compile(r"[\t\r\n]|[\s\0\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20]")
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+_IN_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
+
+def write_json_lines(parts: Iterable[pa.Table], file: IO[bytes]) -> None:
+    for part in parts:
+        names = part.column_names
+        for row in _rows(part):
+            file.write(f"{_json(dict(zip(names, row, strict=True)))}\n".encode())
+
+
+def write_csv(parts: Iterable[pa.Table], file: IO[bytes]) -> None:
+    """A struct becomes one column for each field. The byte order mark tells a spreadsheet that this is UTF-8."""
+    writer = csv.writer(codecs.getwriter("utf-8-sig")(file), quoting=csv.QUOTE_NONNUMERIC)
+    for at, part in enumerate(parts):
+        flat = part.flatten()
+        if not at:
+            writer.writerow(map(_cell, flat.column_names))
+        writer.writerows(map(_cell, row) for row in _rows(flat))
+
+
+def _rows(part: pa.Table) -> Iterator[tuple[Any, ...]]:
+    for batch in part.to_batches(256):
+        yield from zip(*([_plain(value) for value in _values(column)] for column in batch.columns), strict=True)
+
+
+def _values(column: pa.Array) -> list[Any]:
+    try:
+        return column.to_pylist()
+    except (ValueError, OverflowError):
+        return [_value(scalar) for scalar in column]
+
+
+def _value(scalar: pa.Scalar) -> Any:
+    """Slowly, so that text that isn't UTF-8, or a time that Python can't hold, spoils nothing beside it."""
+    if scalar.is_valid and isinstance(scalar, pa.StructScalar):
+        return {name: _value(inner) for name, inner in scalar.items()}
+    if scalar.is_valid and isinstance(scalar, pa.ListScalar):
+        return _values(scalar.values)
+    if scalar.is_valid and isinstance(scalar, pa.DurationScalar):
+        return scalar.value / _IN_A_SECOND[scalar.type.unit]
+    if scalar.is_valid and isinstance(scalar, pa.TimestampScalar) and isinstance(text := python_value(scalar), str):
+        return re.sub(r"(?<=\d) ", "T", text)
+    return python_value(scalar)
+
+
+def _plain(value: Any) -> Any:
+    """As JSON can hold it."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {name: _plain(inner) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeError:
+            return f"base64:{base64.b64encode(value).decode()}"
+    if isinstance(value, Decimal):
+        return f"{value:f}"
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    return value.isoformat() if isinstance(value, date | time) else str(value)
+
+
+def _json(value: Any) -> str:
+    # Some readers take these for line breaks.
+    return re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", json.dumps(value, ensure_ascii=False))
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict | bool):
+        return _json(value)
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
+
 
 _TABLE_WRITERS = {"jsonl": write_json_lines, "csv": write_csv}
 _OTHER_FILES = (".json", ".tsv", ".parquet", ".xlsx", ".xls", ".zip", ".txt", ".md", ".html", ".docx", ".pdf")

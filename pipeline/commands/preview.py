@@ -17,8 +17,7 @@ from ..driver.cache_hooks import chosen_version
 from ..errors import JobError
 from ..input.sample import take_sample
 from ..worker.config import fresh_setup
-from .estimate import estimate
-from .preview_messages import Findings, Row, Task
+from .estimate import Findings, Row, Task, estimate
 from .report.examples import as_text
 
 log = logging.getLogger(__name__)

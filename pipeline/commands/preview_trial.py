@@ -14,9 +14,8 @@ from ..rewrite.completion import Completion
 from ..rewrite.pieces import SplitRow
 from ..worker.config import Setup
 from ..worker.loading import load
-from ..worker.warnings import Warnings
-from .preview_messages import Findings, Row, Size, Task
-from .preview_pacing import Round, steady_pace
+from ..worker.worker import Warnings
+from .estimate import Findings, Round, Row, Size, Task, steady_pace
 
 _FIRST_PIECES = 4
 

@@ -19,10 +19,10 @@ from ..errors import JobError, known_names, listing
 from ..input.sharding import Extension
 from ..output.folder import OutputFolder, open_run
 from ..output.identity import checks_of, decisive_settings, in_full, stored_commit
-from ..output.inventory import take_inventory
 from ..output.manifest import Amendment, Manifest, Settings, Span
 from ..output.pending import count_rows, current, next_tasks, rows_of, spans_of
 from ..output.stats import STATUSES, ShardStats
+from ..output.status import take_inventory
 from ..storage.retrying import patiently
 from ..worker.config import Setup, job_of_settings, stored_setup
 from ..worker.messages import Progress

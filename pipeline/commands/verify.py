@@ -17,10 +17,10 @@ from ..errors import JobError, RedraftError, Unfinished, listing
 from ..input.discovery import survey_input
 from ..input.sharding import pair_files
 from ..output.folder import OutputFolder, UnsoundPart, label_of, open_run, part_name
-from ..output.inventory import take_inventory
 from ..output.manifest import Manifest
 from ..output.parts import result_fields, sources_of
 from ..output.pending import next_tasks, outdated, rows_of
+from ..output.status import take_inventory
 from ..storage.files import failing_as
 from .recompute import StoredRow, recompute_rows
 from .stored import stored_job

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -14,9 +15,34 @@ from ..config.job import Job
 from ..errors import RedraftError, brief, listing
 from ..output.manifest import Manifest
 from ..output.stats import ShardStats
+from ..worker.messages import Report
 from .plan import Preparation
 
 log = logging.getLogger(__name__)
+
+
+_FOR_EACH_OWN_TOKEN = 8  # so that learning costs a worker little, however many others there are
+_REMEMBERED = 64
+
+
+class Gossip:
+    def __init__(self) -> None:
+        self._landed: deque[tuple[int, int, set[str]]] = deque(maxlen=_REMEMBERED)  # shard, tokens, who knows it
+        self._allowance: Counter[str] = Counter()
+
+    def note(self, worker: str, report: Report) -> None:
+        self._landed += [(stats["shard"], stats["output_tokens"], {worker}) for stats in report.receipts]
+        self._allowance[worker] += _FOR_EACH_OWN_TOKEN * report.output_tokens
+
+    def news_for(self, worker: str) -> list[int]:
+        news = []
+        for shard, tokens, knowing in reversed(self._landed):
+            if worker not in knowing and self._allowance[worker] >= 0:
+                knowing.add(worker)
+                self._allowance[worker] -= tokens
+                news.append(shard)
+        return news
+
 
 _WITHOUT = "Going on without the cache."
 

@@ -1,6 +1,7 @@
-"""Telling a hung worker from a slow one. Times only."""
+"""Telling a bad place from a bad row. Counts only."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 _LEAST_STALL_SECONDS, _SLOWDOWN = 60, 10  # hung is silent for so many times the longest step so far
@@ -63,3 +64,31 @@ class Vigil:
     def _allow(self, seconds: float) -> None:
         if self._is_adaptive:
             self._stall_seconds = max(self._stall_seconds, seconds)
+
+
+_MOST_STRIKES, _MOST_PLACES_TRIED = 5, 3
+
+
+class Strikes:
+    """A place gets a strike for each death that no row explains, until a worker there publishes a part."""
+
+    def __init__(self) -> None:
+        self.have_worked: set[str] = set()  # the workers that have rewritten a row
+        self._strikes: Counter[Hashable] = Counter()
+
+    def add(self, place: Hashable) -> None:
+        self._strikes[place] += 1
+
+    def clear(self, place: Hashable) -> None:
+        del self._strikes[place]
+
+    def is_out(self, place: Hashable) -> bool:
+        return self._strikes[place] >= _MOST_STRIKES
+
+    def is_hopeless(self, places: int) -> bool:
+        """Nothing has worked yet, though several of these many places have had their tries."""
+        return not self.have_worked and self._strikes.total() >= _MOST_STRIKES * min(_MOST_PLACES_TRIED, places)
+
+    def may_try_a_suspect(self, place: Hashable) -> bool:
+        """After a strike, another shard comes first, since either the place or the suspect may be at fault."""
+        return self._strikes[place] % 2 == 0

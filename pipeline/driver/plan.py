@@ -19,10 +19,10 @@ from ..input.sharding import Extension, auto_shard_rows, cut_shards, match_input
 from ..input.staging import with_packs
 from ..output.folder import OutputFolder
 from ..output.identity import decisive_settings, require_same_job, stored_commit
-from ..output.inventory import Inventory, take_inventory
 from ..output.manifest import Manifest, Settings, encode_schema
 from ..output.pending import Task, next_tasks
 from ..output.stats import ShardStats
+from ..output.status import Inventory, take_inventory
 from ..worker.config import Setup, fresh_setup, job_of_settings, stored_setup
 
 log = logging.getLogger(__name__)

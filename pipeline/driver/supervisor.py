@@ -10,8 +10,7 @@ from ..cluster.metrics import Metrics
 from ..cluster.pool import Answer, Event, Lost, Place, Pool, Ready
 from ..errors import RedraftError
 from ..worker.messages import Report
-from .health import Vigil
-from .strikes import Strikes
+from .health import Strikes, Vigil
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterable
+import re
+import time
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 
 import pyarrow as pa
@@ -11,12 +13,61 @@ import pyarrow.parquet as pq
 from ..errors import JobError, RedraftError, listing
 from ..storage.files import Location, failing_as, is_leftover, locate
 from ..storage.parquet import NotParquet, read_footer, to_bytes
-from .damage import Damage
 from .lease import Lease, leased
 from .manifest import FORMAT, Manifest
 from .parts import FOOTER_KEY
 from .stats import SCHEMA, ShardStats
-from .token_files import TokenFiles
+
+
+class Damage:
+    """`folder` is the run's own, and `part` locates a shard's part."""
+
+    def __init__(self, folder: Location, part: Callable[[int], Location]) -> None:
+        self._note, self._aside, self._part = folder.join("damage.json"), folder.join("set-aside"), part
+
+    def note(self, shards: Iterable[int]) -> None:
+        """For the next run, which reads no part that its statistics vouch for."""
+        stamps = {shard: self._part(shard).stamp() for shard in shards}
+        self._note.publish(json.dumps({"format": FORMAT, "stamps": stamps}).encode())
+
+    def noted(self, present: Iterable[int]) -> set[int]:
+        """Those of these parts that haven't been written since they were noted."""
+        try:
+            stamps = json.loads(self._note.read())["stamps"]
+        except (FileNotFoundError, ValueError):
+            return set()
+        return {shard for shard in present if str(shard) in stamps and self._part(shard).stamp() == stamps[str(shard)]}
+
+    def set_aside(self, shards: Iterable[int]) -> None:
+        """Out of every reader's way, but not lost: it may be the user's own file. The note goes too."""
+        for part in map(self._part, shards):
+            with suppress(FileNotFoundError):
+                self._aside.join(f"{part.path.rpartition('/')[2]}.{time.time():.0f}").publish(part.read())
+            part.remove()
+        self.forget()
+
+    def forget(self) -> None:
+        self._note.remove()
+
+
+_NAME = re.compile(r"(\d{8})\.tokens")
+
+
+class TokenFiles:
+    """They are gone when the run ends."""
+
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+
+    def of(self, shard: int) -> Location:
+        return self._folder.join(f"{shard:08d}.tokens")
+
+    def shards(self) -> set[int]:
+        return {int(match[1]) for name in self._folder.names() if (match := _NAME.fullmatch(name))}
+
+    def remove(self) -> None:
+        self._folder.remove_all(name for name in self._folder.names() if _NAME.fullmatch(name) or is_leftover(name))
+
 
 _TABLE_ROWS = 1024  # converted at once
 

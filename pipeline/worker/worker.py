@@ -1,10 +1,13 @@
 """A worker: reads its shards, keeps one batch full across their borders, and publishes their parts."""
 
+import logging
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from logging.handlers import BufferingHandler
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -16,8 +19,19 @@ from ..output.lease import confirmed
 from ..output.stats import ShardStats
 from ..rewrite.completion import Completion
 from .messages import Briefing, Order, Report
-from .warnings import Warnings
 from .writer import Publisher
+
+
+class Warnings:
+    def __init__(self) -> None:
+        self._handler = BufferingHandler(sys.maxsize)
+        self._handler.setLevel(logging.WARNING)
+        logging.getLogger(__name__.partition(".")[0]).addHandler(self._handler)
+
+    def take(self) -> list[str]:
+        records, self._handler.buffer = self._handler.buffer, []
+        return [record.getMessage() for record in records]
+
 
 _REPORT_SECONDS = 1.0
 

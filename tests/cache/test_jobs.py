@@ -9,11 +9,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline import bench, build_cache, run, status
-from pipeline.cache import indexing
+from pipeline.cache import publish as indexing
 from pipeline.cache.fetch import open_segments
 from pipeline.cluster.start import connect
 from pipeline.driver import dispatcher as dispatch
-from pipeline.driver.gossip import Gossip
+from pipeline.driver.cache_hooks import Gossip
 from pipeline.driver.plan import prepare
 from pipeline.driver.run import execute
 from pipeline.worker.messages import Report

@@ -16,7 +16,7 @@ from pipeline.driver import plan as preparation
 from pipeline.engine.batch import Ending, Finished
 from pipeline.engine.sampling import row_key
 from pipeline.output.folder import OutputFolder
-from pipeline.output.inventory import finished_statistics
+from pipeline.output.status import finished_statistics
 from pipeline.worker import config as setup
 
 from ..tables import write

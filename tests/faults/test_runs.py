@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from pipeline import JobError, RedraftError, export, retry, status, verify
 from pipeline.cli.main import main
 from pipeline.cluster.start import connect
-from pipeline.driver import strikes
+from pipeline.driver import health as strikes
 from pipeline.storage.listing import list_files
 
 from .conftest import capitals, in_background, rows, wait_for

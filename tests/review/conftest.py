@@ -5,9 +5,9 @@ import pytest
 
 from pipeline.cluster.placement import Layout
 from pipeline.driver.plan import prepare
-from pipeline.output.inventory import finished_statistics
 from pipeline.output.parts import footer_of, with_results
 from pipeline.output.stats import shard_statistics
+from pipeline.output.status import finished_statistics
 from pipeline.rewrite.completion import Completion
 from pipeline.storage.parquet import to_bytes
 

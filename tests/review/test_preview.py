@@ -13,10 +13,8 @@ from pipeline import JobError
 from pipeline.cli.main import main
 from pipeline.cli.preview import describe_estimate, show_rows
 from pipeline.cluster.placement import Seat
-from pipeline.commands.estimate import estimate, scaled_output
+from pipeline.commands.estimate import Findings, Pace, Round, Row, Size, Task, estimate, scaled_output, steady_pace
 from pipeline.commands.preview import preview_job
-from pipeline.commands.preview_messages import Findings, Pace, Row, Size, Task
-from pipeline.commands.preview_pacing import Round, steady_pace
 from pipeline.commands.preview_trial import Trial
 from pipeline.input.sample import take_sample
 from pipeline.rewrite.completion import Completion

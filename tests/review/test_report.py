@@ -14,7 +14,7 @@ from pipeline.commands.report.examples import choose_examples
 from pipeline.commands.report.page import render
 from pipeline.commands.report.timeline import timeline
 from pipeline.output.folder import OutputFolder
-from pipeline.output.inventory import finished_statistics
+from pipeline.output.status import finished_statistics
 
 from ..test_stored import SAMPLES
 

@@ -15,10 +15,10 @@ from ...input.reader import ShardReader
 from ...ngram.passages import Passages
 from ...ngram.rows import KnownRow, shard_passages
 from ...output.folder import OutputFolder
-from ...output.inventory import finished_statistics
 from ...output.manifest import Manifest, Settings
 from ...output.parts import result_fields
 from ...output.stats import ShardStats
+from ...output.status import finished_statistics
 from ...rewrite.prompts import PromptEncoder
 from ...storage.files import failing_as, locate
 from ...storage.schemas import field_paths, values_at

@@ -5,8 +5,7 @@ from typing import Any
 
 from ...errors import JobError
 from ...output.folder import open_run
-from ...output.inventory import finished_statistics
-from ...output.status import summarise
+from ...output.status import finished_statistics, summarise
 from ...storage.files import Location, failing_as, locate
 from .examples import choose_examples
 from .page import render
