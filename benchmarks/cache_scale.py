@@ -23,7 +23,7 @@ from pipeline.cache.versions import PinnedVersion, Source
 from pipeline.cluster.start import connect
 from pipeline.config.sections import Cache
 from pipeline.config.speculation import Speculation
-from pipeline.drafting.protocol import History, Terms
+from pipeline.drafting.protocol import DraftPrices, History
 from pipeline.drafting.registry import make_chain
 from pipeline.ngram.levels import Levels
 from pipeline.ngram.matches import MOST_MATCHES
@@ -96,7 +96,7 @@ def lookup_times(levels: Levels, seed: int) -> tuple[float, float]:
         history = History(batch.copy(), lengths, prompts, starts)
         chain.begin(history, slots)
         started = time.perf_counter()
-        chain.draft(history, slots, depths, Terms())
+        chain.draft(history, slots, depths, DraftPrices())
         seconds.append(time.perf_counter() - started)
     return 1e6 * search, 1e6 * median(seconds) / BATCH
 

@@ -30,7 +30,7 @@ class Racer:
         """In tokens of prompts and outputs, which come to the same for all."""
         finished = self._work.finished
         ended = (len(own.prompt) + len(finished[own.id].tokens) for own in self._work.requests if own.id in finished)
-        return sum(ended) + int(self.loop._scheduler.ledger.computed[self.loop._rows.live].sum())
+        return sum(ended) + int(self.loop._scheduler.block_table.computed[self.loop._rows.live].sum())
 
     def take_turn(self) -> None:
         started = time.perf_counter()

@@ -7,7 +7,7 @@ import numpy as np
 from pipeline.config.speculation import Speculation
 from pipeline.drafting.chain import Chain, Link
 from pipeline.drafting.guesses import new_guesses, offer, score
-from pipeline.drafting.protocol import NO_LEVEL, Drafts, History, Pass, Terms
+from pipeline.drafting.protocol import NO_LEVEL, DraftPrices, Drafts, History, Pass
 from pipeline.drafting.replay import LEAST_CHANCE, replay
 from pipeline.ngram.rows import KnownRow
 
@@ -30,7 +30,9 @@ class Recorder:
             self._by_slot[slot] = [history.tokens[slot, : history.lengths[slot]].copy()]
             self.rows.append(self._by_slot[slot])
 
-    def draft(self, history: History, slots: np.ndarray, depths: np.ndarray, terms: Terms, drafts: Drafts) -> None:
+    def draft(
+        self, history: History, slots: np.ndarray, depths: np.ndarray, terms: DraftPrices, drafts: Drafts
+    ) -> None:
         pass
 
     def observe(self, history: History, slots: np.ndarray, added: np.ndarray, target: Pass | None) -> None:
@@ -52,7 +54,9 @@ class Recycler:
     def begin(self, history: History, slots: np.ndarray) -> None:
         self._own = next(self._tops)
 
-    def draft(self, history: History, slots: np.ndarray, depths: np.ndarray, terms: Terms, drafts: Drafts) -> None:
+    def draft(
+        self, history: History, slots: np.ndarray, depths: np.ndarray, terms: DraftPrices, drafts: Drafts
+    ) -> None:
         latest = self._latest.get(int(history.tokens[0, history.lengths[0] - 1]))
         self._guesses.counts[0], self._guesses.tokens[0] = (0, 0) if latest is None else (TOP, latest)
         offer(self._guesses, slots, depths, 0, drafts)

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.cluster.placement import Seat
+from pipeline.cluster.placement import WorkerResources
 from pipeline.rewrite.completion import Completion
-from pipeline.worker.messages import Briefing
+from pipeline.worker.messages import WorkerConfig
 
 
 def model_folder(parent: Path) -> Path:
@@ -37,8 +37,10 @@ class Work:
 class StandIn:
     """A character is a token. A step finishes a batch of rows, in `step_seconds`."""
 
-    def __init__(self, briefing: Briefing, seat: Seat, background: Executor, step_seconds: float = 0.0) -> None:
-        job = briefing.setup.job
+    def __init__(
+        self, config: WorkerConfig, resources: WorkerResources, background: Executor, step_seconds: float = 0.0
+    ) -> None:
+        job = config.setup.job
         self.batch_rows = 512 if job.workers.batch_size == "auto" else job.workers.batch_size
         self._limit = None if job.sampling.max_new_tokens == "auto" else job.sampling.max_new_tokens
         self._step_seconds, self._queue = step_seconds, deque[Work]()

@@ -8,7 +8,7 @@ import torch
 from pipeline import Engine
 from pipeline.commands.train.folder import HeadFolder
 from pipeline.commands.train.teacher import Teacher
-from pipeline.commands.train.trainer import Course
+from pipeline.commands.train.trainer import Trainer
 from pipeline.config.sections import Model
 from pipeline.model.loading import Checkpoint
 from pipeline.model.tokenizer import fingerprint
@@ -34,7 +34,7 @@ def known_rows(target):
 def new_course(target, epochs):
     checkpoint, rows = Checkpoint(Model(name=str(target))), known_rows(target)
     teacher = Teacher(checkpoint, torch.device("cpu"), rows, 0)
-    return Course(teacher, fingerprint(checkpoint.tokenizer), [len(row.output) for row in rows], epochs)
+    return Trainer(teacher, fingerprint(checkpoint.tokenizer), [len(row.output) for row in rows], epochs)
 
 
 def train_head(folder, target, epochs=20):

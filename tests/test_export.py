@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from pipeline import JobError
 from pipeline.cli.export import export as command
-from pipeline.cluster.placement import Seat
+from pipeline.cluster.placement import WorkerResources
 from pipeline.commands.export import export
 from pipeline.config.cells import MOST_ROW_BYTES
 from pipeline.driver.plan import prepare
@@ -22,7 +22,7 @@ from pipeline.rewrite.completion import Completion
 from pipeline.storage.files import locate
 from pipeline.storage.parquet import to_bytes
 from pipeline.worker.decoding import ModelDecoder
-from pipeline.worker.messages import Briefing, Order
+from pipeline.worker.messages import ShardTask, WorkerConfig
 from pipeline.worker.worker import Worker
 
 from .batch.test_formats import put, start
@@ -34,7 +34,7 @@ def finish(job):
     manifest, folder = start(job), OutputFolder(job.output.path)
     reader = ShardReader(manifest.kept, manifest.fields)
     for shard, spans in enumerate(manifest.shards):
-        rows = reader.read(Order(shard, tuple((manifest.files[file], *rest) for file, *rest in spans), 1))
+        rows = reader.read(ShardTask(shard, tuple((manifest.files[file], *rest) for file, *rest in spans), 1))
         texts = [row["text"].decode().upper() for row in rows.fields]
         completions = [Completion(text=text or None, status="ok" if text else "empty_input") for text in texts]
         worse = {"CUT": {"status": "truncated"}, "CHATTY": {"flags": ("preamble",)}}
@@ -55,9 +55,9 @@ def test_a_run_on_documents_comes_back_as_documents(tmp_path, job_with):
     manifest = start(job)
     with OutputFolder(job.output.path).leased() as lease:
         setup = prepare(job, restart=False).setup_for(manifest, 0)
-        briefing = Briefing(setup, manifest.run_id, manifest.kept, 0, lease, shares_tokens=False)
-        worker = Worker(briefing, ModelDecoder, Seat(name="here", threads=1, gpus=0, memory_share=1))
-        report = worker.advance([Order(0, tuple((file, 0, 1) for file in manifest.files), 1)], [])
+        config = WorkerConfig(setup, manifest.run_id, manifest.kept, 0, lease, shares_tokens=False)
+        worker = Worker(config, ModelDecoder, WorkerResources(name="here", threads=1, gpus=0, memory_share=1))
+        report = worker.advance([ShardTask(0, tuple((file, 0, 1) for file in manifest.files), 1)], [])
         while not report.receipts:
             report = worker.advance([], [])
     assert (report.receipts[0]["rows"], report.receipts[0]["rows_too_long"]) == (3, 1)

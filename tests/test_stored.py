@@ -11,7 +11,7 @@ import transformers
 from pipeline import Engine, Job, status, verify
 from pipeline.cache.fetch import open_segments
 from pipeline.cache.store import Store
-from pipeline.checkpoints.resolve import Pinned
+from pipeline.checkpoints.resolve import PinnedCheckpoint
 from pipeline.commands.train.folder import HeadFolder
 from pipeline.config.sections import Cache
 from pipeline.config.speculation import Speculation
@@ -23,7 +23,7 @@ from pipeline.ngram.levels import Levels
 from pipeline.ngram.passages import START
 from pipeline.ngram.rows import KnownRow, decode_shard, join_shards
 from pipeline.output.folder import OutputFolder, open_run
-from pipeline.output.pending import next_tasks
+from pipeline.output.pending import pending_work
 from pipeline.output.status import finished_statistics
 from pipeline.worker import config as setup
 
@@ -46,7 +46,7 @@ def test_an_unfinished_run_opens_and_resumes(stored, monkeypatch):
 
     manifest = OutputFolder(str(stored / "run")).read_manifest()
     revision = manifest.settings[0].decisive["model.revision"]
-    monkeypatch.setattr(setup, "pin", lambda *_: Pinned(revision, "float32", 1))  # the weights aren't kept
+    monkeypatch.setattr(setup, "pin", lambda *_: PinnedCheckpoint(revision, "float32", 1))  # the weights aren't kept
     job = Job(**manifest.job | {"input": {"paths": [stored / "input"]}, "output": {"path": stored / "run"}})
     prepared = preparation.prepare(job, restart=False)
     assert (list(prepared.finished), prepared.most_shards) == ([0], 1)
@@ -72,8 +72,8 @@ def test_a_run_with_a_redo_and_a_retry_opens_and_knows_what_its_lost_part_needs(
     (stored / "run" / "part-00000001.parquet").unlink()
     folder, manifest = open_run(stored / "run")
     finished = finished_statistics(folder, manifest)
-    [first] = next_tasks(manifest.shards, manifest.amendments, finished).values()
-    [second] = next_tasks(manifest.shards, manifest.amendments, finished | {1: first._asdict()}).values()
+    [first] = pending_work(manifest.shards, manifest.amendments, finished).values()
+    [second] = pending_work(manifest.shards, manifest.amendments, finished | {1: first._asdict()}).values()
     assert (first.settings, first.rows, second.settings, second.rows) == (0, 2, 1, 1)
     assert Job(**manifest.settings[1].job).sampling.max_new_tokens == 99
 

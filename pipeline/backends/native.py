@@ -12,7 +12,7 @@ import torch
 from ..config.fields import PromptTemplates
 from ..config.job import EngineSettings
 from ..config.speculation import Speculation
-from ..drafting.assistants import Room
+from ..drafting.assistants import DraftLimits
 from ..drafting.chain import Chain
 from ..engine.batch import Request
 from ..engine.capacity import choose_capacity
@@ -86,7 +86,9 @@ class Rewriter:
         self.runner = Runner(self.model, self.capacity.pages)
         rows, pass_tokens = self.capacity.rows, self.capacity.pass_tokens
         self.prefix = encoder.prefix if 4 * pages_for(len(encoder.prefix)) <= self.capacity.pages else []
-        self.speculator.settle(Room(rows, pass_tokens, self.capacity.drafting_pages, self.max_context, self.prefix))
+        self.speculator.settle(
+            DraftLimits(rows, pass_tokens, self.capacity.drafting_pages, self.max_context, self.prefix)
+        )
         self.runner.record_graphs(rows, 2 * pass_tokens, rows + pass_tokens, self.max_context)
         self._cost = probe_cost(self.runner, pass_tokens, self.max_context)
         self.runner.store_prefix(self.prefix, pass_tokens, self.speculator.see_prefix)

@@ -9,7 +9,7 @@ from ..model.traits import Traits
 from ..ngram.llamacpp import LONGEST_CONTEXT, read_cache, write_cache
 from ..ngram.passages import Passages
 from ..ngram.segment import Segment, encode_segment
-from ..storage.files import failing_as, locate
+from ..storage.files import locate, wrap_errors
 
 if TYPE_CHECKING:
     from ..engine.speculator import Caches
@@ -43,13 +43,13 @@ def with_lookup_files(settings: Cache, static: Sequence[Segment], model: Model) 
 
 def add_to_lookup_file(url: str, outputs: Sequence[Passages]) -> None:
     parts = [_read(url, _ANY_VOCABULARY, may_lack=True), *outputs]
-    with failing_as(RedraftError, f"write {url}"):
+    with wrap_errors(RedraftError, f"write {url}"):
         locate(url).publish(write_cache(parts, list(range(1, LONGEST_CONTEXT + 1)))[0])
 
 
 def _read(url: str, vocabulary: int, *, may_lack: bool = False, most_bytes: int | None = None) -> Passages:
     file, data, is_cut = locate(url), b"", False
-    with failing_as(JobError, f"read the lookup cache {url}"):
+    with wrap_errors(JobError, f"read the lookup cache {url}"):
         if not may_lack or file.exists():
             is_cut = most_bytes is not None and file.size() > most_bytes
             data = file.read_range(0, most_bytes) if is_cut and most_bytes else file.read()

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..config.sections import Cache
 from ..errors import RedraftError, listing
-from ..storage.files import Location, failing_as, locate
+from ..storage.files import Location, locate, wrap_errors
 from .versions import FORMAT, Limits, NewerFormat, PinnedVersion, SegmentEntry, StoredFile, UnusableCache, Version
 
 _VERSION = re.compile(r"(\d{8})\.json")
@@ -157,8 +157,8 @@ class Store:
 
 
 def reaching(place: Location) -> AbstractContextManager[None]:
-    return failing_as(UnusableCache, f"read the cache at {place.url}")
+    return wrap_errors(UnusableCache, f"read the cache at {place.url}")
 
 
 def writing(place: Location) -> AbstractContextManager[None]:
-    return failing_as(RedraftError, f"write to the cache at {place.url}")
+    return wrap_errors(RedraftError, f"write to the cache at {place.url}")

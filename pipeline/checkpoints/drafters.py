@@ -16,7 +16,7 @@ from ..model.eagle.design import Design, is_head
 from ..model.eagle.fitting import head_misfit, plainly_named, refusing_head, require_shapes
 from ..model.traits import Traits, draft_misfit
 from ..storage.files import locate
-from .resolve import Pinned, is_folder, localise, pin, read_model_file
+from .resolve import PinnedCheckpoint, is_folder, localise, pin, read_model_file
 
 _LONGEST_HEADER = 1 << 20
 
@@ -100,10 +100,10 @@ _REQUIRE_BY_KEY = {"draft_model": require_draft_model, "eagle3_head": require_he
 
 
 @dataclass(frozen=True)
-class Assistants:
+class Drafters:
     """The models that draft, by name. They decide no text, so a run doesn't store them."""
 
-    pins: Mapping[str, Pinned]
+    pins: Mapping[str, PinnedCheckpoint]
 
     @property
     def weight_bytes_hint(self) -> int:
@@ -124,7 +124,7 @@ class Assistants:
         return speculation.model_copy(update={"strategies": tuple(entries)}) if entries else speculation
 
 
-def find_assistants(job: Job, speculations: Sequence[Speculation], target: Pinned) -> Assistants:
+def resolve_drafters(job: Job, speculations: Sequence[Speculation], target: PinnedCheckpoint) -> Drafters:
     """Refuses a model or a lookup file that isn't there, or doesn't suit the job's model, which `target` pins."""
     named = {(part.name, part.model) for own in speculations for part in own.parts() if part.model}
     pins = {name: pin(Model(name=name), None) for name in sorted({name for _, name in named})}
@@ -138,4 +138,4 @@ def find_assistants(job: Job, speculations: Sequence[Speculation], target: Pinne
             from ..cache.lookup_files import require_lookup_files  # imports numba
 
             require_lookup_files(job.cache, model.skimmed or model.loaded)
-    return Assistants(pins)
+    return Drafters(pins)

@@ -21,7 +21,7 @@ _SAMPLE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Pinned:
+class PinnedCheckpoint:
     revision: str  # a hub commit, or a fingerprint of the folder's files
     gpu_dtype: str  # what `auto` means on a GPU
     weight_bytes_hint: int  # the weights as float32, roughly
@@ -31,7 +31,7 @@ def is_folder(name: str) -> bool:
     return "://" in name or os.path.isabs(name)
 
 
-def pin(model: Model, stored_commit: str | None) -> Pinned:
+def pin(model: Model, stored_commit: str | None) -> PinnedCheckpoint:
     if model.name.lower().endswith(".gguf"):
         raise JobError(f"{model.name} is a GGUF file. Name the transformers model that it was converted from.")
     revision, text = _pin_folder(model) if is_folder(model.name) else _pin_hub(model, stored_commit)
@@ -41,7 +41,7 @@ def pin(model: Model, stored_commit: str | None) -> Pinned:
     except (ValueError, TypeError) as error:
         raise JobError(f"The config.json of the model {model.name} is damaged: {brief(error)}.") from error
     dtype = config.get("dtype") or config.get("torch_dtype")
-    return Pinned(revision, dtype if dtype in ("bfloat16", "float16") else "float32", 4 * _parameters(config))
+    return PinnedCheckpoint(revision, dtype if dtype in ("bfloat16", "float16") else "float32", 4 * _parameters(config))
 
 
 def localise(model: Model, revision: str, *, weights: bool = True) -> Model:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ..config.sections import Workers
 from ..errors import RedraftError
-from .placement import Layout, Node, choose_layout
+from .placement import Node, WorkerLayout, choose_layout
 from .start import Cluster
 
 log = logging.getLogger(__name__)
@@ -14,9 +14,9 @@ _FIXED_WAIT_SECONDS, _SCALING_WAIT_SECONDS = 60, 900
 
 
 @dataclass(frozen=True)
-class Demand:
+class ResourceRequest:
     cluster: Cluster
-    layout: Layout
+    layout: WorkerLayout
     follows_nodes: bool  # whether nodes that join get workers beyond the layout's count
     wait_seconds: float  # for the first worker's place
     replacement_seconds: float  # for another, once all are lost
@@ -29,7 +29,9 @@ class Demand:
         return _no_room(self.cluster, self.layout.cpus, self.layout.gpus, seconds)
 
 
-def find_demand(cluster: Cluster, settings: Workers, weight_bytes: int, most: int, *, waits: bool = True) -> Demand:
+def request_resources(
+    cluster: Cluster, settings: Workers, weight_bytes: int, most: int, *, waits: bool = True
+) -> ResourceRequest:
     """`most` workers could be given any work. If no node can hold one, this `waits` for one, or else supposes one."""
     ceiling, gpus = None if cluster.is_embedded else cluster.ceiling(), settings.gpus
     scales = not cluster.is_embedded and bool(ceiling or settings.max)
@@ -41,13 +43,13 @@ def find_demand(cluster: Cluster, settings: Workers, weight_bytes: int, most: in
         nodes = _await_node(cluster, needs_gpu, wait) if waits else [Node(1, needs_gpu, 2**40)]
     if not scales:
         layout = choose_layout(settings, nodes, weight_bytes, most)
-        return Demand(cluster, layout, settings.count == "auto" and not cluster.is_embedded, wait, again)
+        return ResourceRequest(cluster, layout, settings.count == "auto" and not cluster.is_embedded, wait, again)
     # The nodes that are here show a worker's shape. More are to come, so the workers needn't share these.
     layout = choose_layout(settings.model_copy(update={"count": "auto"}), nodes, weight_bytes, most)
     count = settings.max or (
         layout.fitting([ceiling] if ceiling else []) if settings.count == "auto" else settings.count
     )
-    return Demand(cluster, replace(layout, count=max(1, min(most, count))), False, wait, again, scales=True)
+    return ResourceRequest(cluster, replace(layout, count=max(1, min(most, count))), False, wait, again, scales=True)
 
 
 def _await_node(cluster: Cluster, needs_gpu: bool, seconds: float) -> list[Node]:

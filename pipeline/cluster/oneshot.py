@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 
 from ..config.sections import Workers
 from ..errors import RedraftError
-from .demand import Demand, find_demand
-from .placement import Seat
+from .demand import ResourceRequest, request_resources
+from .placement import WorkerResources
 from .start import connect
 
 T = TypeVar("T")
 
 
 def call_workers(
-    demand: Demand, build: Callable[[Seat], Callable[..., T]], tasks: Sequence[tuple[Any, ...]]
+    demand: ResourceRequest, build: Callable[[WorkerResources], Callable[..., T]], tasks: Sequence[tuple[Any, ...]]
 ) -> list[T]:
     """One worker for each task. They begin together, so that they slow each other as they would in a run."""
     from .pool import Answer, Lost, Pool, Ready  # Ray must wait until `connect` has prepared for it
@@ -44,10 +44,10 @@ def call_workers(
 
 
 def call_here_or_there(
-    address: str | None, settings: Workers, weight_bytes: int, errand: Callable[[Seat | None], T]
+    address: str | None, settings: Workers, weight_bytes: int, errand: Callable[[WorkerResources | None], T]
 ) -> T:
     """In this process, or with an `address`, on one worker of that cluster."""
     if address is None:
         return errand(None)
     with connect(address) as cluster:
-        return call_workers(find_demand(cluster, settings, weight_bytes, 1), partial(partial, errand), [()])[0]
+        return call_workers(request_resources(cluster, settings, weight_bytes, 1), partial(partial, errand), [()])[0]

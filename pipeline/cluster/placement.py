@@ -18,7 +18,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Layout:
+class WorkerLayout:
     count: int
     cpus: float  # for each worker
     gpus: float
@@ -36,7 +36,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerResources:
     """What one worker has been given."""
 
     name: str
@@ -45,7 +45,7 @@ class Seat:
     memory_share: float
 
 
-def choose_layout(settings: Workers, nodes: Sequence[Node], weight_bytes: int, most_workers: int) -> Layout:
+def choose_layout(settings: Workers, nodes: Sequence[Node], weight_bytes: int, most_workers: int) -> WorkerLayout:
     """`most_workers` is how many could be given any work."""
     total_gpus = int(sum(node.gpus for node in nodes))
     if settings.gpus == 0 or (settings.gpus == "auto" and not total_gpus):
@@ -64,10 +64,10 @@ def choose_layout(settings: Workers, nodes: Sequence[Node], weight_bytes: int, m
     count = total_gpus * on_each_gpu if settings.count == "auto" else asked
     with_gpus = [node for node in nodes if node.gpus]
     cpus = min(_GPU_WORKER_THREADS, *(node.cpus / (node.gpus * on_each_gpu) for node in with_gpus))
-    return Layout(min(count, most_workers), _holdable(cpus), gpus, gpus / max(node.gpus for node in with_gpus))
+    return WorkerLayout(min(count, most_workers), _holdable(cpus), gpus, gpus / max(node.gpus for node in with_gpus))
 
 
-def _on_cpus(settings: Workers, nodes: Sequence[Node], weight_bytes: int, most_workers: int) -> Layout:
+def _on_cpus(settings: Workers, nodes: Sequence[Node], weight_bytes: int, most_workers: int) -> WorkerLayout:
     if not nodes:
         raise JobError("The cluster has no node with a CPU or a GPU for a worker.")
     smallest = min(nodes, key=lambda node: node.cpus)
@@ -81,9 +81,9 @@ def _on_cpus(settings: Workers, nodes: Sequence[Node], weight_bytes: int, most_w
     # The most cores for each worker with which all of them still fit.
     for cpus in range(int(max(node.cpus for node in nodes)), 0, -1):
         if sum(node.cpus // cpus for node in nodes) >= count:
-            return Layout(count, cpus, 0, 1 / min(count, max(node.cpus // cpus for node in nodes)), memory)
+            return WorkerLayout(count, cpus, 0, 1 / min(count, max(node.cpus // cpus for node in nodes)), memory)
     on_each = -(-count // len(nodes))
-    return Layout(count, _holdable(smallest.cpus / on_each), 0, 1 / on_each)
+    return WorkerLayout(count, _holdable(smallest.cpus / on_each), 0, 1 / on_each)
 
 
 def _holdable(cpus: float) -> float:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import ray
 
 from ..errors import RedraftError, brief
-from .placement import Layout, Seat
+from .placement import WorkerLayout, WorkerResources
 
 
-class Place(NamedTuple):
+class Slot(NamedTuple):
     node: str
     slot: str  # its GPUs, or its group of cores; empty for the whole node
 
@@ -35,7 +35,7 @@ class Lost:
 
     worker: str
     cause: str
-    place: Place | None
+    place: Slot | None
     with_its_node: bool = False
     was_preempted: bool = False  # the cloud had announced that it takes the node back
     error: RedraftError | None = None
@@ -52,23 +52,23 @@ class _Host:
 
     def start(
         self,
-        build: Callable[[Seat], Any],
-        seat: Seat,
+        build: Callable[[WorkerResources], Any],
+        resources: WorkerResources,
         environment: Mapping[str, str],
         cores: range | None,
         node_cpus: int,
     ) -> None:
         os.environ.update(environment)
-        os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "RAYON_NUM_THREADS"), str(seat.threads)))
+        os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "RAYON_NUM_THREADS"), str(resources.threads)))
         # With OpenMP's default, threads that wait for a core taken by another program spin so long that all crawl.
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-        if not seat.gpus:
+        if not resources.gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray shows every GPU to an actor that asked for none
         allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
         # Where Ray has only a quota of a larger machine, fixed cores would collide with the neighbours'.
         if cores and len(allowed) == node_cpus >= cores.stop:
             os.sched_setaffinity(0, allowed[cores.start : cores.stop])
-        self._worker = build(replace(seat, name=f"{socket.gethostname()}/{seat.name}"))
+        self._worker = build(replace(resources, name=f"{socket.gethostname()}/{resources.name}"))
 
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._worker, method)(*arguments)
@@ -77,14 +77,16 @@ class _Host:
 class Pool:
     """A worker waits for a node that has room for it, which is what makes an autoscaler add one."""
 
-    def __init__(self, layout: Layout, environment: Mapping[str, str], build: Callable[[Seat], Any]) -> None:
+    def __init__(
+        self, layout: WorkerLayout, environment: Mapping[str, str], build: Callable[[WorkerResources], Any]
+    ) -> None:
         self._layout, self._environment, self._build = layout, environment, build
         self._actors: dict[str, Any] = {}
         self._calls: dict[Any, tuple[str, str]] = {}  # by reference: the worker, and the actor's method
-        self._retired: set[Place] = set()
-        self._parked: list[tuple[Place, Any]] = []
+        self._retired: set[Slot] = set()
+        self._parked: list[tuple[Slot, Any]] = []
         self._started = 0
-        self.places: dict[str, Place] = {}  # of the workers that have found one
+        self.places: dict[str, Slot] = {}  # of the workers that have found one
 
     @property
     def workers(self) -> list[str]:
@@ -108,7 +110,7 @@ class Pool:
         done += ray.wait(others, num_returns=len(others), timeout=0)[0] if done and others else []
         return [event for reference in done if (event := self._event(reference))]
 
-    def retire(self, place: Place) -> None:
+    def retire(self, place: Slot) -> None:
         """No new worker starts there. An idle actor takes the place instead, so that Ray offers others."""
         self._retired.add(place)
 
@@ -152,15 +154,15 @@ class Pool:
     def _start(self, worker: str, node: str, gpus: str) -> None:
         layout, taken = self._layout, {*self.places.values(), *(place for place, _ in self._parked)}
         group = next(group for group in range(len(taken) + 1) if (node, f"cores {group}") not in taken)
-        place = Place(node, f"GPU {gpus}" if layout.gpus else f"cores {group}")
-        if self._retired & {place, Place(node, "")}:
+        place = Slot(node, f"GPU {gpus}" if layout.gpus else f"cores {group}")
+        if self._retired & {place, Slot(node, "")}:
             self._parked.append((place, self._actors.pop(worker)))
             return
         self.places[worker], threads = place, max(1, int(layout.cpus))
         cores = range(group * threads, (group + 1) * threads) if not layout.gpus and layout.cpus >= 1 else None
         node_cpus = int(_node(node).get("Resources", {}).get("CPU", 0))
-        seat = Seat(worker, threads, layout.gpus, layout.memory_share)
-        self._send(worker, "start", self._build, seat, self._environment, cores, node_cpus)
+        resources = WorkerResources(worker, threads, layout.gpus, layout.memory_share)
+        self._send(worker, "start", self._build, resources, self._environment, cores, node_cpus)
 
 
 def _node(node: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
-from ..checkpoints.drafters import find_assistants
+from ..checkpoints.drafters import resolve_drafters
 from ..checkpoints.resolve import pin
 from ..cluster.oneshot import call_here_or_there
 from ..config.job import Job, load_job
@@ -25,7 +25,7 @@ from ..errors import JobError, RedraftError
 from ..input.sample import take_sample
 from ..output.stats import ratio
 from ..rewrite.completion import Completion, add_up
-from ..worker.config import Setup
+from ..worker.config import ResolvedJob
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +35,15 @@ _MOST_ROWS_IN_FLIGHT = 65536
 
 
 @dataclass(frozen=True)
-class Request:
+class BenchPlan:
     speculations: dict[str, Speculation]  # by label, plain decoding first
     batch_sizes: tuple[int, ...]  # empty: what the job would use
     repeats: int
 
 
-def make_request(
+def plan_bench(
     job: Job, strategies: Sequence[str] | None, batch_sizes: Sequence[int] | None, rows: int, repeats: int,
-) -> Request:  # fmt: skip
+) -> BenchPlan:  # fmt: skip
     """An entry of `strategies` is a name, or a chain of names joined by `+`."""
     if isinstance(strategies, str):
         raise JobError(f"strategies must be a list of names, such as ['{strategies}'].")
@@ -55,7 +55,7 @@ def make_request(
         strategies = [label(job.speculation) if job.speculation.chain() else "auto"]
     chosen = (_speculation(job, [strategy_name(name) for name in chain.split("+")]) for chain in [PLAIN, *strategies])
     sizes = batch_sizes or ([] if job.workers.batch_size == "auto" else [job.workers.batch_size])
-    return Request({label(entry): entry for entry in chosen}, tuple(sorted(set(sizes))), repeats)
+    return BenchPlan({label(entry): entry for entry in chosen}, tuple(sorted(set(sizes))), repeats)
 
 
 def label(speculation: Speculation) -> str:
@@ -166,7 +166,7 @@ def bench(
     It writes nothing but `cache.lookup_dynamic`.
     """
     job = job if isinstance(job, Job) else load_job(job, None, ["output"])
-    request = make_request(job, strategies, batch_sizes, rows, repeats)
+    request = plan_bench(job, strategies, batch_sizes, rows, repeats)
     sample = take_sample(job, rows, expected)
     model, speculations = pin(job.model, None), list(request.speculations.values())
     compared = tuple(entry for own in speculations for entry in own.strategies if entry.name != PLAIN)
@@ -175,7 +175,7 @@ def bench(
         log.warning(remark)
     if static := chosen_version(job, model.revision):
         log.info(f"Drafting from cache version {static.version.number}. If it holds these rows, it flatters them.")
-    setup = Setup(job, model, date.today(), sample.templates, find_assistants(job, speculations, model), static)
+    setup = ResolvedJob(job, model, date.today(), sample.templates, resolve_drafters(job, speculations, model), static)
     trials = call_here_or_there(address, job.workers, setup.weight_bytes_hint, partial(_run, setup, sample, request))
     if job.cache.lookup_dynamic:  # only now, so that every setting started from the same file
         _write_back(job.cache.lookup_dynamic, trials)

@@ -8,17 +8,17 @@ from dataclasses import replace
 
 import torch
 
-from ..cluster.placement import Seat
+from ..cluster.placement import WorkerResources
 from ..errors import RedraftError, listing
 from ..input.sample import Sample
-from ..worker.config import Setup
+from ..worker.config import ResolvedJob
 from ..worker.loading import load
-from .bench import PLAIN, Request, Run, Setting, Trials
+from .bench import PLAIN, BenchPlan, Run, Setting, Trials
 
 log = logging.getLogger(__name__)
 
 
-def run_trials(setup: Setup, sample: Sample, request: Request, seat: Seat | None) -> Trials:
+def run_trials(setup: ResolvedJob, sample: Sample, request: BenchPlan, resources: WorkerResources | None) -> Trials:
     log.info("Loading the model")
     job, started = setup.job, time.perf_counter()
     changes = {
@@ -26,7 +26,7 @@ def run_trials(setup: Setup, sample: Sample, request: Request, seat: Seat | None
         # Or a looping row couldn't be told from the others.
         "sampling": job.sampling.model_copy(update={"stop_loops": True}),
     }
-    loaded = load(replace(setup, job=job.model_copy(update=changes)), seat, list(request.speculations.values()))
+    loaded = load(replace(setup, job=job.model_copy(update=changes)), resources, list(request.speculations.values()))
     rewriter, speculations = loaded.rewriter, dict(zip(request.speculations, loaded.speculations, strict=True))
     load_seconds = time.perf_counter() - started
     sizes = request.batch_sizes or (rewriter.capacity.rows,)

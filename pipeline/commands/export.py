@@ -21,10 +21,10 @@ from ..errors import JobError, RedraftError, counted, known_names
 from ..output.folder import OutputFolder, open_run
 from ..output.manifest import Manifest, PlannedFile
 from ..output.parts import sources_of
-from ..output.pending import next_tasks
+from ..output.pending import pending_work
 from ..output.stats import STATUSES
 from ..output.status import finished_statistics
-from ..storage.files import Location, failing_as, is_within, locate
+from ..storage.files import Location, is_within, locate, wrap_errors
 from ..storage.formats import format_of, uncompressed
 from ..storage.schemas import python_value
 from ..storage.spooling import spooled
@@ -32,7 +32,7 @@ from ..storage.spooling import spooled
 _MOST_NAMED = 20
 
 
-class Sieve:
+class RowFilter:
     def __init__(self, column: str, wanted: Collection[str], files: Sequence[PlannedFile], *, needs_text: bool) -> None:
         self._column, self._wanted, self._needs_text = column, wanted, needs_text
         self._documents = {file.name for file in files if file.format == "text"}
@@ -206,13 +206,13 @@ def export(
     if format not in (*_TABLE_WRITERS, "files"):
         raise JobError(f"The format must be jsonl, csv or files; got '{format}'.")
     shards = finished_statistics(folder, manifest)
-    with failing_as(JobError, f"export {folder.url} to {target.url}"):
+    with wrap_errors(JobError, f"export {folder.url} to {target.url}"):
         if len(shards) < len(manifest.shards) and not partial:
             raise JobError(
                 f"The run in {output} has {len(shards):,} of its {counted(len(manifest.shards), 'shard')}. "
                 "Finish it, or export what it has with --partial."
             )
-        if (waiting := next_tasks(manifest.shards, manifest.amendments, shards)) and not partial:
+        if (waiting := pending_work(manifest.shards, manifest.amendments, shards)) and not partial:
             raise JobError(
                 f"Rows in {counted(len(waiting), 'part')} of the run in {output} still await a retry. "
                 "Run its job to finish that, or export them as they are with --partial."
@@ -222,9 +222,9 @@ def export(
         _require_safe(target, [target.join(name) for name in names.values()] or [target], folder, manifest)
 
     column = manifest.settings[0].decisive["output.column"]
-    sieve = Sieve(column, wanted, manifest.files, needs_text=format == "files")
+    sieve = RowFilter(column, wanted, manifest.files, needs_text=format == "files")
     parts = (sieve.rows_of(folder.read_part(shard)) for shard in shards)
-    with failing_as(RedraftError, f"write {target.url}"):
+    with wrap_errors(RedraftError, f"write {target.url}"):
         if format == "files":
             write_documents(parts, column, manifest.files, names, target)
         else:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..cluster.demand import find_demand
+from ..cluster.demand import request_resources
 from ..cluster.oneshot import call_workers
 from ..cluster.start import connect
 from ..config.job import Job, load_job
@@ -51,7 +51,7 @@ def preview_job(
 
     log.info("Loading the model" + (f", then measuring for up to about {seconds:g} s" if seconds else ""))
     with connect(address) as cluster:
-        demand = find_demand(cluster, job.workers, setup.weight_bytes_hint, shards if seconds else 1)
+        demand = request_resources(cluster, job.workers, setup.weight_bytes_hint, shards if seconds else 1)
         layout = demand.layout
         # Workers on one machine's CPUs share its memory bus, so one alone would look too fast.
         count = 1 if address or layout.gpus == 1 else min(layout.count, len(drawn))

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from ..cluster.placement import Seat
-from ..engine.batch import Finished
+from ..cluster.placement import WorkerResources
+from ..engine.batch import Generation
 from ..engine.loop import DecodeLoop
 from ..model.step import PAGE
 from ..rewrite.completion import Completion
 from ..rewrite.pieces import SplitRow
-from ..worker.config import Setup
+from ..worker.config import ResolvedJob
 from ..worker.loading import load
 from ..worker.worker import Warnings
 from .estimate import Findings, Round, Row, Size, Task, steady_pace
@@ -21,8 +21,8 @@ _FIRST_PIECES = 4
 
 
 class Trial:
-    def __init__(self, setup: Setup, seat: Seat) -> None:
-        self._warnings, loaded = Warnings(), load(setup, seat)
+    def __init__(self, setup: ResolvedJob, resources: WorkerResources) -> None:
+        self._warnings, loaded = Warnings(), load(setup, resources)
         self._rewriter, self._device = loaded.rewriter, loaded.device_name
         self._loop, self._splitter = self._rewriter.new_loop(loaded.speculations[0]), self._rewriter.codec.splitter
 
@@ -83,7 +83,7 @@ class _TimedLoop:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loop, name)
 
-    def step(self) -> list[Finished]:
+    def step(self) -> list[Generation]:
         started = time.perf_counter()
         finished = self._loop.step()
         self.step_seconds.append(time.perf_counter() - started)

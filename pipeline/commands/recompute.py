@@ -7,15 +7,15 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from ..cluster.oneshot import call_here_or_there
-from ..cluster.placement import Seat
+from ..cluster.placement import WorkerResources
 from ..config.job import Job
 from ..config.sections import Cache
 from ..config.speculation import Speculation
 from ..errors import JobError
 from ..input.reader import ShardReader
 from ..output.manifest import Manifest, PlannedFile
-from ..worker.config import Setup, job_of_settings, stored_setup
-from ..worker.messages import Order
+from ..worker.config import ResolvedJob, job_of_settings, stored_setup
+from ..worker.messages import ShardTask
 from .stored import planned_input
 
 
@@ -52,13 +52,15 @@ def recompute_rows(
     return verdicts
 
 
-def _judge(setup: Setup, rows: Sequence[StoredRow], files: Sequence[PlannedFile], seat: Seat | None) -> list[str]:
+def _judge(
+    setup: ResolvedJob, rows: Sequence[StoredRow], files: Sequence[PlannedFile], resources: WorkerResources | None
+) -> list[str]:
     from ..worker.loading import load  # these import torch
     from .ties import parts_at_a_tie
 
     spans = tuple((file, row.row, row.row + 1) for file, row in zip(files, rows, strict=True))
-    read = ShardReader(pa.schema([]), setup.templates.fields).read(Order(0, spans, 1))
-    rewriter = load(setup, seat).rewriter
+    read = ShardReader(pa.schema([]), setup.templates.fields).read(ShardTask(0, spans, 1))
+    rewriter = load(setup, resources).rewriter
     work = rewriter.codec.prepare(read.fields, read.sources)
     completions = rewriter.finish(rewriter.new_loop(setup.job.speculation), work)
     return [

@@ -9,22 +9,22 @@ from functools import partial
 from typing import Any
 
 from ..checkpoints.resolve import pin
-from ..cluster.demand import find_demand
+from ..cluster.demand import request_resources
 from ..cluster.start import connect
 from ..config.job import Job
 from ..documents.checker import FLAGS
 from ..driver.cache_hooks import chosen_version
 from ..driver.computing import Computation
 from ..errors import JobError, known_names, listing
-from ..input.sharding import Extension
+from ..input.sharding import InputPlan
 from ..output.folder import OutputFolder, open_run
 from ..output.identity import checks_of, decisive_settings, in_full, stored_commit
 from ..output.manifest import Amendment, Manifest, Settings, Span
-from ..output.pending import count_rows, current, next_tasks, rows_of, spans_of
+from ..output.pending import count_rows, current, pending_work, rows_of, spans_of
 from ..output.stats import STATUSES, ShardStats
 from ..output.status import take_inventory
-from ..storage.retrying import patiently
-from ..worker.config import Setup, job_of_settings, stored_setup
+from ..storage.retrying import with_retries
+from ..worker.config import ResolvedJob, job_of_settings, stored_setup
 from ..worker.messages import Progress
 from .stored import planned_input, stored_job
 
@@ -70,7 +70,7 @@ def retry_rows(
     changes = {"settings": settings, "amendments": amendments, "files": extension.files}
     manifest = earlier.model_copy(update=changes) if rows else earlier
 
-    def setup_for(at: int) -> Setup:
+    def setup_for(at: int) -> ResolvedJob:
         base = stored_job(folder, earlier, {}).model_copy(update={"workers": job.workers})
         setup = stored_setup(job if at == index else job_of_settings(base, manifest, at), settings[at], files)
         return replace(setup, static=chosen_version(setup.job, setup.model.revision))
@@ -86,18 +86,18 @@ def retry_rows(
         computation = Computation(job, folder, manifest, inventory.finished, lease)
         tasks = [
             task
-            for task in next_tasks(manifest.shards, manifest.amendments, inventory.finished).values()
+            for task in pending_work(manifest.shards, manifest.amendments, inventory.finished).values()
             if task.amends
         ]
         if tasks:
             weight_bytes = setup_for(tasks[0].settings).weight_bytes_hint
             with connect(address) as cluster:
                 computation.compute(
-                    find_demand(cluster, job.workers, weight_bytes, len(tasks)),
+                    request_resources(cluster, job.workers, weight_bytes, len(tasks)),
                     setup_for,
                     started,
                     only_amends=True,
-                    on_first_worker=lambda: patiently(f"write to {folder.url}", record),
+                    on_first_worker=lambda: with_retries(f"write to {folder.url}", record),
                     on_progress=on_progress,
                 )
         computation.call |= counts
@@ -123,7 +123,7 @@ def _with_settings(job: Job, manifest: Manifest, overrides: Mapping[str, Any]) -
 
 
 def _select(
-    folder: OutputFolder, manifest: Manifest, finished: Mapping[int, ShardStats], extension: Extension,
+    folder: OutputFolder, manifest: Manifest, finished: Mapping[int, ShardStats], extension: InputPlan,
     statuses: Collection[str], flags: Collection[str],
 ) -> dict[int, tuple[Span, ...]]:  # fmt: skip
     column, selected, unreadable = manifest.settings[0].decisive["output.column"], {}, set()
@@ -132,7 +132,7 @@ def _select(
         may_have_flag = flags and (by_flag is None or any(flag in by_flag for flag in flags))
         if not may_have_flag and not any(stats[f"rows_{status}"] for status in statuses):
             continue
-        part = patiently(f"read shard {shard}", partial(folder.read_part, shard))
+        part = with_retries(f"read shard {shard}", partial(folder.read_part, shard))
         results = zip(part[f"{column}_status"].to_pylist(), part[f"{column}_flags"].to_pylist(), strict=True)
         chosen = [
             row

@@ -62,4 +62,6 @@ def _slightly_other_draws(rewriter: Rewriter, job: Job, request: Request, output
         np.array([request.key], np.uint64),
     )
     slots, paths = np.zeros(_TRIES, np.int32), np.zeros((_TRIES, 0), np.int64)
-    return set(sampler.mimic(history, keys, logits + rounding * signs.to(shape.device), slots, paths).tolist())
+    return set(
+        sampler.sample_like_target(history, keys, logits + rounding * signs.to(shape.device), slots, paths).tolist()
+    )

@@ -14,14 +14,14 @@ import pyarrow as pa
 
 from ..config.job import Job
 from ..errors import JobError, RedraftError, Unfinished, listing
-from ..input.discovery import survey_input
+from ..input.discovery import discover_input
 from ..input.sharding import pair_files
 from ..output.folder import OutputFolder, UnsoundPart, label_of, open_run, part_name
 from ..output.manifest import Manifest
 from ..output.parts import result_fields, sources_of
-from ..output.pending import next_tasks, outdated, rows_of
+from ..output.pending import outdated, pending_work, rows_of
 from ..output.status import take_inventory
-from ..storage.files import failing_as
+from ..storage.files import wrap_errors
 from .recompute import StoredRow, recompute_rows
 from .stored import stored_job
 
@@ -67,14 +67,14 @@ def verify(
         *(_stray(folder, name, manifest.run_id) for name in inventory.strays),
         *_changed_input(job, manifest),
     ]
-    tasks = next_tasks(manifest.shards, manifest.amendments, inventory.finished)
+    tasks = pending_work(manifest.shards, manifest.amendments, inventory.finished)
     if awaiting := sum(task.amends for shard, task in tasks.items() if shard not in stale):
         log.warning(f"Parts that still await a retry: {awaiting:,}. Run the job to finish it.")
     if missing and folder.has_driver():
         log.warning("A run may still be at work in this folder.")
     if reading.unsound:
         try:
-            with failing_as(RedraftError, "note the damage for the next run"):
+            with wrap_errors(RedraftError, "note the damage for the next run"):
                 folder.damage.note(reading.unsound)
         except RedraftError as error:
             log.warning(f"{error}. Delete the damaged parts before you run the job.")
@@ -130,7 +130,7 @@ class _Reading:
     def _checked(self, shard: int) -> pa.Table | UnsoundPart:
         manifest, url = self._manifest, self._folder.part(shard).url
         try:
-            with failing_as(RedraftError, f"read {url}"):
+            with wrap_errors(RedraftError, f"read {url}"):
                 self._folder.read_label(shard, manifest.run_id)
             part = self._folder.read_part(shard)
         except UnsoundPart as error:
@@ -167,7 +167,7 @@ def _stray(folder: OutputFolder, name: str, run_id: str) -> Problem:
 def _changed_input(job: Job, manifest: Manifest) -> Iterator[Problem]:
     """Input that is gone is no fault of the output's."""
     try:
-        known, new, stale = pair_files(manifest.files, survey_input(job, manifest.files))
+        known, new, stale = pair_files(manifest.files, discover_input(job, manifest.files))
     except JobError as error:
         log.warning(f"Checked against the stored plan alone, not the input. {error}")
         return

@@ -17,7 +17,7 @@ _LETTER_OR_DIGIT = re.compile(r"[^\W_]")
 
 
 @dataclass(frozen=True)
-class Layout:
+class SplitDocument:
     pieces: tuple[str, ...]  # none starts or ends with white space
     separators: tuple[str, ...]  # around and between the pieces: white space, and all that passes through
 
@@ -31,7 +31,7 @@ class Layout:
         return _BARE_LINE_FEED.sub("\r\n", joined) if is_windows else joined
 
 
-def split(text: str, fit: Fit, pass_through: Collection[Block] = ()) -> Layout:
+def split(text: str, fit: Fit, pass_through: Collection[Block] = ()) -> SplitDocument:
     pieces, separators, done = [], [], 0
     for prose in prose_spans(text, pass_through):
         for start, stop in _piece_spans(text, *prose, fit):
@@ -39,7 +39,7 @@ def split(text: str, fit: Fit, pass_through: Collection[Block] = ()) -> Layout:
                 separators.append(text[done:start])
                 pieces.append(text[start:stop])
                 done = stop
-    return Layout(tuple(pieces), (*separators, text[done:]))
+    return SplitDocument(tuple(pieces), (*separators, text[done:]))
 
 
 def _piece_spans(text: str, start: int, stop: int, fit: Fit) -> Iterator[tuple[int, int]]:

@@ -16,7 +16,7 @@ def settings_beside(target: Model, name: str, revision: str | None = None) -> Mo
     return target.model_copy(update={"name": name, "revision": revision, "max_context": "auto"})
 
 
-class Room(NamedTuple):
+class DraftLimits(NamedTuple):
     """What the target works with, and the pages that are left for a model beside it."""
 
     rows: int
@@ -34,7 +34,7 @@ class Assistant(Protocol):
 
     def load(self, target: "PackedModel") -> None: ...
 
-    def settle(self, room: Room) -> None:
+    def settle(self, room: DraftLimits) -> None:
         """The target has made no pass yet."""
 
     def see_prefix(self, tokens: int) -> None:

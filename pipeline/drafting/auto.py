@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .protocol import Drafts, History, Terms, empty_drafts
+from .protocol import DraftPrices, Drafts, History, empty_drafts
 
 if TYPE_CHECKING:
     from .trees import TreeDrafter
@@ -18,7 +18,7 @@ _RETURN_OF_HOPE = 0.002  # in each step without a draft, so that it is tried aga
 _TOKENS_FOR_A_DRAFT = 6  # of a row's remaining limit, for each draft that shares the cost of reading its prompt
 
 
-class Rival:
+class AutoSelector:
     def __init__(self, drafter: "TreeDrafter", slots: int) -> None:
         self._drafter, self._own = drafter, empty_drafts(slots, drafter.most_nodes)
         self._nodes, self._passes = _HOPED_NODES.copy(), _HOPED_PASSES  # of a draft, on average; nodes by chance
@@ -26,7 +26,7 @@ class Rival:
         self._gain = self._cost = 0.0  # summed over the offered rows, in output tokens
 
     def compete(
-        self, history: History, slots: np.ndarray, depths: np.ndarray, terms: Terms, drafts: Drafts
+        self, history: History, slots: np.ndarray, depths: np.ndarray, terms: DraftPrices, drafts: Drafts
     ) -> np.ndarray:
         """Replace the drafts that the model betters, and return which."""
         standing = gains_of(drafts, terms)
@@ -50,7 +50,7 @@ class Rival:
         return f"asked in {self._asked / steps:.0%} of the rows' steps, and better in {self._won / steps:.0%}: {worth}"
 
     def _worth_asking(
-        self, history: History, slots: np.ndarray, depths: np.ndarray, terms: Terms, standing: np.ndarray
+        self, history: History, slots: np.ndarray, depths: np.ndarray, terms: DraftPrices, standing: np.ndarray
     ) -> np.ndarray:
         drafter = self._drafter
         able = (depths > 0) & (drafter.reach(history, slots) > 0)
@@ -75,7 +75,7 @@ class Rival:
         self._asked += asked
 
 
-def gains_of(drafts: Drafts, terms: Terms) -> np.ndarray:
+def gains_of(drafts: Drafts, terms: DraftPrices) -> np.ndarray:
     """[rows] the tokens that each draft is expected to gain, less the price of verifying it."""
     return (np.maximum(drafts.chances - terms.token_price, 0) * _is_node(drafts)).sum(1)
 

@@ -9,16 +9,16 @@ import numpy as np
 from ..compiling import hot
 from ..ngram.dynamic import Dynamic, add_row
 from ..ngram.levels import Levels
-from .auto import Rival, gains_of
+from .auto import AutoSelector, gains_of
 from .pausing import Pausing
-from .protocol import Drafter, Drafts, History, Pass, Terms, empty_drafts
+from .protocol import Drafter, DraftPrices, Drafts, History, Pass, empty_drafts
 
 
 class Link(NamedTuple):
     name: str
     drafter: Drafter
     pausing: Pausing | None = None
-    rival: Rival | None = None  # with one, it competes for the rows that the link before it was asked for
+    rival: AutoSelector | None = None  # with one, it competes for the rows that the link before it was asked for
 
 
 class Chain:
@@ -43,7 +43,9 @@ class Chain:
         for link in self._links:
             link.drafter.begin(history, slots)
 
-    def draft(self, history: History, slots: np.ndarray, depths: np.ndarray, terms: Terms) -> tuple[Drafts, np.ndarray]:
+    def draft(
+        self, history: History, slots: np.ndarray, depths: np.ndarray, terms: DraftPrices
+    ) -> tuple[Drafts, np.ndarray]:
         """The drafts, valid until the next call, and for each row the index of the strategy that made its own."""
         drafts = Drafts(*(array[: len(slots)] for array in self._buffer))
         drafts.counts[:] = 0

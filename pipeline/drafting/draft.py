@@ -12,7 +12,7 @@ from ..model.packed import PackedModel
 from ..model.runner import Runner
 from ..model.step import PAGE, Step, pages_for, runs, step_of
 from ..model.traits import draft_misfit
-from .assistants import LEAST_PAGES, Room
+from .assistants import LEAST_PAGES, DraftLimits
 from .pages import Pages
 from .protocol import History, Pass, Resources
 from .trees import PassCost, TreeDrafter
@@ -29,7 +29,7 @@ class SmallModel:
         self._model = assemble(self._checkpoint, target.shape.device)
         self._target_vocabulary, self.page_bytes = target.vocabulary, self._model.shape.page_bytes
 
-    def settle(self, room: Room) -> None:
+    def settle(self, room: DraftLimits) -> None:
         self.max_context, self.pass_tokens = min(self._checkpoint.max_context, room.max_context), room.pass_tokens
         self.prefix = np.array(room.prefix[: self.max_context], np.int32)
         self.runner = Runner(self._model, max(room.pages, pages_for(len(self.prefix)) + LEAST_PAGES))

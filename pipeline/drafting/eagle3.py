@@ -17,7 +17,7 @@ from ..model.loading import Checkpoint
 from ..model.packed import PackedModel
 from ..model.step import PAGE, Step, pages_for, runs, step_of
 from ..model.transfer import to_index
-from .assistants import LEAST_PAGES, Room
+from .assistants import LEAST_PAGES, DraftLimits
 from .pages import Pages
 from .protocol import History, Kept, Pass, Resources
 from .trees import PassCost, TreeDrafter
@@ -44,7 +44,7 @@ class Head:
         self.page_bytes, self.vocabulary = self._shape.page_bytes, target.vocabulary
         self.prefix_states = torch.zeros((0, layer.hidden_size), dtype=dtype, device=self.device)
 
-    def settle(self, room: Room) -> None:
+    def settle(self, room: DraftLimits) -> None:
         # Drafts can double a pass, and graphs pad it.
         self.tap = FeatureTap(self._target, self._stored.design.target_layers or (), 3 * room.pass_tokens)
         self.cache = KVCache(self._shape, max(room.pages, LEAST_PAGES) + room.rows * pages_for(len(room.prefix)))

@@ -10,7 +10,7 @@ from ..config.speculation import Settled
 from ..model.step import runs
 from ..ngram.context import repeats_end
 from .guesses import Guesses, new_guesses, offer, score
-from .protocol import CONTEXT, NO_LEVEL, Drafts, History, Pass, Resources, Terms, widened
+from .protocol import CONTEXT, NO_LEVEL, DraftPrices, Drafts, History, Pass, Resources, widened
 from .votes import TOTAL, clear, new_votes, vote
 
 # Kind 0 is a random token. The others are by the length of the context, and by whether its followers agree.
@@ -32,7 +32,9 @@ class Nasd:
         self._fillers = widened(self._fillers, history)
         self._fillers[slots] = -1
 
-    def draft(self, history: History, slots: np.ndarray, depths: np.ndarray, terms: Terms, drafts: Drafts) -> None:
+    def draft(
+        self, history: History, slots: np.ndarray, depths: np.ndarray, terms: DraftPrices, drafts: Drafts
+    ) -> None:
         lengths = self._longest, self._shortest
         _guess(history, slots, depths, self._guesses, self._fillers, self._votes, *lengths, self._random_below)
         offer(self._guesses, slots, depths, self._n_min, drafts)

@@ -17,7 +17,7 @@ from ..ngram.matches import word_at
 from ..ngram.passages import DEPTH, write_pattern
 from ..ngram.static import PLACES, sample_followers
 from .guesses import Guesses, new_guesses, offer, score
-from .protocol import CONTEXT, DYNAMIC, STATIC, Drafts, History, Pass, Resources, Terms
+from .protocol import CONTEXT, DYNAMIC, STATIC, DraftPrices, Drafts, History, Pass, Resources
 from .votes import DISTINCT, TOTAL, clear, count_of, new_votes, vote
 
 # In the order of trying: the level, the context's length, the least total count, and the least share in percent.
@@ -54,7 +54,9 @@ class NgramCache:
     def begin(self, history: History, slots: np.ndarray) -> None:
         """It keeps nothing of a row."""
 
-    def draft(self, history: History, slots: np.ndarray, depths: np.ndarray, terms: Terms, drafts: Drafts) -> None:
+    def draft(
+        self, history: History, slots: np.ndarray, depths: np.ndarray, terms: DraftPrices, drafts: Drafts
+    ) -> None:
         _guess(history, slots, depths, self._guesses, self._search)
         offer(self._guesses, slots, depths, self._n_min, drafts)
 

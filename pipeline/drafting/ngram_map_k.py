@@ -6,7 +6,7 @@ from ..compiling import hot
 from ..config.speculation import Settled
 from ..ngram.context import repeats_end
 from .guesses import COPY_PRIORS, Guesses, copy_guess, new_guesses, offer, score, went_wrong
-from .protocol import Drafts, History, Pass, Resources, Terms, widened
+from .protocol import DraftPrices, Drafts, History, Pass, Resources, widened
 
 
 class NgramMapK:
@@ -25,7 +25,9 @@ class NgramMapK:
     def find_sources(self, history: History, slots: np.ndarray, sources: np.ndarray) -> None:
         _first_followers(history, slots, sources, self.settings.ngram_size_n, self.settings.ngram_size_m)
 
-    def draft(self, history: History, slots: np.ndarray, depths: np.ndarray, terms: Terms, drafts: Drafts) -> None:
+    def draft(
+        self, history: History, slots: np.ndarray, depths: np.ndarray, terms: DraftPrices, drafts: Drafts
+    ) -> None:
         asked = slots[depths > 0]
         self.find_sources(history, asked, self._sources)
         _copy(history, asked, self._sources, self._lengths, self._guesses)

@@ -5,7 +5,7 @@ import numpy as np
 from ..compiling import hot
 from ..config.speculation import Settled
 from .guesses import COPY_PRIORS, Guesses, new_guesses, offer, score, went_wrong
-from .protocol import DYNAMIC, Drafts, History, Pass, Resources, Terms
+from .protocol import DYNAMIC, DraftPrices, Drafts, History, Pass, Resources
 
 _SLOTS = 1 << 22
 _MULTIPLIER = 6364136223846793005
@@ -25,7 +25,9 @@ class NgramMod:
         if self._used > _FULL * _SLOTS:
             self._wipe()
 
-    def draft(self, history: History, slots: np.ndarray, depths: np.ndarray, terms: Terms, drafts: Drafts) -> None:
+    def draft(
+        self, history: History, slots: np.ndarray, depths: np.ndarray, terms: DraftPrices, drafts: Drafts
+    ) -> None:
         self._used += _insert(self._table, history, slots, self._inserted, self._n)
         _guess(self._table, history, slots[depths > 0], self._guesses, self._n)
         offer(self._guesses, slots, depths, self._n_min, drafts)

@@ -6,7 +6,7 @@ from ..compiling import hot
 from ..config.speculation import Settled
 from ..ngram.context import repeats_end
 from .guesses import COPY_PRIORS, Guesses, copy_guess, new_guesses, offer, score
-from .protocol import Drafts, History, Pass, Resources, Terms
+from .protocol import DraftPrices, Drafts, History, Pass, Resources
 
 
 class NgramSimple:
@@ -17,7 +17,9 @@ class NgramSimple:
     def begin(self, history: History, slots: np.ndarray) -> None:
         """It keeps nothing of a row."""
 
-    def draft(self, history: History, slots: np.ndarray, depths: np.ndarray, terms: Terms, drafts: Drafts) -> None:
+    def draft(
+        self, history: History, slots: np.ndarray, depths: np.ndarray, terms: DraftPrices, drafts: Drafts
+    ) -> None:
         _guess(history, slots[depths > 0], self._guesses, self._settings.ngram_size_n, self._settings.ngram_size_m)
         offer(self._guesses, slots, depths, self._settings.n_min, drafts)
 

@@ -62,7 +62,7 @@ class Resources(NamedTuple):
     assistant: Any = None  # what its `load` returned, if it drafts with a model
 
 
-class Terms(NamedTuple):
+class DraftPrices(NamedTuple):
     """What drafting is worth in this step, in output tokens. Without a budget, all is free."""
 
     floor: float = 0.0  # a token with a lower chance won't be verified, so it need not be made
@@ -70,7 +70,7 @@ class Terms(NamedTuple):
     second_price: float = 0.0
     # The tokens that the job's sampling would choose from logits, in these slots, after these draft tokens
     # [samples, depth]. None where that is simply the best one.
-    mimic: "Callable[[torch.Tensor, np.ndarray, np.ndarray], np.ndarray] | None" = None
+    sample_like_target: "Callable[[torch.Tensor, np.ndarray, np.ndarray], np.ndarray] | None" = None
 
 
 class Kept(NamedTuple):
@@ -98,7 +98,9 @@ class Drafter(Protocol):
     def begin(self, history: History, slots: np.ndarray) -> None:
         """New rows have taken these slots."""
 
-    def draft(self, history: History, slots: np.ndarray, depths: np.ndarray, terms: Terms, drafts: Drafts) -> None:
+    def draft(
+        self, history: History, slots: np.ndarray, depths: np.ndarray, terms: DraftPrices, drafts: Drafts
+    ) -> None:
         """Write row i's tree, at most `depths[i]` deep, into `drafts`. Leave rows with a depth of 0 untouched."""
 
     def observe(self, history: History, slots: np.ndarray, added: np.ndarray, target: Pass | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from ..config.speculation import Settled, Speculation
 from ..config.strategies import REGISTRY
 from ..ngram.levels import Levels
-from .auto import Rival
+from .auto import AutoSelector
 from .chain import Chain, Link
 from .pausing import Pausing
 from .protocol import Resources
@@ -42,7 +42,7 @@ def make_chain(
         assistant = (assistants or {}).get((part.name, part.model))
         drafter = drafter_class(part.name)(part, Resources(slots, levels, vocabulary, assistant))
         pausing = Pausing(part.min_acceptance_rate) if part.min_acceptance_rate else None
-        return Link(part.name, drafter, pausing, Rival(drafter, slots) if competes else None)
+        return Link(part.name, drafter, pausing, AutoSelector(drafter, slots) if competes else None)
 
     links, notes = [], {}
     for entry in speculation.chain():

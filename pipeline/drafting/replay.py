@@ -7,7 +7,7 @@ import numpy as np
 
 from ..ngram.rows import KnownRow
 from .chain import Chain
-from .protocol import LEVELS, Drafts, History, Terms
+from .protocol import LEVELS, DraftPrices, Drafts, History
 
 LEAST_CHANCE = 0.25  # about what pays in a small batch
 
@@ -25,7 +25,7 @@ class Replayed(NamedTuple):
 
 def replay(chain: Chain, rows: Sequence[KnownRow], least_chance: float) -> Replayed:
     """One row at a time, verifying each draft token whose chance is at least `least_chance`."""
-    slot, steps, terms = np.zeros(1, np.int32), 0, Terms(floor=least_chance)
+    slot, steps, terms = np.zeros(1, np.int32), 0, DraftPrices(floor=least_chance)
     drafted, accepted = np.zeros((2, len(LEVELS) + 1), np.int64)
     for prompt, source_start, output in rows:
         tokens = np.concatenate([prompt, output], dtype=np.int32)

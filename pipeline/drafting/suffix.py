@@ -27,7 +27,7 @@ from ..ngram.passages import DEPTH, write_pattern
 from ..ngram.static import find_in_static
 from .calibration import STANDINGS, VOICES, chance_of, is_new_offer, new_calibration, record
 from .offers import NEAR, make_offer, rank_of
-from .protocol import CONTEXT, DYNAMIC, STATIC, Drafts, History, Pass, Resources, Terms
+from .protocol import CONTEXT, DYNAMIC, STATIC, DraftPrices, Drafts, History, Pass, Resources
 
 _FOUND_AGAIN = 3  # a match this long moves the cursor, wherever it is
 _TRAIL_LENGTH = 6  # a match this long starts a trail
@@ -90,7 +90,9 @@ class Suffix:
         self._rows.trails[slots] = 0
         self._rows.hit_rates[slots] = 0.6
 
-    def draft(self, history: History, slots: np.ndarray, depths: np.ndarray, terms: Terms, drafts: Drafts) -> None:
+    def draft(
+        self, history: History, slots: np.ndarray, depths: np.ndarray, terms: DraftPrices, drafts: Drafts
+    ) -> None:
         p_min = max(self._p_min, terms.floor if self._n_min <= 1 else 0.0)
         _draft(history, slots, depths, drafts, self._rows, self._search, self._calibration, self._n_min, p_min)
 

@@ -14,7 +14,7 @@ from ..model.step import PAGE, Step, chain_step, runs, step_of
 from .forest import Forest
 from .guesses import new_guesses, offer, score
 from .pages import Pages
-from .protocol import NO_LEVEL, Drafts, History, Pass, Terms
+from .protocol import NO_LEVEL, DraftPrices, Drafts, History, Pass
 
 _CANDIDATES, _MOST_BRANCHES = 10, 8  # a token's confidence is its share among the candidates
 _BINS = 10
@@ -80,7 +80,9 @@ class TreeDrafter(ABC):
     def begin(self, history: History, slots: np.ndarray) -> None:
         self._pages.begin(history, slots)
 
-    def draft(self, history: History, slots: np.ndarray, depths: np.ndarray, terms: Terms, drafts: Drafts) -> None:
+    def draft(
+        self, history: History, slots: np.ndarray, depths: np.ndarray, terms: DraftPrices, drafts: Drafts
+    ) -> None:
         self._guesses.counts[slots] = 0
         reach = np.minimum(np.minimum(depths, self.reach(history, slots)), self.most_nodes)
         rows = np.flatnonzero(reach > 0)
@@ -93,7 +95,7 @@ class TreeDrafter(ABC):
     def observe(self, history: History, slots: np.ndarray, added: np.ndarray, target: Pass | None) -> None:
         score(self._guesses, history, slots, added)
 
-    def _grow(self, history: History, slots: np.ndarray, reach: np.ndarray, terms: Terms) -> Forest:
+    def _grow(self, history: History, slots: np.ndarray, reach: np.ndarray, terms: DraftPrices) -> Forest:
         forest, logits = Forest(len(slots), self.most_nodes), self._root_logits(history, slots)
         while True:
             self.passes += 1
@@ -109,15 +111,15 @@ class TreeDrafter(ABC):
             step = step_of(tokens, layout.counts, cached, self._pages.of(own), layout.tips, positions)
             logits = self._tip_logits(step, forest.nodes.sources[layout.nodes])
 
-    def _sprout(self, forest: Forest, logits: torch.Tensor, slots: np.ndarray, terms: Terms) -> np.ndarray:
+    def _sprout(self, forest: Forest, logits: torch.Tensor, slots: np.ndarray, terms: DraftPrices) -> np.ndarray:
         """Returns whether each new tip may go on."""
         top = logits.topk(min(_CANDIDATES, logits.shape[1]))
         shares = top.values.float().softmax(1).nan_to_num(0).cpu().numpy()[:, :_MOST_BRANCHES]
         tokens = self._target_ids(top.indices.cpu().numpy()[:, :_MOST_BRANCHES])
-        if terms.mimic:
+        if terms.sample_like_target:
             # With the target's own random numbers, the two mostly draw alike. That token takes the first rank.
             paths = forest.nodes.tokens[forest.tip_paths]
-            drawn = terms.mimic(self._target_logits(logits), slots[forest.tip_rows], paths)
+            drawn = terms.sample_like_target(self._target_logits(logits), slots[forest.tip_rows], paths)
             drawn = np.where(drawn < 0, tokens[:, 0], drawn)[:, None]
             tokens = np.where(tokens == drawn, tokens[:, :1], tokens)
             tokens[:, :1] = drawn
@@ -128,7 +130,7 @@ class TreeDrafter(ABC):
         chosen = forest.sprout(tokens, kinds, rates, ~is_fork | (shares > self._settings.p_split))
         return shares.ravel()[chosen] >= self._settings.p_min
 
-    def _keep_paying_tips(self, forest: Forest, terms: Terms) -> None:
+    def _keep_paying_tips(self, forest: Forest, terms: DraftPrices) -> None:
         if terms.second_price and forest.depth >= self._settings.n_min:
             gains = forest.tip_chances * self._first_rate - terms.token_price - terms.second_price * self.cost.token
             forest.keep_tips((gains > 0) & (gains[gains > 0].sum() > terms.second_price * self.cost.fixed))

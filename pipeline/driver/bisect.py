@@ -16,7 +16,7 @@ Group = tuple[int, ...]
 
 
 @dataclass
-class Case:
+class Bisection:
     rows: int
     deaths: int = 0
     convicted: dict[int, str] = field(default_factory=dict)  # by row: the cause

@@ -15,8 +15,8 @@ from ..config.job import Job
 from ..errors import RedraftError, brief, listing
 from ..output.manifest import Manifest
 from ..output.stats import ShardStats
-from ..worker.messages import Report
-from .plan import Preparation
+from ..worker.messages import WorkerStatus
+from .plan import RunPlan
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +25,12 @@ _FOR_EACH_OWN_TOKEN = 8  # so that learning costs a worker little, however many 
 _REMEMBERED = 64
 
 
-class Gossip:
+class TokenExchange:
     def __init__(self) -> None:
         self._landed: deque[tuple[int, int, set[str]]] = deque(maxlen=_REMEMBERED)  # shard, tokens, who knows it
         self._allowance: Counter[str] = Counter()
 
-    def note(self, worker: str, report: Report) -> None:
+    def note(self, worker: str, report: WorkerStatus) -> None:
         self._landed += [(stats["shard"], stats["output_tokens"], {worker}) for stats in report.receipts]
         self._allowance[worker] += _FOR_EACH_OWN_TOKEN * report.output_tokens
 
@@ -63,7 +63,7 @@ def chosen_version(job: Job, revision: str) -> PinnedVersion | None:
 
 
 class RunCache:
-    def __init__(self, prepared: Preparation, manifest: Manifest, spread: Spread) -> None:
+    def __init__(self, prepared: RunPlan, manifest: Manifest, spread: Spread) -> None:
         self._job, self._folder, self._revision = prepared.job, prepared.folder, prepared.setup.model.revision
         self._run_id, self._spread = manifest.run_id, spread
         # A call that was cut off after the last shard has left its pin.

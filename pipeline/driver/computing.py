@@ -6,18 +6,18 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ..cluster.demand import Demand
+from ..cluster.demand import ResourceRequest
 from ..config.job import Job
 from ..errors import Unfinished
 from ..output.folder import OutputFolder
 from ..output.lease import Lease, confirmed
 from ..output.manifest import Manifest
-from ..output.pending import Task, next_tasks
+from ..output.pending import PendingWork, pending_work
 from ..output.stats import ShardStats, compact
 from ..output.status import summarise
-from ..storage.retrying import patiently
-from ..worker.config import Setup
-from ..worker.messages import Briefing, Progress
+from ..storage.retrying import with_retries
+from ..worker.config import ResolvedJob
+from ..worker.messages import Progress, WorkerConfig
 from ..worker.worker import Worker
 from .limits import RowLimits
 
@@ -51,7 +51,7 @@ class Computation:
         self._worker_seconds = 0.0
 
     def compute(
-        self, demand: Demand, setup_for: Callable[[int], Setup], started: float, *, shares_tokens: bool = False,
+        self, demand: ResourceRequest, setup_for: Callable[[int], ResolvedJob], started: float, *, shares_tokens: bool = False,
         only_amends: bool = False, on_first_worker: Callable[[], None], on_progress: Callable[[Progress], None],
     ) -> None:  # fmt: skip
         """`on_first_worker` comes once a model has loaded, before any shard is dealt. Raises Unfinished at a limit."""
@@ -69,10 +69,10 @@ class Computation:
         try:
             while tasks := self._next_pass(only_amends):
                 settings = next(iter(tasks.values())).settings
-                briefing = Briefing(
+                config = WorkerConfig(
                     setup_for(settings), manifest.run_id, manifest.kept, settings, self._lease, shares_tokens
                 )
-                self._run_pass(demand, briefing, tasks, show, may_stop_early=not only_amends and not settings)
+                self._run_pass(demand, config, tasks, show, may_stop_early=not only_amends and not settings)
         except BaseException as error:
             with suppress(Exception):  # the footers hold the same, so Ctrl-C needn't wait for a store that may be down
                 if self._computed and (isinstance(error, Exception) or self._folder.root.is_local):
@@ -84,7 +84,7 @@ class Computation:
         """Mark the folder as complete if it is, and within its limits. Returns the summary."""
         folder, manifest = self._folder, self._manifest
         breach = RowLimits(self._job.limits, manifest.rows, self.finished.values()).breach()
-        is_whole = not next_tasks(manifest.shards, manifest.amendments, self.finished)
+        is_whole = not pending_work(manifest.shards, manifest.amendments, self.finished)
 
         def mark() -> dict[str, Any]:
             self._lease.confirm()
@@ -96,7 +96,7 @@ class Computation:
                 folder.mark_complete()
             return self._summary()
 
-        summary = patiently(f"conclude the run in {folder.url}, though its parts are stored", mark)
+        summary = with_retries(f"conclude the run in {folder.url}, though its parts are stored", mark)
         if breach or not is_whole:
             raise Unfinished(breach or "The run still lacks shards. Run its job to finish it.", summary)
         return summary
@@ -104,27 +104,29 @@ class Computation:
     def _summary(self) -> dict[str, Any]:
         return summarise(self._folder, self._manifest, self.finished) | self.call
 
-    def _next_pass(self, only_amends: bool) -> dict[int, Task]:
-        tasks = next_tasks(self._manifest.shards, self._manifest.amendments, self.finished)
+    def _next_pass(self, only_amends: bool) -> dict[int, PendingWork]:
+        tasks = pending_work(self._manifest.shards, self._manifest.amendments, self.finished)
         tasks = {shard: task for shard, task in tasks.items() if task.amends or not only_amends}
         first = min((task.settings for task in tasks.values()), default=0)
         return {shard: task for shard, task in tasks.items() if task.settings == first}
 
     def _run_pass(
-        self, demand: Demand, briefing: Briefing, tasks: Mapping[int, Task], show: Callable[[Progress], None],
+        self, demand: ResourceRequest, config: WorkerConfig, tasks: Mapping[int, PendingWork], show: Callable[[Progress], None],
         *, may_stop_early: bool,
     ) -> None:  # fmt: skip
         # These import Ray, which must wait until `connect` has prepared its environment.
         from ..cluster.metrics import Metrics
         from ..cluster.pool import Pool
         from .dispatcher import Dispatcher
-        from .supervisor import Crew
+        from .supervisor import WorkerSupervisor
 
         standing = (stats for shard, stats in self.finished.items() if shard not in tasks)
-        limits, metrics = RowLimits(self._job.limits, self._manifest.rows, standing), Metrics(briefing.run_id)
-        build = partial(Worker, briefing, make_decoder)
+        limits, metrics = RowLimits(self._job.limits, self._manifest.rows, standing), Metrics(config.run_id)
+        build = partial(Worker, config, make_decoder)
         with closing(Pool(demand.layout, demand.cluster.worker_environment, build)) as pool:
-            crew = Crew(pool, demand, self._job.workers.stall_seconds, metrics, partial(confirmed, self._lease))
+            crew = WorkerSupervisor(
+                pool, demand, self._job.workers.stall_seconds, metrics, partial(confirmed, self._lease)
+            )
             dispatcher = Dispatcher(crew, self._manifest, tasks, metrics)
             for receipts in dispatcher.turns():
                 self._take(receipts, dispatcher, limits)

@@ -7,15 +7,15 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
 
 from ..cluster.metrics import Metrics
-from ..cluster.pool import Answer, Lost, Place, Ready
+from ..cluster.pool import Answer, Lost, Ready, Slot
 from ..errors import RedraftError
 from ..output.manifest import Manifest
-from ..output.pending import Task
+from ..output.pending import PendingWork
 from ..output.stats import STATUSES, ShardStats
-from ..worker.messages import Order, Progress, Report
-from .bisect import Case, Group
-from .cache_hooks import Gossip
-from .supervisor import Crew
+from ..worker.messages import Progress, ShardTask, WorkerStatus
+from .bisect import Bisection, Group
+from .cache_hooks import TokenExchange
+from .supervisor import WorkerSupervisor
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Backlog:
         self._queue, self._suspects = deque(sorted(rows)), deque[int]()
         self._waiting_rows = sum(rows.values())
         self.held: dict[str, dict[int, int]] = {}  # by ready worker: the rows left in each of its shards
-        self.cases: dict[int, Case] = {}
+        self.cases: dict[int, Bisection] = {}
         self.attempts: Counter[int] = Counter()
         self.drawn: set[int] = set()  # the shards that were dealt in random order
 
@@ -71,8 +71,8 @@ class Backlog:
     def is_on_trial(self, shard: int) -> bool:
         return shard in self.cases and self.cases[shard].is_on_trial
 
-    def case(self, shard: int) -> Case:
-        return self.cases.setdefault(shard, Case(self._rows[shard]))
+    def case(self, shard: int) -> Bisection:
+        return self.cases.setdefault(shard, Bisection(self._rows[shard]))
 
     def take_back(self, worker: str) -> None:
         for shard in sorted(self.held.pop(worker, ()), reverse=True):
@@ -97,13 +97,15 @@ _MOST_PLACES_OF_DEATH = 3  # of one shard, outside any of its rows
 
 
 class Dispatcher:
-    def __init__(self, crew: Crew, manifest: Manifest, tasks: Mapping[int, Task], metrics: Metrics) -> None:
+    def __init__(
+        self, crew: WorkerSupervisor, manifest: Manifest, tasks: Mapping[int, PendingWork], metrics: Metrics
+    ) -> None:
         self._crew, self._manifest, self._tasks, self._metrics = crew, manifest, tasks, metrics
         self.backlog = Backlog({shard: task.rows for shard, task in tasks.items()})
         self._rows, self._output_tokens = manifest.rows, 0
-        self._gossip = Gossip()
+        self._gossip = TokenExchange()
         self._trying: dict[str, Group] = {}  # by worker: the rows that it has announced
-        self._places_of_death: dict[int, set[Place | None]] = defaultdict(set)
+        self._places_of_death: dict[int, set[Slot | None]] = defaultdict(set)
         self._warned: set[str] = set()
         self._first_ready_at: float | None = None
 
@@ -130,7 +132,7 @@ class Dispatcher:
         self._metrics.show_state(len(self._crew), left)
         return Progress(self._rows, self._rows - left, self._output_tokens, seconds)
 
-    def _take_report(self, worker: str, report: Report) -> None:
+    def _take_report(self, worker: str, report: WorkerStatus) -> None:
         self._gossip.note(worker, report)
         self._output_tokens += report.output_tokens
         self._trying[worker] = report.trying
@@ -150,10 +152,10 @@ class Dispatcher:
             self.backlog.take_back(worker)
             self._crew.release(worker)
 
-    def _order(self, shard: int) -> Order:
+    def _order(self, shard: int) -> ShardTask:
         task, files, case = self._tasks[shard], self._manifest.files, self.backlog.cases.get(shard)
         whole = tuple((files[file].name, start, stop) for file, start, stop in self._manifest.shards[shard])
-        return Order(
+        return ShardTask(
             shard,
             tuple((files[file], start, stop) for file, start, stop in task.spans),
             self.backlog.attempts[shard],

@@ -16,7 +16,7 @@ class _Life:
     is_ready: bool = False
 
 
-class Vigil:
+class Watchdog:
     """With `stall_seconds` "auto", the limit grows with what healthy workers are seen to take."""
 
     def __init__(self, stall_seconds: float | str) -> None:
@@ -69,7 +69,7 @@ class Vigil:
 _MOST_STRIKES, _MOST_PLACES_TRIED = 5, 3
 
 
-class Strikes:
+class FailureCounts:
     """A place gets a strike for each death that no row explains, until a worker there publishes a part."""
 
     def __init__(self) -> None:

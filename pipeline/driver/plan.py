@@ -9,35 +9,35 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from ..cluster.placement import Layout
+from ..cluster.placement import WorkerLayout
 from ..config.job import Job
 from ..config.remarks import remarks_on
 from ..errors import JobError, listing
 from ..input.columns import kept_schema, parse_prompts, require_exact_values
-from ..input.discovery import InputFile, survey_input
-from ..input.sharding import Extension, auto_shard_rows, cut_shards, match_input
+from ..input.discovery import InputFile, discover_input
+from ..input.sharding import InputPlan, auto_shard_rows, cut_shards, match_input
 from ..input.staging import with_packs
 from ..output.folder import OutputFolder
 from ..output.identity import decisive_settings, require_same_job, stored_commit
 from ..output.manifest import Manifest, Settings, encode_schema
-from ..output.pending import Task, next_tasks
+from ..output.pending import PendingWork, pending_work
 from ..output.stats import ShardStats
 from ..output.status import Inventory, take_inventory
-from ..worker.config import Setup, fresh_setup, job_of_settings, stored_setup
+from ..worker.config import ResolvedJob, fresh_setup, job_of_settings, stored_setup
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Preparation:
-    setup: Setup
+class RunPlan:
+    setup: ResolvedJob
     folder: OutputFolder
     earlier: Manifest | None  # the run that the folder holds
     stored: Manifest | None  # that run, if it is resumed
     inventory: Inventory
     files: list[InputFile]
     kept: pa.Schema
-    extension: Extension
+    extension: InputPlan
 
     @property
     def job(self) -> Job:
@@ -52,9 +52,9 @@ class Preparation:
         return self.inventory.finished
 
     @cached_property
-    def tasks(self) -> dict[int, Task]:
+    def tasks(self) -> dict[int, PendingWork]:
         """For the shards that are planned already."""
-        return next_tasks(self.extension.shards, self.extension.amendments, self.finished)
+        return pending_work(self.extension.shards, self.extension.amendments, self.finished)
 
     @property
     def most_shards(self) -> int:
@@ -63,7 +63,7 @@ class Preparation:
         new = self.extension.rows if size == "auto" else -(-self.extension.rows // size)
         return len(self.tasks) + new if self.stored else max(1, new)
 
-    def manifest(self, layout: Layout | None) -> Manifest:
+    def manifest(self, layout: WorkerLayout | None) -> Manifest:
         """The stored plan with the new rows added. `layout` may be None when there are none."""
         job, shards = self.job, self.extension.shards
         on_gpus = bool(layout and layout.gpus)
@@ -95,7 +95,7 @@ class Preparation:
             amendments=self.extension.amendments,
         )
 
-    def setup_for(self, manifest: Manifest, index: int) -> Setup:
+    def setup_for(self, manifest: Manifest, index: int) -> ResolvedJob:
         """For the run's settings of this index."""
         settings = manifest.settings[index]
         if not index:
@@ -103,14 +103,14 @@ class Preparation:
         return stored_setup(job_of_settings(self.job, manifest, index), settings, self.files)
 
 
-def prepare(job: Job, *, restart: bool) -> Preparation:
+def prepare(job: Job, *, restart: bool) -> RunPlan:
     """Reads, and writes nothing."""
     for remark in remarks_on(job.speculation, job.cache):
         log.warning(remark)
     folder = OutputFolder(job.output.path)
     earlier = folder.read_manifest()
     stored = None if restart else earlier
-    found = survey_input(job, stored.files if stored else ())
+    found = discover_input(job, stored.files if stored else ())
     if earlier is None:
         folder.require_unused()
     extension = match_input(job, stored, found)
@@ -124,7 +124,7 @@ def prepare(job: Job, *, restart: bool) -> Preparation:
     inventory = take_inventory(folder, earlier) if earlier else Inventory({}, {}, [], is_tabled=False)
     _refuse_strays(folder, inventory.strays)
     inventory = inventory if stored else inventory._replace(finished={}, is_tabled=False)
-    prepared = Preparation(setup, folder, earlier, stored, inventory, files, kept, extension)
+    prepared = RunPlan(setup, folder, earlier, stored, inventory, files, kept, extension)
     extension.require_readable(span for task in prepared.tasks.values() for span in task.spans)
     return prepared
 

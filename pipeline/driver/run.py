@@ -8,21 +8,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..cluster.demand import Demand, find_demand
+from ..cluster.demand import ResourceRequest, request_resources
 from ..cluster.spreading import spread_here
 from ..cluster.start import Cluster, connect
 from ..config.job import Job
 from ..input.staging import stage
 from ..output.lease import Lease
 from ..output.manifest import Manifest
-from ..output.pending import next_tasks
+from ..output.pending import pending_work
 from ..output.status import summarise
-from ..storage.retrying import patiently
-from ..worker.config import Setup
+from ..storage.retrying import with_retries
+from ..worker.config import ResolvedJob
 from ..worker.messages import Progress
 from .cache_hooks import RunCache
 from .computing import IDLE_CALL, Computation
-from .plan import Preparation, prepare
+from .plan import RunPlan, prepare
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def run(
 
 
 def execute(
-    prepared: Preparation,
+    prepared: RunPlan,
     address: str | None,
     *,
     dry_run: bool,
@@ -53,14 +53,14 @@ def execute(
         prepared.folder.require_manifest(prepared.earlier)
         if not prepared.most_shards:
             if (manifest := prepared.manifest(None)) != prepared.stored:  # verify and retry go by the stored job
-                patiently(f"write to {prepared.folder.url}", partial(prepared.folder.write_manifest, manifest))
+                with_retries(f"write to {prepared.folder.url}", partial(prepared.folder.write_manifest, manifest))
             computation = Computation(prepared.job, prepared.folder, manifest, prepared.finished, lease)
             return _conclude(prepared, computation, RunCache(prepared, manifest, spread_here))
         with connect(address) as cluster:
             return _compute(prepared, _demand(prepared, cluster, waits=True), lease, started, on_progress)
 
 
-def store_plan(prepared: Preparation, manifest: Manifest, lease: Lease) -> None:
+def store_plan(prepared: RunPlan, manifest: Manifest, lease: Lease) -> None:
     folder, unsound = prepared.folder, prepared.inventory.unsound
 
     def store() -> None:
@@ -75,17 +75,17 @@ def store_plan(prepared: Preparation, manifest: Manifest, lease: Lease) -> None:
 
     for error in unsound.values():
         log.warning(f"{error}. Making it again; the file goes to _redraft/set-aside.")
-    patiently(f"write to the output folder {folder.url}", store)
+    with_retries(f"write to the output folder {folder.url}", store)
 
 
-def _demand(prepared: Preparation, cluster: Cluster, *, waits: bool) -> Demand:
-    return find_demand(
+def _demand(prepared: RunPlan, cluster: Cluster, *, waits: bool) -> ResourceRequest:
+    return request_resources(
         cluster, prepared.job.workers, prepared.setup.weight_bytes_hint, prepared.most_shards, waits=waits
     )
 
 
 def _compute(
-    prepared: Preparation, demand: Demand, lease: Lease, started: float, on_progress: Callable[[Progress], None]
+    prepared: RunPlan, demand: ResourceRequest, lease: Lease, started: float, on_progress: Callable[[Progress], None]
 ) -> dict[str, Any]:
     from ..cluster.executor import spreading_over  # imports Ray, which must wait for `connect`
 
@@ -96,7 +96,7 @@ def _compute(
     static = cache.pin()
     learns = demand.workers() > 1 and job.cache.dynamic_mb > 0 and bool(job.speculation.chain())
 
-    def setup_for(settings: int) -> Setup:
+    def setup_for(settings: int) -> ResolvedJob:
         setup = prepared.setup_for(manifest, settings)
         return replace(setup, static=static) if setup.model == prepared.setup.model else setup
 
@@ -128,19 +128,19 @@ def _holds(lease: Lease) -> bool:
     return True
 
 
-def _conclude(prepared: Preparation, computation: Computation, cache: RunCache) -> dict[str, Any]:
+def _conclude(prepared: RunPlan, computation: Computation, cache: RunCache) -> dict[str, Any]:
     computation.call["cache_version_published"] = cache.conclude(list(computation.finished.values()))
     return computation.conclude(is_tabled=prepared.inventory.is_tabled)
 
 
-def _dry_run(prepared: Preparation, address: str | None) -> dict[str, Any]:
+def _dry_run(prepared: RunPlan, address: str | None) -> dict[str, Any]:
     layout, workers = None, 0
     if prepared.most_shards:
         with connect(address) as cluster:
             demand = _demand(prepared, cluster, waits=False)
             layout, workers = demand.layout, demand.workers()
     manifest = prepared.manifest(layout)
-    tasks = next_tasks(manifest.shards, manifest.amendments, prepared.finished)
+    tasks = pending_work(manifest.shards, manifest.amendments, prepared.finished)
     return {
         **summarise(prepared.folder, manifest, prepared.finished),
         **IDLE_CALL,

@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..cluster.demand import Demand
+from ..cluster.demand import ResourceRequest
 from ..cluster.metrics import Metrics
-from ..cluster.pool import Answer, Event, Lost, Place, Pool, Ready
+from ..cluster.pool import Answer, Event, Lost, Pool, Ready, Slot
 from ..errors import RedraftError
-from ..worker.messages import Report
-from .health import Strikes, Vigil
+from ..worker.messages import WorkerStatus
+from .health import FailureCounts, Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -26,13 +26,18 @@ class _Wait(NamedTuple):
     failure: RedraftError
 
 
-class Crew:
+class WorkerSupervisor:
     def __init__(
-        self, pool: Pool, demand: Demand, stall_seconds: float | str, metrics: Metrics, confirm: Callable[[], None]
+        self,
+        pool: Pool,
+        demand: ResourceRequest,
+        stall_seconds: float | str,
+        metrics: Metrics,
+        confirm: Callable[[], None],
     ) -> None:
         """`confirm` raises if the driver itself can't go on."""
         self._pool, self._demand, self._metrics, self._confirm = pool, demand, metrics, confirm
-        self._vigil, self._strikes = Vigil(stall_seconds), Strikes()
+        self._vigil, self._strikes = Watchdog(stall_seconds), FailureCounts()
         self._refusals: set[str] = set()
         self._room, self._reviewed_at = demand.workers(), time.monotonic()
         self._wait = _Wait(self._reviewed_at, demand.wait_seconds, demand.unmet(demand.wait_seconds))
@@ -89,16 +94,16 @@ class Crew:
             if lost.place and self._strikes.is_out(lost.place):
                 self._retire(lost.place, failure)
 
-    def _judge_refusal(self, error: RedraftError, place: Place | None) -> None:
+    def _judge_refusal(self, error: RedraftError, place: Slot | None) -> None:
         """It ends the run, unless it may be this node's own: a missing mount, say."""
         nodes = {own.node for own in self._pool.places.values()}
         if not place or nodes <= {place.node} or str(error) in self._refusals:
             raise error
         self._confirm()
         self._refusals.add(str(error))
-        self._retire(Place(place.node, ""), error)
+        self._retire(Slot(place.node, ""), error)
 
-    def _retire(self, place: Place, reason: RedraftError) -> None:
+    def _retire(self, place: Slot, reason: RedraftError) -> None:
         log.warning(f"Retired {place.slot or 'all workers'} of node {place.node[:8]}. {reason}")
         self._pool.retire(place)
         seconds = self._demand.wait_seconds if self._demand.scales else _OTHER_PLACE_SECONDS
@@ -120,7 +125,7 @@ class Crew:
             case Answer(worker, report):
                 self._note_report(worker, report, now)
 
-    def _note_report(self, worker: str, report: Report, now: float) -> None:
+    def _note_report(self, worker: str, report: WorkerStatus, now: float) -> None:
         has_progressed = report.has_progressed or not report.rows_done  # or it had no shard
         self._vigil.note_answer(worker, now, report.longest_step_seconds, has_progressed=has_progressed)
         if report.output_tokens:

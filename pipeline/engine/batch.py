@@ -12,7 +12,7 @@ from ..drafting.protocol import LEVELS, History
 PHASES = ("draft", "forward", "verify")
 
 
-class Ending(IntEnum):
+class FinishReason(IntEnum):
     RUNNING = 0
     END_TOKEN = 1
     STOP_STRING = 2
@@ -21,7 +21,11 @@ class Ending(IntEnum):
     NOT_A_NUMBER = 5
 
 
-SOUND_ENDINGS = (Ending.END_TOKEN, Ending.STOP_STRING, Ending.LIMIT)  # of rows that others may learn from
+SOUND_FINISHES = (
+    FinishReason.END_TOKEN,
+    FinishReason.STOP_STRING,
+    FinishReason.LIMIT,
+)  # of rows that others may learn from
 
 
 @dataclass(frozen=True)
@@ -32,10 +36,10 @@ class Request:
     key: int = 0  # 64 bits that decide the row's random draws
 
 
-class Finished(NamedTuple):
+class Generation(NamedTuple):
     id: int
     tokens: np.ndarray
-    ending: Ending
+    ending: FinishReason
     steps: int
     by_strategy: list[list[int]]  # [strategies, 2] drafted and accepted
     by_level: list[list[int]]  # [levels, 2]
@@ -55,7 +59,7 @@ class Tally(NamedTuple):
     first_token_at: np.ndarray
 
 
-class Rows:
+class RunningBatch:
     def __init__(self, slots: int, strategies: int) -> None:
         self.history = History(np.zeros((slots, 256), np.int32), *np.zeros((3, slots), np.int32))
         self.limits = np.zeros(slots, np.int32)  # the length at which a row ends
@@ -88,7 +92,7 @@ class Rows:
         self.live = np.concatenate([self.live, slots])
         return slots
 
-    def retire(self, slots: np.ndarray, endings: np.ndarray, now: float) -> list[Finished]:
+    def retire(self, slots: np.ndarray, endings: np.ndarray, now: float) -> list[Generation]:
         tally, history = self.tally, self.history
         columns = (
             self._ids[slots].tolist(),
@@ -96,7 +100,7 @@ class Rows:
                 history.tokens[slot, history.prompt_lengths[slot] : history.lengths[slot]].copy()
                 for slot in slots.tolist()
             ],
-            map(Ending, endings.tolist()),
+            map(FinishReason, endings.tolist()),
             tally.steps[slots].tolist(),
             tally.by_strategy[slots].tolist(),
             tally.by_level[slots].tolist(),
@@ -108,7 +112,7 @@ class Rows:
         staying[slots] = False
         self.live = self.live[staying[self.live]]
         self._free += slots.tolist()
-        return list(map(Finished, *columns))
+        return list(map(Generation, *columns))
 
     def _widen(self, width: int) -> None:
         tokens = self.history.tokens

@@ -4,7 +4,7 @@ import numba
 import numpy as np
 
 from ..compiling import hot
-from ..drafting.protocol import Drafts, Terms
+from ..drafting.protocol import DraftPrices, Drafts
 from .cost import Load, StepCost
 
 _BINS = 64
@@ -20,7 +20,7 @@ class DraftBudget:
         self._drafted = self._accepted = self._drafting_seconds = 0.0  # recent means for one row in one step
         self._rows_seen = 0
 
-    def terms(self, load: Load, rows: int) -> Terms:
+    def terms(self, load: Load, rows: int) -> DraftPrices:
         """For a step of `rows` rows that has `load` without drafts."""
         usual = np.array([0, 1, max(1, round(load.samples * (1 + self._drafted)))])
         without, with_one, with_usual = self._cost.with_extra(load, usual, load.context / rows).tolist()
@@ -28,9 +28,9 @@ class DraftBudget:
         row_step_seconds = self._cost.overhead(load) / rows + token_seconds * (1 + self._drafted)
         worth = max(1e-12, (row_step_seconds + self._drafting_seconds) / (1 + self._accepted))  # of a token, in seconds
         price = min(1.0, (with_one - without) / worth)
-        return Terms(floor=_FLOOR_MARGIN * price, token_price=price, second_price=1 / worth)
+        return DraftPrices(floor=_FLOOR_MARGIN * price, token_price=price, second_price=1 / worth)
 
-    def least_chance(self, drafts: Drafts, load: Load, rows: int, terms: Terms, most_tokens: int) -> float:
+    def least_chance(self, drafts: Drafts, load: Load, rows: int, terms: DraftPrices, most_tokens: int) -> float:
         """The bar for a draft token's chance in that step."""
         sent, expected = _above_each_bar(drafts.counts, drafts.chances)
         gains = expected - terms.second_price * self._cost.with_extra(load, sent, load.context / rows)

@@ -7,7 +7,7 @@ import numba
 import numpy as np
 
 from ..drafting.protocol import History
-from .batch import Ending
+from .batch import FinishReason
 
 _LOOP_CHECK_EVERY = 16  # output tokens
 _LOOP_TOKENS = 64
@@ -28,8 +28,8 @@ class EndRules:
         for row, count in suspects.tolist():
             slot = slots[row]
             output = history.tokens[slot, history.prompt_lengths[slot] : history.lengths[slot] + count]
-            if endings[row] != Ending.STOP_STRING and self.has_stopped(output):
-                counts[row], endings[row] = count, Ending.STOP_STRING
+            if endings[row] != FinishReason.STOP_STRING and self.has_stopped(output):
+                counts[row], endings[row] = count, FinishReason.STOP_STRING
         return endings
 
 
@@ -46,18 +46,18 @@ def _cut(
             length = history.lengths[slot] + count
             token = history.tokens[slot, length - 1]
             if token < 0:
-                endings[row] = Ending.NOT_A_NUMBER
+                endings[row] = FinishReason.NOT_A_NUMBER
             elif is_end[token]:
-                endings[row] = Ending.END_TOKEN
+                endings[row] = FinishReason.END_TOKEN
             else:
                 if stop_suspects[token]:
                     suspects[suspect_count, 0], suspects[suspect_count, 1] = row, count
                     suspect_count += 1
                 due = stop_loops and (length - prompt_length) % _LOOP_CHECK_EVERY == 0
                 if due and is_looping(history.tokens[slot, :prompt_length], history.tokens[slot, prompt_length:length]):
-                    endings[row] = Ending.LOOP
+                    endings[row] = FinishReason.LOOP
                 elif length >= limits[slot]:
-                    endings[row] = Ending.LIMIT
+                    endings[row] = FinishReason.LIMIT
             if endings[row]:
                 counts[row] = count
                 break

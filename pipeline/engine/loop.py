@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from ..drafting.chain import Chain
-from ..drafting.protocol import Drafts, Terms
+from ..drafting.protocol import DraftPrices, Drafts
 from ..model.step import PAGE, Step, pages_for
-from .batch import SOUND_ENDINGS, Ending, Finished, Request, Rows
+from .batch import SOUND_FINISHES, FinishReason, Generation, Request, RunningBatch
 from .budget import DraftBudget, prune
 from .capacity import Capacity
 from .cost import StepCost, load_of
@@ -26,7 +26,7 @@ from .verification import commit, verify
 
 log = logging.getLogger(__name__)
 
-_IS_SOUND = np.array([ending in SOUND_ENDINGS for ending in Ending])
+_IS_SOUND = np.array([ending in SOUND_FINISHES for ending in FinishReason])
 
 
 class Target(Protocol):
@@ -55,7 +55,7 @@ class DecodeLoop:
         self._budget = DraftBudget(cost) if cost else None
         self._most_rows, self._pass_tokens = capacity.rows, capacity.pass_tokens
         self.source_start = len(prefix)  # about where a prompt's document begins
-        self._rows = Rows(capacity.rows, len(chain.names))
+        self._rows = RunningBatch(capacity.rows, len(chain.names))
         self._scheduler = Scheduler(capacity.rows, capacity.pages, max_context, np.array(prefix, np.int32))
         self._waiting: deque[Request] = deque()
         self.strategies, self.levels, self.notes, self.pauses = chain.names, chain.levels, chain.notes, chain.pauses
@@ -75,12 +75,12 @@ class DecodeLoop:
         self._waiting.clear()
         self._retire(self._rows.live, np.zeros_like(self._rows.live))
 
-    def step(self) -> list[Finished]:
+    def step(self) -> list[Generation]:
         started = time.perf_counter()
         self._admit(started)
         schedule = self._schedule()
         drafts, authors, drafting_seconds = self._draft(schedule)
-        plan = plan_step(self._rows.history, self._scheduler.ledger, schedule, drafts)
+        plan = plan_step(self._rows.history, self._scheduler.block_table, schedule, drafts)
         planned = time.perf_counter()
         sampled = self._forward(plan)
         if sampled is None:
@@ -110,10 +110,12 @@ class DecodeLoop:
         history, slots = self._rows.history, schedule.slots
         # The last token before a row's limit is sampled, never computed.
         depths = (self._rows.limits[slots] - history.lengths[slots] - 1) * schedule.samples
-        load = load_of(self._scheduler.ledger.computed[slots], schedule.chunks, int(schedule.samples.sum()))
-        terms = self._budget.terms(load, len(slots)) if self._budget else Terms()
+        load = load_of(self._scheduler.block_table.computed[slots], schedule.chunks, int(schedule.samples.sum()))
+        terms = self._budget.terms(load, len(slots)) if self._budget else DraftPrices()
         if not self._sampler.takes_the_best:
-            terms = terms._replace(mimic=partial(self._sampler.mimic, history, self._rows.keys))
+            terms = terms._replace(
+                sample_like_target=partial(self._sampler.sample_like_target, history, self._rows.keys)
+            )
         started = time.perf_counter()
         drafts, authors = self._chain.draft(history, slots, depths, terms)
         seconds = time.perf_counter() - started
@@ -143,7 +145,7 @@ class DecodeLoop:
         authors: np.ndarray, now: float,
     ) -> tuple[np.ndarray, np.ndarray]:  # fmt: skip
         """Each row's ending, and the tokens that it gained."""
-        rows, slots, computed = self._rows, schedule.slots, self._scheduler.ledger.computed
+        rows, slots, computed = self._rows, schedule.slots, self._scheduler.block_table.computed
         paths = verify(plan, drawn, rows.history)
         endings = self._rules.cut(rows.history, rows.limits, slots, paths.counts)
         commit(
@@ -162,7 +164,7 @@ class DecodeLoop:
             self._cost.add_step(load, sum(phase_seconds) - drafting_seconds)
             self._budget.observe(rows, load.samples - rows, int(added.sum()) - rows, drafting_seconds)
 
-    def _retire(self, slots: np.ndarray, endings: np.ndarray) -> list[Finished]:
+    def _retire(self, slots: np.ndarray, endings: np.ndarray) -> list[Generation]:
         if not len(slots):
             return []
         self._chain.finish(self._rows.history, slots[_IS_SOUND[endings]])

@@ -55,7 +55,7 @@ class Sampler:
         positions = plan.step.positions[plan.step.sampled] + 1 - history.prompt_lengths[plan.sample_slots]
         return self._sample(logits, seen, keys[plan.sample_slots], positions)
 
-    def mimic(
+    def sample_like_target(
         self, history: History, keys: np.ndarray, logits: torch.Tensor, slots: np.ndarray, paths: np.ndarray
     ) -> np.ndarray:
         """What `sample` would choose from another model's logits, after the draft tokens `paths` [samples, depth]."""

@@ -14,7 +14,7 @@ from ..drafting.protocol import History
 from ..model.step import PAGE, pages_for
 
 
-class Ledger(NamedTuple):
+class BlockTable(NamedTuple):
     """By slot, but for the stack of free pages. Pages 0, 1, ... hold the shared prefix, and are never free."""
 
     pages: np.ndarray  # [slots, most pages]
@@ -38,58 +38,60 @@ class Scheduler:
         free = np.arange(pool_pages - 1, pages_for(len(prefix)) - 1, -1, dtype=np.int32)
         held, shared, computed = np.zeros((3, slots), np.int32)
         table = np.zeros((slots, min(pool_pages, pages_for(max_length) + 1)), np.int32)
-        self.ledger = Ledger(table, held, shared, computed, free, np.array([len(free)]))
+        self.block_table = BlockTable(table, held, shared, computed, free, np.array([len(free)]))
 
     def begin(self, history: History, slots: np.ndarray) -> None:
-        _begin(self.ledger, history, slots, self._prefix)
+        _begin(self.block_table, history, slots, self._prefix)
 
     def schedule(self, history: History, live: np.ndarray, most_tokens: int) -> Schedule:
-        return Schedule(*_schedule(self.ledger, history.lengths, live, most_tokens))
+        return Schedule(*_schedule(self.block_table, history.lengths, live, most_tokens))
 
     def reserve_drafts(self, history: History, slots: np.ndarray, counts: np.ndarray) -> None:
         """Find pages for the drafts, and lower `counts` where there are none. A draft never evicts a row."""
-        _reserve_drafts(self.ledger, history.lengths, slots, counts)
+        _reserve_drafts(self.block_table, history.lengths, slots, counts)
 
     def release(self, slots: np.ndarray) -> None:
-        _release(self.ledger, slots)
+        _release(self.block_table, slots)
 
 
 @hot
-def _begin(ledger: Ledger, history: History, slots: np.ndarray, prefix: np.ndarray) -> None:
+def _begin(block_table: BlockTable, history: History, slots: np.ndarray, prefix: np.ndarray) -> None:
     for slot in slots:
         most, shared = min(len(prefix), history.lengths[slot] - 1), 0
         while shared < most and history.tokens[slot, shared] == prefix[shared]:
             shared += 1
-        ledger.shared[slot] = shared
+        block_table.shared[slot] = shared
 
 
 @numba.njit(cache=True)
-def _schedule(ledger: Ledger, lengths: np.ndarray, live: np.ndarray, most_tokens: int) -> tuple[np.ndarray, ...]:
+def _schedule(
+    block_table: BlockTable, lengths: np.ndarray, live: np.ndarray, most_tokens: int
+) -> tuple[np.ndarray, ...]:
     chunks, samples = np.zeros(len(live), np.int32), np.zeros(len(live), np.bool_)
     copies, copy_count = np.zeros((2, len(live)), np.int32), 0
     rows, youngest = 0, len(live) - 1
     while rows <= youngest and most_tokens:
         slot = live[rows]
         needed = (lengths[slot] + PAGE - 1) // PAGE
-        if ledger.held[slot]:
-            while ledger.free_count[0] < needed - ledger.held[slot] and youngest >= rows:
-                _free(ledger, live[youngest])
+        if block_table.held[slot]:
+            while block_table.free_count[0] < needed - block_table.held[slot] and youngest >= rows:
+                _free(block_table, live[youngest])
                 youngest -= 1
             if youngest < rows:
                 break
-            _grow(ledger, slot, needed)
+            _grow(block_table, slot, needed)
         else:
-            whole, partial = divmod(ledger.shared[slot], PAGE)
+            whole, partial = divmod(block_table.shared[slot], PAGE)
             # A page of headroom for each older row, or this one would soon be evicted again.
-            if ledger.free_count[0] < needed - whole + rows:
+            if block_table.free_count[0] < needed - whole + rows:
                 break
-            ledger.pages[slot, :whole] = np.arange(whole)
-            ledger.held[slot], ledger.computed[slot] = whole, ledger.shared[slot]
-            _grow(ledger, slot, needed)
+            block_table.pages[slot, :whole] = np.arange(whole)
+            block_table.held[slot], block_table.computed[slot] = whole, block_table.shared[slot]
+            _grow(block_table, slot, needed)
             if partial:
-                copies[0, copy_count], copies[1, copy_count] = whole, ledger.pages[slot, whole]
+                copies[0, copy_count], copies[1, copy_count] = whole, block_table.pages[slot, whole]
                 copy_count += 1
-        pending = lengths[slot] - ledger.computed[slot]
+        pending = lengths[slot] - block_table.computed[slot]
         chunks[rows], samples[rows] = min(pending, most_tokens), pending <= most_tokens
         most_tokens -= chunks[rows]
         rows += 1
@@ -97,31 +99,31 @@ def _schedule(ledger: Ledger, lengths: np.ndarray, live: np.ndarray, most_tokens
 
 
 @hot
-def _reserve_drafts(ledger: Ledger, lengths: np.ndarray, slots: np.ndarray, counts: np.ndarray) -> None:
+def _reserve_drafts(block_table: BlockTable, lengths: np.ndarray, slots: np.ndarray, counts: np.ndarray) -> None:
     for row, slot in enumerate(slots):
-        reachable = min(ledger.held[slot] + ledger.free_count[0], ledger.pages.shape[1])
+        reachable = min(block_table.held[slot] + block_table.free_count[0], block_table.pages.shape[1])
         counts[row] = min(counts[row], reachable * PAGE - lengths[slot])
-        _grow(ledger, slot, (lengths[slot] + counts[row] + PAGE - 1) // PAGE)
+        _grow(block_table, slot, (lengths[slot] + counts[row] + PAGE - 1) // PAGE)
 
 
 @hot
-def _release(ledger: Ledger, slots: np.ndarray) -> None:
+def _release(block_table: BlockTable, slots: np.ndarray) -> None:
     for slot in slots:
-        _free(ledger, slot)
+        _free(block_table, slot)
 
 
 @hot
-def _grow(ledger: Ledger, slot: int, pages: int) -> None:
-    while ledger.held[slot] < pages:
-        ledger.free_count[0] -= 1
-        ledger.pages[slot, ledger.held[slot]] = ledger.free[ledger.free_count[0]]
-        ledger.held[slot] += 1
+def _grow(block_table: BlockTable, slot: int, pages: int) -> None:
+    while block_table.held[slot] < pages:
+        block_table.free_count[0] -= 1
+        block_table.pages[slot, block_table.held[slot]] = block_table.free[block_table.free_count[0]]
+        block_table.held[slot] += 1
 
 
 @hot
-def _free(ledger: Ledger, slot: int) -> None:
-    while ledger.held[slot]:
-        ledger.held[slot] -= 1
-        if ledger.held[slot] >= ledger.shared[slot] // PAGE:
-            ledger.free[ledger.free_count[0]] = ledger.pages[slot, ledger.held[slot]]
-            ledger.free_count[0] += 1
+def _free(block_table: BlockTable, slot: int) -> None:
+    while block_table.held[slot]:
+        block_table.held[slot] -= 1
+        if block_table.held[slot] >= block_table.shared[slot] // PAGE:
+            block_table.free[block_table.free_count[0]] = block_table.pages[slot, block_table.held[slot]]
+            block_table.free_count[0] += 1

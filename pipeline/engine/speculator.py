@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ..config.speculation import Speculation
-from ..drafting.assistants import Assistant, Room, settings_beside
+from ..drafting.assistants import Assistant, DraftLimits, settings_beside
 from ..drafting.chain import Chain
 from ..drafting.registry import ModelKey, drafter_class, make_chain, models_of
 from ..errors import JobError
@@ -59,7 +59,7 @@ class Speculator:
             log.warning(f"{problem} Going on without it.")
             del self._assistants[key]
 
-    def settle(self, room: Room) -> None:
+    def settle(self, room: DraftLimits) -> None:
         for assistant in self._assistants.values():
             assistant.settle(room)
 

@@ -11,7 +11,7 @@ from ..config.fields import PromptTemplates
 from ..config.job import Job
 from ..errors import JobError, listing, suggest
 from ..output.parts import result_fields
-from ..storage.files import failing_as, locate
+from ..storage.files import locate, wrap_errors
 from ..storage.parquet import extremes, read_footer
 from ..storage.schemas import common_type, field_paths, holds_text, is_string, respelled, with_room
 from .discovery import InputFile
@@ -130,7 +130,7 @@ def require_exact_values(files: Sequence[InputFile], kept: pa.Schema) -> None:
     }
     for file in files:
         for field, kind in widened[id(file.schema)] if file.rows else ():
-            with failing_as(JobError, f"read {file.url}"):
+            with wrap_errors(JobError, f"read {file.url}"):
                 values = _extremes(file, field)
             try:
                 values.cast(kind)

@@ -98,7 +98,7 @@ class InputFile:
     source: Source | None
 
 
-def survey_input(job: Job, planned: Sequence[PlannedFile] = ()) -> list[InputFile]:
+def discover_input(job: Job, planned: Sequence[PlannedFile] = ()) -> list[InputFile]:
     """The job's files, in name order. A `planned` one that is as it was isn't read again."""
     listed = _list_input(job)
     inspector = _Inspector(job.input, planned, alone=len(listed) == 1)

@@ -10,13 +10,13 @@ import pyarrow as pa
 from ..config.cells import MOST_ROW_BYTES, Unusable
 from ..errors import RedraftError
 from ..output.manifest import PlannedFile
-from ..storage.files import Location, failing_as, locate
+from ..storage.files import Location, locate, wrap_errors
 from ..storage.parquet import RangeReader, read_footer
 from ..storage.ranges import Ranges
-from ..storage.retrying import patiently
+from ..storage.retrying import with_retries
 from ..storage.schemas import conform, values_at
 from ..storage.sources import FAULT, digest_of, read_batches
-from ..worker.messages import Order
+from ..worker.messages import ShardTask
 
 
 def _changed(file: PlannedFile) -> RedraftError:
@@ -44,20 +44,20 @@ class ShardReader:
         self._open: tuple[str, Ranges] | None = None
         self._missing: set[str] = set()  # staged copies
 
-    def read(self, order: Order) -> ShardRows:
-        return patiently("read the input", lambda: self._read(order)) if self._is_patient else self._read(order)
+    def read(self, order: ShardTask) -> ShardRows:
+        return with_retries("read the input", lambda: self._read(order)) if self._is_patient else self._read(order)
 
-    def _read(self, order: Order) -> ShardRows:
+    def _read(self, order: ShardTask) -> ShardRows:
         try:
             return self._read_spans(order)
         except RedraftError:
             self._open = None  # it may stand anywhere
             raise
 
-    def _read_spans(self, order: Order) -> ShardRows:
+    def _read_spans(self, order: ShardTask) -> ShardRows:
         kept, fields, sources, largest = [], [], [], 0
         for file, start, stop in order.spans:
-            with failing_as(RedraftError, f"read rows {start} to {stop} of {file.url}"):
+            with wrap_errors(RedraftError, f"read rows {start} to {stop} of {file.url}"):
                 reader, first = self._reader(file)
                 for batch in reader.read(first + start, first + stop):
                     for name, value in file.partitions.items():

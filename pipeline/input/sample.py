@@ -12,9 +12,9 @@ from ..config.job import Job
 from ..errors import JobError, listing, suggest
 from ..output.manifest import PlannedFile
 from ..storage.schemas import field_paths, holds_text
-from ..worker.messages import Order
+from ..worker.messages import ShardTask
 from .columns import parse_prompts
-from .discovery import InputFile, survey_input
+from .discovery import InputFile, discover_input
 from .reader import ShardReader
 from .sharding import match_input
 
@@ -33,7 +33,7 @@ class Sample:
 
 def take_sample(job: Job, count: int, expected: str | None = None, *, at_least: int | None = None) -> Sample:
     """`count` rows. Long ones may be as few as `at_least`. `expected` names a column of right answers."""
-    files = survey_input(job)
+    files = discover_input(job)
     templates = parse_prompts(job, files)
     if expected is not None:
         _require_text_column(files, expected)
@@ -43,7 +43,7 @@ def take_sample(job: Job, count: int, expected: str | None = None, *, at_least: 
     affordable = int(_TEXT_BYTES * planned.rows / max(1.0, planned.text_bytes))
     spans = spread(planned.files, max(at_least or count, min(count, affordable)))
     fields = list(dict.fromkeys([*templates.fields, *([] if expected is None else [expected])]))
-    read = ShardReader(pa.schema([]), fields).read(Order(0, tuple(spans), 1))
+    read = ShardReader(pa.schema([]), fields).read(ShardTask(0, tuple(spans), 1))
     answers = None if expected is None else [row[expected] for row in read.fields]
     return Sample(templates, read.fields, read.sources, answers, planned.rows)
 

@@ -20,7 +20,7 @@ _FEWEST_ROWS = 8
 
 
 @dataclass(frozen=True)
-class Extension:
+class InputPlan:
     """The files of a plan as they now are, and the rows that it doesn't cover yet."""
 
     files: tuple[PlannedFile, ...]
@@ -50,7 +50,7 @@ class Extension:
             )
 
 
-def match_input(job: Job, stored: Manifest | None, found: Sequence[InputFile]) -> Extension:
+def match_input(job: Job, stored: Manifest | None, found: Sequence[InputFile]) -> InputPlan:
     planned = stored.files if stored else ()
     known, new, stale = pair_files(planned, found)
     _refuse_unwanted(job, stale, new if stored else [])
@@ -85,7 +85,7 @@ def match_input(job: Job, stored: Manifest | None, found: Sequence[InputFile]) -
             spans.append(Span(at, start, stop))
             files[at] = files[at].model_copy(update={"planned_rows": stop})
             done, text_bytes = done + stop - start, text_bytes + now.text_bytes * (stop - start) / rows
-    return Extension(tuple(files), tuple(spans), text_bytes, *_amended(stored, files, redone), frozen)
+    return InputPlan(tuple(files), tuple(spans), text_bytes, *_amended(stored, files, redone), frozen)
 
 
 def _refuse_unwanted(job: Job, stale: dict[int, str], new: Sequence[InputFile]) -> None:
@@ -135,7 +135,7 @@ def _amended(
     return tuple(shards), (*stored.amendments, Amendment(cause="input", settings=0, rows=rows))
 
 
-def auto_shard_rows(extension: Extension, workers: int, *, on_gpus: bool) -> int:
+def auto_shard_rows(extension: InputPlan, workers: int, *, on_gpus: bool) -> int:
     most_rows, most_bytes = _GPU_SHARD if on_gpus else _CPU_SHARD
     by_size = most_bytes * extension.rows / max(1.0, extension.text_bytes)
     spread = max(extension.rows / (_SHARDS_FOR_EACH_WORKER * workers), min(_FEWEST_ROWS, extension.rows / workers))

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from ..errors import JobError, RedraftError, counted
 from ..output.manifest import PlannedFile, Staged
-from ..storage.files import Location, failing_as, locate
+from ..storage.files import Location, locate, wrap_errors
 from ..storage.sources import BATCH_BYTES, FAULT
 from ..storage.spooling import spooled
 from .reader import source_batches
@@ -56,7 +56,7 @@ def stage(files: Sequence[PlannedFile], folder: Location) -> None:
     missing = {name: members for name, members in packs.items() if name not in present}
     if missing:
         log.info(f"Staging {counted(sum(map(len, missing.values())), 'input file')} as parquet.")
-    with failing_as(RedraftError, f"stage the input in {folder.url}"):
+    with wrap_errors(RedraftError, f"stage the input in {folder.url}"):
         for name in present - packs.keys():
             folder.join(name).remove()
         for members in missing.values():
@@ -64,7 +64,7 @@ def stage(files: Sequence[PlannedFile], folder: Location) -> None:
 
 
 def _names(folder: Location) -> list[str]:
-    with failing_as(JobError, f"list {folder.url}"):
+    with wrap_errors(JobError, f"list {folder.url}"):
         return folder.names()
 
 
@@ -111,7 +111,7 @@ def _batches(members: Sequence[PlannedFile]) -> Iterator[pa.RecordBatch]:
 
 def _planned_batches(file: PlannedFile) -> Iterator[pa.RecordBatch]:
     left = file.planned_rows
-    with failing_as(RedraftError, f"read {file.url}"), closing(source_batches(file)) as batches:
+    with wrap_errors(RedraftError, f"read {file.url}"), closing(source_batches(file)) as batches:
         for batch in batches:
             yield batch.slice(0, left)
             left -= len(batch)

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..errors import JobError, RedraftError, listing
-from ..storage.files import Location, failing_as, is_leftover, locate
+from ..storage.files import Location, is_leftover, locate, wrap_errors
 from ..storage.parquet import NotParquet, read_footer, to_bytes
 from .lease import Lease, leased
 from .manifest import FORMAT, Manifest
@@ -100,7 +100,7 @@ class OutputFolder:
         return bool(self._own.join("drivers").names())
 
     def read_manifest(self) -> Manifest | None:
-        with failing_as(JobError, f"read {self._manifest.url}"), suppress(FileNotFoundError, NotADirectoryError):
+        with wrap_errors(JobError, f"read {self._manifest.url}"), suppress(FileNotFoundError, NotADirectoryError):
             return Manifest.from_bytes(self._manifest.read())
         return None
 
@@ -110,7 +110,7 @@ class OutputFolder:
             raise JobError(f"Another run has just changed {self.url}. Run the command again.")
 
     def require_unused(self) -> None:
-        with failing_as(JobError, f"use {self.url} as the output folder"):
+        with wrap_errors(JobError, f"use {self.url} as the output folder"):
             if self.root.fs.isfile(self.root.path):
                 raise JobError(f"The output {self.url} is a file. Name a folder.")
             names = {name for name in self.root.names() if not name.startswith(".")}
@@ -128,9 +128,9 @@ class OutputFolder:
 
     def read_part(self, shard: int) -> pa.Table:
         part = self.part(shard)
-        with failing_as(RedraftError, f"read {part.url}"):
+        with wrap_errors(RedraftError, f"read {part.url}"):
             data = part.read()
-        with failing_as(UnsoundPart, f"read {part.url}"):
+        with wrap_errors(UnsoundPart, f"read {part.url}"):
             return pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read()
 
     def read_label(self, shard: int, run_id: str) -> ShardStats:
@@ -158,7 +158,7 @@ class OutputFolder:
         self._stats.publish(to_bytes(table, lambda: {FOOTER_KEY: label}))
 
     def is_marked_complete(self) -> bool:
-        with failing_as(RedraftError, f"read {self.url}"):
+        with wrap_errors(RedraftError, f"read {self.url}"):
             return self._success.exists()
 
     def mark_complete(self) -> None:

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import psutil
 
 from ..errors import JobError, RedraftError
-from ..storage.files import Location, failing_as, locate
-from ..storage.retrying import patiently
+from ..storage.files import Location, locate, wrap_errors
+from ..storage.retrying import with_retries
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ def leased(output: str, folder: Location) -> Iterator[Lease]:
     """`folder` holds the claims. Raises JobError if another driver is at work, or the output can't be written."""
     name, ended = uuid.uuid4().hex, threading.Event()
     try:
-        with failing_as(JobError, f"write to the output folder {output}"):
+        with wrap_errors(JobError, f"write to the output folder {output}"):
             _acquire(output, folder, name)
         threading.Thread(target=_beat, args=(folder, name, ended), daemon=True).start()
         yield Lease(output, folder.join(name + _CLAIM).url)
@@ -61,7 +61,7 @@ def leased(output: str, folder: Location) -> Iterator[Lease]:
 
 
 def confirmed(lease: Lease) -> None:
-    patiently(f"read {lease.output}", lease.confirm)
+    with_retries(f"read {lease.output}", lease.confirm)
 
 
 def _acquire(output: str, folder: Location, name: str) -> None:

@@ -8,7 +8,7 @@ from .manifest import Amendment, Manifest, Span
 from .stats import ShardStats
 
 
-class Task(NamedTuple):
+class PendingWork(NamedTuple):
     spans: tuple[Span, ...]  # the rows to compute
     settings: int
     amendments: int  # that the part will then have taken in
@@ -19,9 +19,9 @@ class Task(NamedTuple):
         return count_rows(self.spans)
 
 
-def next_tasks(
+def pending_work(
     shards: Sequence[tuple[Span, ...]], amendments: Sequence[Amendment], finished: Mapping[int, ShardStats]
-) -> dict[int, Task]:
+) -> dict[int, PendingWork]:
     """A lost part is made with the first settings, and then takes in its retries again."""
     by_shard: dict[int, list[int]] = defaultdict(list)
     for at, amendment in enumerate(amendments):
@@ -32,13 +32,13 @@ def next_tasks(
         own = by_shard.get(shard, [])
         if shard not in finished:
             first_retry = next((at for at in own if amendments[at].cause == "retry"), len(amendments))
-            tasks[shard] = Task(spans, 0, first_retry, amends=False)
+            tasks[shard] = PendingWork(spans, 0, first_retry, amends=False)
             continue
         for at in (at for at in own if at >= _taken_in(finished[shard])):
             later = [span for other in own if other > at for span in amendments[other].rows[shard]]
             wanted = set(rows_of(amendments[at].rows[shard])) - set(rows_of(later))
             if (rows := spans_of(row for row in rows_of(spans) if row in wanted)) or amendments[at].cause == "input":
-                tasks[shard] = Task(rows, amendments[at].settings, at + 1, amends=True)
+                tasks[shard] = PendingWork(rows, amendments[at].settings, at + 1, amends=True)
                 break
     return tasks
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..errors import RedraftError
 from ..rewrite.completion import add_up
-from ..storage.files import failing_as
+from ..storage.files import wrap_errors
 from .folder import OutputFolder, UnsoundPart, open_run, part_name
 from .manifest import Manifest
 from .pending import current
@@ -29,7 +29,7 @@ class Inventory(NamedTuple):
 
 
 def take_inventory(folder: OutputFolder, manifest: Manifest) -> Inventory:
-    with failing_as(RedraftError, f"read {folder.url}"):
+    with wrap_errors(RedraftError, f"read {folder.url}"):
         sizes = folder.root.sizes()
         present = {
             shard: sizes.pop(name) for shard in range(len(manifest.shards)) if (name := part_name(shard)) in sizes

@@ -9,9 +9,9 @@ from typing import Any
 from ..config.documents import Chunking
 from ..config.job import EngineSettings
 from ..documents.checker import FLAGS, Checker
-from ..documents.splitting import Layout
+from ..documents.splitting import SplitDocument
 from ..drafting.protocol import LEVELS
-from ..engine.batch import PHASES, Ending, Finished, Request
+from ..engine.batch import PHASES, FinishReason, Generation, Request
 from ..engine.sampling import row_key
 from ..errors import counted
 from .completion import Completion, add_up
@@ -38,7 +38,7 @@ def row_completion(row: SplitRow, results: Sequence[Completion], chunking: Chunk
     return replace(done, flags=tuple(sorted(flags, key=FLAGS.index))) if flags else done
 
 
-def _joined(layout: Layout, results: Sequence[Completion], *, keeps_source: bool) -> Completion:
+def _joined(layout: SplitDocument, results: Sequence[Completion], *, keeps_source: bool) -> Completion:
     if not results:
         return Completion(text=layout.join([]), status="ok", flags=("passed_through",))
     text = layout.join(
@@ -105,9 +105,9 @@ class RowCodec:
             for row, tickets in zip(work.rows, work.tickets, strict=True)
         ]
 
-    def _decoded(self, ticket: Ticket, finished: Finished, strategies: Sequence[str]) -> Completion:
+    def _decoded(self, ticket: Ticket, finished: Generation, strategies: Sequence[str]) -> Completion:
         tokens = finished.tokens.tolist()
-        has_marker = finished.ending in (Ending.END_TOKEN, Ending.NOT_A_NUMBER)
+        has_marker = finished.ending in (FinishReason.END_TOKEN, FinishReason.NOT_A_NUMBER)
         reply = self._decoder.decode(tokens[:-1] if has_marker else tokens)
         status, error = _status(ticket, finished.ending, reasoning_is_open=reply.text is None)
         drafted, accepted = Counter[str](), Counter[str]()
@@ -119,7 +119,7 @@ class RowCodec:
             status=status,
             error=error,
             reasoning=reply.reasoning if self._keeps_reasoning else None,
-            tokens=tuple(tokens[:-1] if finished.ending == Ending.NOT_A_NUMBER else tokens),
+            tokens=tuple(tokens[:-1] if finished.ending == FinishReason.NOT_A_NUMBER else tokens),
             prompt_tokens=len(ticket.request.prompt),
             steps=finished.steps,
             first_token_seconds=finished.first_token_seconds,
@@ -158,17 +158,17 @@ def _short_of_memory(cache_tokens: int) -> str:
     )
 
 
-def _status(ticket: Ticket, ending: Ending, *, reasoning_is_open: bool) -> tuple[str, str | None]:
-    if ending == Ending.NOT_A_NUMBER:
+def _status(ticket: Ticket, ending: FinishReason, *, reasoning_is_open: bool) -> tuple[str, str | None]:
+    if ending == FinishReason.NOT_A_NUMBER:
         return "error", "the model's scores overflowed; use model.dtype: bfloat16 or float32"
-    if ending == Ending.LIMIT and ticket.short_of_memory:
+    if ending == FinishReason.LIMIT and ticket.short_of_memory:
         return "error", ticket.limit_cause
     if reasoning_is_open:
         return "truncated", "the reasoning block never closed" + (
-            f": {ticket.limit_cause}" if ending == Ending.LIMIT else ""
+            f": {ticket.limit_cause}" if ending == FinishReason.LIMIT else ""
         )
-    if ending == Ending.LIMIT:
+    if ending == FinishReason.LIMIT:
         return "truncated", ticket.limit_cause
-    if ending == Ending.LOOP:
+    if ending == FinishReason.LOOP:
         return "looping", "the output repeated itself without end (sampling.stop_loops)"
     return "ok", None

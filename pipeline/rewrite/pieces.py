@@ -9,7 +9,7 @@ import numpy as np
 
 from ..config.cells import MOST_ROW_BYTES, Unusable, oversized
 from ..config.job import EngineSettings
-from ..documents.splitting import Layout, split
+from ..documents.splitting import SplitDocument, split
 from ..errors import JobError
 from .completion import Completion
 from .prompts import PromptEncoder
@@ -30,7 +30,7 @@ class Piece(NamedTuple):
 @dataclass(frozen=True)
 class SplitRow:
     fields: dict[str, str] = field(default_factory=dict)
-    layout: Layout | None = None  # None without chunking: the text is the one piece
+    layout: SplitDocument | None = None  # None without chunking: the text is the one piece
     is_shortened: bool = False
     refusal: Completion | None = None  # if the row can't be used; it then has no pieces
     pieces: list[Piece] = field(default_factory=list)

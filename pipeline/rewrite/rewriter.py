@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..engine.batch import Finished, Request
+from ..engine.batch import Generation, Request
 from .completion import Completion
 from .pieces import SplitRow
 
@@ -22,7 +22,7 @@ class Workset:
 
     def __init__(self, rows: Sequence[SplitRow], tickets: Sequence[Sequence[Ticket | Completion]]) -> None:
         self.rows, self.tickets = rows, tickets
-        self.finished: dict[int, Finished] = {}  # by request id
+        self.finished: dict[int, Generation] = {}  # by request id
         runnable = [[ticket.request for ticket in row if isinstance(ticket, Ticket)] for row in tickets]
         self.requests = [request for row in runnable for request in row]
         self._owners = {request.id: at for at, row in enumerate(runnable) for request in row}
@@ -37,11 +37,11 @@ class Workset:
         """Short requests then fill the batch while the long ones end."""
         return sorted(self.requests, key=lambda request: -len(request.prompt))
 
-    def record(self, finished: Finished) -> None:
+    def record(self, finished: Generation) -> None:
         self.finished[finished.id] = finished
         row = self._owners[finished.id]
         self._running[row] -= 1
         self.rows_done += not self._running[row]
 
-    def results(self) -> Iterator[tuple[Request, Finished]]:
+    def results(self) -> Iterator[tuple[Request, Generation]]:
         return ((request, self.finished[request.id]) for request in self.requests)

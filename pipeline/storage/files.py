@@ -171,7 +171,7 @@ def is_within(inner: Location, folder: Location) -> bool:
 
 
 @contextmanager
-def failing_as(kind: type[RedraftError], action: str) -> Iterator[None]:
+def wrap_errors(kind: type[RedraftError], action: str) -> Iterator[None]:
     """Words any failure of storage for the user. Drivers raise more than OSError, as when credentials are missing."""
     try:
         yield

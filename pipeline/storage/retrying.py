@@ -5,13 +5,13 @@ from typing import TypeVar
 
 from ..errors import RedraftError
 from .backoff import with_backoff
-from .files import failing_as
+from .files import wrap_errors
 
 T = TypeVar("T")
 _PATIENCE_SECONDS = 180
 
 
-def patiently(action: str, attempt: Callable[[], T]) -> T:
+def with_retries(action: str, attempt: Callable[[], T]) -> T:
     """Repeat `attempt` with backoff. Raises RedraftError, in which `action` follows "Can't"."""
-    with failing_as(RedraftError, action):
+    with wrap_errors(RedraftError, action):
         return with_backoff(_PATIENCE_SECONDS, attempt, warns=True)

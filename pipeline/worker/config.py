@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from datetime import date
 
 from ..cache.versions import PinnedVersion
-from ..checkpoints.drafters import Assistants, find_assistants
-from ..checkpoints.resolve import Pinned, pin
+from ..checkpoints.drafters import Drafters, resolve_drafters
+from ..checkpoints.resolve import PinnedCheckpoint, pin
 from ..config.fields import PromptTemplates
 from ..config.job import Job
 from ..errors import JobError
@@ -17,19 +17,19 @@ from ..output.manifest import Manifest, Settings
 
 
 @dataclass(frozen=True)
-class Setup:
+class ResolvedJob:
     job: Job
-    model: Pinned
+    model: PinnedCheckpoint
     today: date
     templates: PromptTemplates
-    assistants: Assistants
+    assistants: Drafters
     static: PinnedVersion | None = None
 
     @property
     def weight_bytes_hint(self) -> int:
         return self.model.weight_bytes_hint + self.assistants.weight_bytes_hint
 
-    def settled(self, settings: Settings) -> "Setup":
+    def settled(self, settings: Settings) -> "ResolvedJob":
         """With what the job left open as the run has stored it."""
         model = self.job.model.model_copy(update={"dtype": settings.decisive["model.dtype"]})
         job = self.job.model_copy(update={"model": model, "checks": checks_of(self.job, settings)})
@@ -45,13 +45,13 @@ def job_of_settings(job: Job, manifest: Manifest, index: int) -> Job:
     return own.model_copy(update={"input": place, "output": job.output, "workers": job.workers, "limits": job.limits})
 
 
-def fresh_setup(job: Job, templates: PromptTemplates, commit: str | None = None) -> Setup:
+def fresh_setup(job: Job, templates: PromptTemplates, commit: str | None = None) -> ResolvedJob:
     """Refuses a model that isn't there. A hub model is taken at `commit`, if one is given."""
     model = pin(job.model, commit)
-    return Setup(job, model, date.today(), templates, find_assistants(job, [job.speculation], model))
+    return ResolvedJob(job, model, date.today(), templates, resolve_drafters(job, [job.speculation], model))
 
 
-def stored_setup(job: Job, settings: Settings, files: Sequence[InputFile]) -> Setup:
+def stored_setup(job: Job, settings: Settings, files: Sequence[InputFile]) -> ResolvedJob:
     """For a run's `settings`, which `job` must stand for."""
     revision = settings.decisive["model.revision"]
     setup = fresh_setup(job, parse_prompts(job, files), revision)

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from ..cluster.placement import Seat
+from ..cluster.placement import WorkerResources
 from ..rewrite.completion import Completion
 from ..rewrite.rewriter import Workset
 from .loading import load
-from .messages import Briefing
+from .messages import WorkerConfig
 from .token_sharing import TokenSharing
 
 _PIECE_BITS = 32  # a request's id is its workset's number, then its place among the set's pieces
@@ -24,10 +24,10 @@ _PIECE_BITS = 32  # a request's id is its workset's number, then its place among
 class ModelDecoder:
     """See `Decoder`."""
 
-    def __init__(self, briefing: Briefing, seat: Seat, background: Executor) -> None:
-        self._rewriter, [speculation], self._cache_version = load(briefing.setup, seat)
+    def __init__(self, config: WorkerConfig, resources: WorkerResources, background: Executor) -> None:
+        self._rewriter, [speculation], self._cache_version = load(config.setup, resources)
         self._loop, self._device = self._rewriter.new_loop(speculation), self._rewriter.model.shape.device
-        self._sharing = TokenSharing(briefing, self._loop, background)
+        self._sharing = TokenSharing(config, self._loop, background)
         self._numbers, self._running = count(), dict[int, Workset]()
         self._pauses = Counter[str]()  # that a shard's statistics have had
         self.batch_rows = self._rewriter.capacity.rows

@@ -11,10 +11,10 @@ from ..backends.native import Rewriter
 from ..cache.fetch import open_static
 from ..cache.lookup_files import with_lookup_files
 from ..checkpoints.resolve import localise
-from ..cluster.placement import Seat
+from ..cluster.placement import WorkerResources
 from ..config.speculation import Speculation
 from ..model.loading import local_device
-from .config import Setup
+from .config import ResolvedJob
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +30,11 @@ class Loaded(NamedTuple):
         return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
-def load(setup: Setup, seat: Seat | None, speculations: Sequence[Speculation] = ()) -> Loaded:
+def load(setup: ResolvedJob, resources: WorkerResources | None, speculations: Sequence[Speculation] = ()) -> Loaded:
     """Without `speculations`, for the job's own."""
     transformers.logging.disable_progress_bar()
     job = setup.job.model_copy(update={"model": localise(setup.job.model, setup.model.revision)})
-    device, share = _seated(seat) if seat else _unseated(job.workers.gpus)
+    device, share = _seated(resources) if resources else _unseated(job.workers.gpus)
     static, cache_version = open_static(setup.static)
     localised = [setup.assistants.localised(own) for own in speculations or [job.speculation]]
     rewriter = Rewriter(
@@ -51,15 +51,15 @@ def load(setup: Setup, seat: Seat | None, speculations: Sequence[Speculation] = 
     return Loaded(rewriter, localised, cache_version)
 
 
-def _seated(seat: Seat) -> tuple[torch.device, float]:
-    torch.set_num_threads(seat.threads)
-    if seat.gpus and torch.cuda.is_available():
-        return torch.device("cuda:0"), seat.gpus
-    if seat.gpus:
+def _seated(resources: WorkerResources) -> tuple[torch.device, float]:
+    torch.set_num_threads(resources.threads)
+    if resources.gpus and torch.cuda.is_available():
+        return torch.device("cuda:0"), resources.gpus
+    if resources.gpus:
         log.warning(
             "torch can't use the worker's GPU, so it runs on the CPU. Install a CUDA build, or set workers.gpus: 0."
         )
-    return torch.device("cpu"), seat.memory_share
+    return torch.device("cpu"), resources.memory_share
 
 
 def _unseated(gpus: float | str) -> tuple[torch.device, float]:

@@ -9,14 +9,14 @@ from ..driver.bisect import Group
 from ..output.lease import Lease
 from ..output.manifest import PlannedFile
 from ..output.stats import ShardStats
-from .config import Setup
+from .config import ResolvedJob
 
 
 @dataclass(frozen=True)
-class Briefing:
+class WorkerConfig:
     """All that a worker needs to know about the run."""
 
-    setup: Setup
+    setup: ResolvedJob
     run_id: str
     kept: pa.Schema
     settings: int  # which of the run's the setup stands for
@@ -25,7 +25,7 @@ class Briefing:
 
 
 @dataclass(frozen=True)
-class Order:
+class ShardTask:
     shard: int
     spans: tuple[tuple[PlannedFile, int, int], ...]  # the rows to compute
     attempt: int
@@ -40,7 +40,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Report:
+class WorkerStatus:
     receipts: list[ShardStats]  # of the shards published since the last report
     rows_done: dict[int, int]  # for each shard that is still held
     output_tokens: int  # of the rows and pieces finished since the last report

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future
 
-from ..engine.batch import SOUND_ENDINGS
+from ..engine.batch import SOUND_FINISHES
 from ..engine.loop import DecodeLoop
 from ..errors import brief
 from ..ngram.dynamic import add_passages
@@ -13,7 +13,7 @@ from ..ngram.passages import Passages
 from ..ngram.rows import KnownRow, decode_shard, encode_shard, join_shards, shard_passages
 from ..output.folder import OutputFolder
 from ..rewrite.rewriter import Workset
-from .messages import Briefing
+from .messages import WorkerConfig
 
 log = logging.getLogger(__name__)
 
@@ -21,9 +21,9 @@ log = logging.getLogger(__name__)
 class TokenSharing:
     """This only ever changes speed, so no failure of it stops a shard."""
 
-    def __init__(self, briefing: Briefing, loop: DecodeLoop, background: Executor) -> None:
-        self._folder, self._loop, self._background = OutputFolder(briefing.setup.job.output.path), loop, background
-        self._is_on, self._run_id = briefing.shares_tokens, briefing.run_id
+    def __init__(self, config: WorkerConfig, loop: DecodeLoop, background: Executor) -> None:
+        self._folder, self._loop, self._background = OutputFolder(config.setup.job.output.path), loop, background
+        self._is_on, self._run_id = config.shares_tokens, config.run_id
         self._arriving: deque[Future[Passages]] = deque()
         self._add(Passages.of([]))  # compiles
 
@@ -33,7 +33,7 @@ class TokenSharing:
         rows = [
             KnownRow(request.prompt, min(self._loop.source_start, len(request.prompt)), done.tokens)
             for request, done in work.results()
-            if done.ending in SOUND_ENDINGS
+            if done.ending in SOUND_FINISHES
         ]
         try:
             self._folder.tokens.of(shard).publish(encode_shard(shard_passages(rows), self._run_id))

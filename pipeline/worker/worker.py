@@ -12,14 +12,14 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from ..cluster.placement import Seat
+from ..cluster.placement import WorkerResources
 from ..driver.bisect import Group
 from ..input.reader import ShardReader, ShardRows
 from ..output.lease import confirmed
 from ..output.stats import ShardStats
 from ..rewrite.completion import Completion
-from .messages import Briefing, Order, Report
-from .writer import Publisher
+from .messages import ShardTask, WorkerConfig, WorkerStatus
+from .writer import PartWriter
 
 
 class Warnings:
@@ -60,12 +60,12 @@ class Decoder(Protocol):
         """For the statistics of the shard that is being written."""
 
 
-DecoderMaker = Callable[[Briefing, Seat, Executor], Decoder]
+DecoderMaker = Callable[[WorkerConfig, WorkerResources, Executor], Decoder]
 
 
 @dataclass
 class _Shard:
-    order: Order
+    order: ShardTask
     rows: ShardRows
     work: Any  # None on trial
     facts: dict[str, Any]
@@ -74,23 +74,23 @@ class _Shard:
 class Worker:
     """Reading, tokenizing and writing happen on a second thread, so that the device never waits for them."""
 
-    def __init__(self, briefing: Briefing, make_decoder: DecoderMaker, seat: Seat) -> None:
+    def __init__(self, config: WorkerConfig, make_decoder: DecoderMaker, resources: WorkerResources) -> None:
         self._warnings, self._background = Warnings(), ThreadPoolExecutor(1)
-        confirmed(briefing.lease)
-        self._decoder = make_decoder(briefing, seat, self._background)
-        self._reader = ShardReader(briefing.kept, briefing.setup.templates.fields, is_patient=True)
-        self._publisher, self._name = Publisher(briefing), seat.name
-        self._splits_rows = bool(briefing.setup.job.chunking.max_tokens)
-        self._reading: deque[tuple[Order, Future[_Shard]]] = deque()
+        confirmed(config.lease)
+        self._decoder = make_decoder(config, resources, self._background)
+        self._reader = ShardReader(config.kept, config.setup.templates.fields, is_patient=True)
+        self._publisher, self._name = PartWriter(config), resources.name
+        self._splits_rows = bool(config.setup.job.chunking.max_tokens)
+        self._reading: deque[tuple[ShardTask, Future[_Shard]]] = deque()
         self._decoding: list[_Shard] = []
-        self._writing: deque[tuple[Order, Future[ShardStats]]] = deque()
+        self._writing: deque[tuple[ShardTask, Future[ShardStats]]] = deque()
         self._trial: Iterator[bool] | None = None
         self._trying: Group = ()
         self._on_trial = 0  # the shard of `_trial`
         self._waited = 0.0  # for which the batch has stood empty until a shard was read
         pa.array([0])  # pyarrow's first conversion imports much; better now than between two steps
 
-    def advance(self, orders: list[Order], landed: list[int]) -> Report:
+    def advance(self, orders: list[ShardTask], landed: list[int]) -> WorkerStatus:
         """Take on `orders`, and work until there is a receipt, a need for more rows, or about a second has passed.
 
         `landed` names shards of other workers, to learn from.
@@ -164,7 +164,7 @@ class Worker:
         self._writing.append((shard.order, self._background.submit(self._write, shard, completions)))
         self._trial = None
 
-    def _report(self, tokens: int, longest_step: float, *, has_progressed: bool) -> Report:
+    def _report(self, tokens: int, longest_step: float, *, has_progressed: bool) -> WorkerStatus:
         receipts = []
         while self._writing and self._writing[0][1].done():
             receipts.append(self._writing.popleft()[1].result())
@@ -176,9 +176,11 @@ class Worker:
         }
         warnings = self._warnings.take()
         has_progressed |= bool(receipts or warnings)  # storage that is tried again warns each time
-        return Report(receipts, rows_done, tokens, self._wanted(), warnings, has_progressed, longest_step, self._trying)
+        return WorkerStatus(
+            receipts, rows_done, tokens, self._wanted(), warnings, has_progressed, longest_step, self._trying
+        )
 
-    def _read(self, order: Order) -> _Shard:
+    def _read(self, order: ShardTask) -> _Shard:
         started_at, started = time.time(), time.perf_counter()
         rows = self._reader.read(order)
         work = self._decoder.prepare(rows.fields, rows.sources) if order.groups is None else None

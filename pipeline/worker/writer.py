@@ -13,15 +13,15 @@ from ..output.parts import footer_of, sources_of, with_results
 from ..output.stats import ShardStats, amended_statistics, shard_statistics
 from ..rewrite.completion import Completion
 from ..storage.parquet import to_bytes
-from ..storage.retrying import patiently
-from .messages import Briefing, Order
+from ..storage.retrying import with_retries
+from .messages import ShardTask, WorkerConfig
 
 
-class Publisher:
+class PartWriter:
     """The first to publish a shard wins, so a late write changes nothing."""
 
-    def __init__(self, briefing: Briefing) -> None:
-        self._briefing, job = briefing, briefing.setup.job
+    def __init__(self, config: WorkerConfig) -> None:
+        self._briefing, job = config, config.setup.job
         self._folder, self._column, self._thinking = (
             OutputFolder(job.output.path),
             job.output.column,
@@ -29,7 +29,12 @@ class Publisher:
         )
 
     def publish(
-        self, order: Order, rows: ShardRows, completions: Sequence[Completion], facts: Mapping[str, Any], started: float
+        self,
+        order: ShardTask,
+        rows: ShardRows,
+        completions: Sequence[Completion],
+        facts: Mapping[str, Any],
+        started: float,
     ) -> ShardStats:
         """Returns the part's statistics, and `new_tokens`, those of `completions`. Work on it has `started` then."""
         run_id, folder, earlier = self._briefing.run_id, self._folder, None
@@ -37,7 +42,9 @@ class Publisher:
             rows.kept, completions, rows.sources, self._column, self._thinking, self._briefing.settings
         )
         if order.whole is not None:
-            earlier = patiently(f"amend {folder.part(order.shard).url}", lambda: folder.read_label(order.shard, run_id))
+            earlier = with_retries(
+                f"amend {folder.part(order.shard).url}", lambda: folder.read_label(order.shard, run_id)
+            )
             if (earlier.get("amendments") or 0) >= order.amendments:
                 return earlier
             table = self._merged(order, table)
@@ -51,11 +58,11 @@ class Publisher:
             return footer_of(run_id, stats)
 
         data = to_bytes(table, footer)
-        standing = patiently(f"write to {folder.url}", lambda: self._store(order, data))
+        standing = with_retries(f"write to {folder.url}", lambda: self._store(order, data))
         new_tokens = sum(completion.output_tokens for completion in completions)
         return (standing or stats | {"part_bytes": len(data)}) | {"new_tokens": new_tokens}
 
-    def _store(self, order: Order, data: bytes) -> ShardStats | None:
+    def _store(self, order: ShardTask, data: bytes) -> ShardStats | None:
         """Returns the statistics of the part that was there first, if one was."""
         self._briefing.lease.confirm()
         part = self._folder.part(order.shard)
@@ -71,8 +78,8 @@ class Publisher:
                 part.publish(data)
         return None
 
-    def _merged(self, order: Order, new: pa.Table) -> pa.Table:
-        old = patiently(f"read {self._folder.part(order.shard).url}", lambda: self._folder.read_part(order.shard))
+    def _merged(self, order: ShardTask, new: pa.Table) -> pa.Table:
+        old = with_retries(f"read {self._folder.part(order.shard).url}", lambda: self._folder.read_part(order.shard))
         both = pa.concat_tables([old.cast(new.schema), new])
         places = {source: at for at, source in enumerate(sources_of(both, self._column))}
         try:

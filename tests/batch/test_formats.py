@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline import Job, JobError, RedraftError
-from pipeline.cluster.placement import Layout
+from pipeline.cluster.placement import WorkerLayout
 from pipeline.config.cells import MOST_ROW_BYTES
 from pipeline.driver import run as driver
 from pipeline.driver.plan import prepare
@@ -29,7 +29,7 @@ from pipeline.input.sample import take_sample
 from pipeline.output.folder import OutputFolder
 from pipeline.output.manifest import encode_schema
 from pipeline.storage.parquet import to_bytes
-from pipeline.worker.messages import Order
+from pipeline.worker.messages import ShardTask
 
 from ..conftest import SHARED
 from ..tables import sentences, write
@@ -50,13 +50,13 @@ def start(job):
     """What the driver does before it deals shards."""
     prepared = prepare(job, restart=False)
     with prepared.folder.leased() as lease:
-        driver.store_plan(prepared, prepared.manifest(Layout(1, 1, 0, 1)), lease)
+        driver.store_plan(prepared, prepared.manifest(WorkerLayout(1, 1, 0, 1)), lease)
     return prepared.folder.read_manifest()
 
 
 def read(manifest):
     spans = tuple((manifest.files[file], start, stop) for shard in manifest.shards for file, start, stop in shard)
-    return ShardReader(manifest.kept, manifest.fields).read(Order(0, spans, 1))
+    return ShardReader(manifest.kept, manifest.fields).read(ShardTask(0, spans, 1))
 
 
 def packs(tmp_path):
@@ -195,7 +195,7 @@ def test_a_row_over_the_limit_is_too_long_and_never_held_whole(tmp_path, rows_of
     ):
         results.append(rows_of(files))
         tracemalloc.start()
-        survey.survey_input(job_with())
+        survey.discover_input(job_with())
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         assert peak < len(huge) * 0.6
@@ -284,7 +284,7 @@ def test_a_missing_input_says_how_its_path_was_read(tmp_path):
         ({"input.paths": "$DATA/in"}, r"write \$\{DATA\}"),
     ):
         with pytest.raises(JobError, match=ending):
-            survey.survey_input(Job.load(tmp_path / "job.yaml", overrides))
+            survey.discover_input(Job.load(tmp_path / "job.yaml", overrides))
 
 
 def test_hive_folders_are_columns_of_text(tmp_path, job_with):
@@ -308,7 +308,7 @@ def test_a_run_without_partition_columns_takes_new_partitions(tmp_path, job_with
 def test_strays_beside_parquet_stay_out_unless_typed(tmp_path, job_with):
     write(tmp_path / "in" / "000_0", text=["x"])
     put(tmp_path / "in", {"a.csv": CSV, "b.jsonl": JSONL, "notes.md": "Text."})
-    names = lambda *paths: [file.name for file in survey.survey_input(job_with({"input.paths": paths}))]  # noqa: E731
+    names = lambda *paths: [file.name for file in survey.discover_input(job_with({"input.paths": paths}))]  # noqa: E731
     assert names(tmp_path / "in") == names(tmp_path / "in" / "*") == ["000_0"]
     assert names(tmp_path / "in", tmp_path / "in" / "a.csv") == ["000_0", "a.csv"]
 
@@ -336,7 +336,7 @@ class TestStaging:
         return [row["text"].decode() for row in read(manifest).fields]
 
     def test_planning_and_sampling_write_nothing(self, tmp_path, job_with):
-        prepare(job_with(), restart=False).manifest(Layout(1, 1, 0, 1))
+        prepare(job_with(), restart=False).manifest(WorkerLayout(1, 1, 0, 1))
         sample = take_sample(job_with(), 5, None)
         assert [row["text"].decode() for row in sample.rows] == [f"Text {int(name[:3])}." for name, _ in sample.sources]
         assert not (tmp_path / "out").exists()
@@ -397,9 +397,9 @@ def test_a_huge_parquet_cell_is_held_once_and_only_if_it_is_kept(tmp_path, job_w
     manifest = start(job_with())
     for kept, copies in (manifest.kept, 1), (manifest.kept.remove(1), 0):
         before, reader = pa.total_allocated_bytes(), ShardReader(kept, manifest.fields)
-        rows = reader.read(Order(0, ((manifest.files[0], 0, 3),), 1))
+        rows = reader.read(ShardTask(0, ((manifest.files[0], 0, 3),), 1))
         assert round((pa.total_allocated_bytes() - before) / MOST_ROW_BYTES) == copies
-        assert reader.read(Order(1, ((manifest.files[0], 3, 4),), 1)).fields == [{"text": b"c"}]
+        assert reader.read(ShardTask(1, ((manifest.files[0], 3, 4),), 1)).fields == [{"text": b"c"}]
         part = pq.ParquetFile(pa.BufferReader(to_bytes(rows.kept, dict)))
         assert part.read() == rows.kept
         columns = map(part.metadata.row_group(0).column, range(len(kept)))

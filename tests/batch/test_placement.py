@@ -4,9 +4,9 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from pipeline.cluster.demand import Demand
+from pipeline.cluster.demand import ResourceRequest
 from pipeline.cluster.oneshot import call_workers
-from pipeline.cluster.placement import Layout, choose_layout
+from pipeline.cluster.placement import WorkerLayout, choose_layout
 from pipeline.cluster.start import connect
 from pipeline.config.sections import Workers
 
@@ -28,7 +28,7 @@ def what_workers_see(cluster, layout):
             "home": os.environ["HOME"],
         }
 
-    return call_workers(Demand(cluster, layout, False, 120, 120), lambda seat: look, [()] * layout.count)
+    return call_workers(ResourceRequest(cluster, layout, False, 120, 120), lambda resources: look, [()] * layout.count)
 
 
 @pytest.mark.parametrize(("gpus", "expected"), [("auto", ["0", "1"]), (0.5, ["0", "0", "1", "1"])])
@@ -40,7 +40,7 @@ def test_each_worker_sees_one_gpu(cluster, gpus, expected):
 def test_cpu_workers_get_their_own_cores_no_gpu_and_the_users_home(cluster):
     if not cluster.nodes()[0].cpus == len(os.sched_getaffinity(0)) >= 2:
         pytest.skip("needs a machine of which Ray has all cores, and at least two")
-    first, second = what_workers_see(cluster, Layout(2, 1, 0, 0.5))
+    first, second = what_workers_see(cluster, WorkerLayout(2, 1, 0, 0.5))
     assert len(first["cores"]) == len(second["cores"]) == 1 and first["cores"] != second["cores"]
     assert (first["gpus"], first["home"]) == ("", os.path.expanduser("~"))
 

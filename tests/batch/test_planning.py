@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import JobError, status
-from pipeline.cluster.placement import Layout, Node, choose_layout
+from pipeline.cluster.placement import Node, WorkerLayout, choose_layout
 from pipeline.config.sections import Workers
 from pipeline.driver.plan import prepare
-from pipeline.input.discovery import survey_input
+from pipeline.input.discovery import discover_input
 from pipeline.input.sharding import cut_shards
 from pipeline.output.manifest import Span
 from pipeline.storage.files import locate
@@ -23,7 +23,7 @@ from pipeline.storage.parquet import RangeReader
 from ..tables import sentences, write
 from ..tiny import save_model
 
-ONE_WORKER = Layout(1, 1, 0, 1)
+ONE_WORKER = WorkerLayout(1, 1, 0, 1)
 
 
 def plan(job):
@@ -75,7 +75,7 @@ def test_a_folder_is_read_in_name_order_without_side_files_or_the_output(tmp_pat
         write(tmp_path / "in" / name, text=["x"])
     (tmp_path / "in" / "notes.txt").write_text("hello")
     (tmp_path / "in" / "linked").symlink_to(write(tmp_path / "far" / "f.parquet", text=["x"]).parent)
-    found = survey_input(job_with({"output.path": tmp_path / "in" / "out"}))
+    found = discover_input(job_with({"output.path": tmp_path / "in" / "out"}))
     assert [file.name for file in found] == ["000_0", "a/z.parquet", "b.parquet", "linked/f.parquet"]
     assert "notes.txt" in caplog.text
 

@@ -13,10 +13,10 @@ from pipeline.cache import publish as indexing
 from pipeline.cache.fetch import open_segments
 from pipeline.cluster.start import connect
 from pipeline.driver import dispatcher as dispatch
-from pipeline.driver.cache_hooks import Gossip
+from pipeline.driver.cache_hooks import TokenExchange
 from pipeline.driver.plan import prepare
 from pipeline.driver.run import execute
-from pipeline.worker.messages import Report
+from pipeline.worker.messages import WorkerStatus
 from testbed.loopback import S3_SECRET
 
 from ..tables import sentences, write
@@ -175,10 +175,10 @@ def test_workers_learn_from_each_other(tmp_path, job_with, monkeypatch):
 
 
 def test_a_worker_is_told_of_others_shards_only_as_far_as_it_can_afford():
-    gossip = Gossip()
+    gossip = TokenExchange()
     gossip.note(
-        "a", Report([{"shard": shard, "output_tokens": 100} for shard in range(5)], {}, 500, 0, [], True, 0, ())
+        "a", WorkerStatus([{"shard": shard, "output_tokens": 100} for shard in range(5)], {}, 500, 0, [], True, 0, ())
     )
     assert (gossip.news_for("a"), gossip.news_for("b"), gossip.news_for("b")) == ([], [4], [])
-    gossip.note("b", Report([], {}, 25, 0, [], True, 0, ()))
+    gossip.note("b", WorkerStatus([], {}, 25, 0, [], True, 0, ()))
     assert gossip.news_for("b") == [3, 2]

@@ -9,11 +9,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline import Engine, Job, JobError, run, status
-from pipeline.checkpoints.resolve import Pinned
+from pipeline.checkpoints.resolve import PinnedCheckpoint
 from pipeline.config.cells import MOST_ROW_BYTES
 from pipeline.config.documents import NO_CHECKS
 from pipeline.driver import plan as preparation
-from pipeline.engine.batch import Ending, Finished
+from pipeline.engine.batch import FinishReason, Generation
 from pipeline.engine.sampling import row_key
 from pipeline.output.folder import OutputFolder
 from pipeline.output.status import finished_statistics
@@ -36,7 +36,7 @@ def answered(engine, text, answer):
         assert not work.rows_done
         reply, ending = answer(piece.source)
         [tokens] = codec.splitter._encoder.encode_text([reply])
-        work.record(Finished(request.id, np.array(tokens), ending, 2, [[3, 1]], [[0, 0]] * 3, [1.0] * 3, 0.5, 4.0))
+        work.record(Generation(request.id, np.array(tokens), ending, 2, [[3, 1]], [[0, 0]] * 3, [1.0] * 3, 0.5, 4.0))
     assert work.rows_done == 1
     return codec.complete(work, ["suffix"])[0]
 
@@ -47,7 +47,7 @@ def engine(llama):
 
 
 def test_unchanged_pieces_give_the_document_back_and_their_counts_add_up(engine):
-    done = answered(engine, DOCUMENT.encode(), lambda source: (f"\n{source} ", Ending.STOP_STRING))
+    done = answered(engine, DOCUMENT.encode(), lambda source: (f"\n{source} ", FinishReason.STOP_STRING))
     assert (done.text, done.status, done.error, done.flags) == (DOCUMENT, "ok", None, ())
     assert done.steps == 2 * done.accepted_tokens == 2 * done.seconds_by_phase["draft"] >= 6
     assert (done.first_token_seconds, done.generation_seconds) == (0.5, 4.0)
@@ -55,7 +55,7 @@ def test_unchanged_pieces_give_the_document_back_and_their_counts_add_up(engine)
 
 def test_each_piece_is_checked_against_its_own_source(engine):
     def answer(source):  # the document as a whole keeps its numbers
-        return {"Pay 5 now.": "Pay 7 now.", "Pay 7 now.": "Pay 5 now."}[source], Ending.STOP_STRING
+        return {"Pay 5 now.": "Pay 7 now.", "Pay 7 now.": "Pay 5 now."}[source], FinishReason.STOP_STRING
 
     done = answered(engine, f"Pay 5 now.\n{CODE}\nPay 7 now.", answer)
     assert (done.status, done.flags) == ("ok", ("number_lost", "number_invented"))
@@ -66,7 +66,7 @@ def test_each_piece_is_checked_against_its_own_source(engine):
     [("keep_source", f"ONE\n{CODE}\ntwo 2\n{CODE}\nthree", ("source_kept",)), ("fail", None, ())],
 )
 def test_a_failed_piece_shows_in_the_rows_status(llama, on_failure, text, flags):
-    endings = {"one": Ending.STOP_STRING, "two 2": Ending.LIMIT, "three": Ending.LOOP}
+    endings = {"one": FinishReason.STOP_STRING, "two 2": FinishReason.LIMIT, "three": FinishReason.LOOP}
     engine = Engine(llama, chunking=CHUNKING | {"on_failure": on_failure})
     done = answered(engine, f"\n{CODE}\n".join(endings), lambda source: (source.upper()[:3], endings[source]))
     assert (done.text, done.status, done.flags) == (text, "looping", flags)
@@ -143,7 +143,7 @@ def test_a_run_from_before_checks_goes_on_without_them(tmp_path, monkeypatch):
     folder = OutputFolder(str(stored / "run"))
     manifest = folder.read_manifest()
     revision = manifest.settings[0].decisive["model.revision"]
-    monkeypatch.setattr(setup, "pin", lambda *_: Pinned(revision, "float32", 1))  # the weights aren't kept
+    monkeypatch.setattr(setup, "pin", lambda *_: PinnedCheckpoint(revision, "float32", 1))  # the weights aren't kept
     values = manifest.job | {"input": {"paths": [stored / "input"]}, "output": {"path": stored / "run"}}
 
     assert preparation.prepare(Job(**values), restart=False).setup_for(manifest, 0).job.checks == NO_CHECKS

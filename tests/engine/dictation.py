@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 
 from pipeline.config.speculation import Speculation
-from pipeline.drafting.protocol import Terms
+from pipeline.drafting.protocol import DraftPrices
 from pipeline.drafting.registry import make_chain
-from pipeline.engine.batch import Request, Rows
+from pipeline.engine.batch import Request, RunningBatch
 from pipeline.ngram.levels import Levels
 from pipeline.ngram.passages import Passages, frame
 from pipeline.ngram.segment import Segment, encode_segment
@@ -21,7 +21,10 @@ class Row:
     def __init__(self, source=SOURCE, earlier=(), levels=None, **settings):
         passages = Passages.of([frame(np.array(source), np.array(output)) for source, output in earlier])
         levels = levels or Levels(1, [Segment.decode(encode_segment("tokenizer", passages))])
-        self.rows, self.chain = Rows(1, 1), make_chain(Speculation(**{"n_max": 4, "p_min": 0, **settings}), 1, levels)
+        self.rows, self.chain = (
+            RunningBatch(1, 1),
+            make_chain(Speculation(**{"n_max": 4, "p_min": 0, **settings}), 1, levels),
+        )
         self.start(source)
 
     def finish(self):
@@ -37,7 +40,7 @@ class Row:
         return self
 
     def draft(self):
-        drafts, self.authors = self.chain.draft(self.rows.history, self.slots, np.array([100], np.int32), Terms())
+        drafts, self.authors = self.chain.draft(self.rows.history, self.slots, np.array([100], np.int32), DraftPrices())
         self.drafts = drafts
         self.levels, self.depths = drafts.levels[0].tolist(), drafts.depths[0, : drafts.counts[0]].tolist()
         self.chances = drafts.chances[0, : drafts.counts[0]].tolist()

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from pipeline import Engine, JobError
 from pipeline.commands.train import trainer as course
 from pipeline.commands.train.folder import HeadFolder
-from pipeline.drafting.protocol import Terms
+from pipeline.drafting.protocol import DraftPrices
 from pipeline.engine.batch import Request
 
 from ..heads import ROWS, new_course, train_head
@@ -136,7 +136,7 @@ def test_a_published_head_drafts_as_the_algorithm_says(tmp_path, target, layout,
         loop.step()
     history, slots, head = loop._rows.history, loop._rows.live, loop._chain._links[1].drafter
     drafts = loop._chain._buffer
-    head.draft(history, slots, np.full(2, 9, np.int32), Terms(), drafts)
+    head.draft(history, slots, np.full(2, 9, np.int32), DraftPrices(), drafts)
     assert loop._rows.tally.by_strategy[slots, 0, 1].all()
     window = options.get("window", 0)
     for row, slot in enumerate(slots):

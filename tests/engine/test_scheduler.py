@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.engine.batch import Request, Rows
+from pipeline.engine.batch import Request, RunningBatch
 from pipeline.engine.scheduler import Scheduler
 from pipeline.model.step import PAGE, pages_for
 
@@ -17,10 +17,10 @@ from pipeline.model.step import PAGE, pages_for
 def test_every_row_finishes_and_no_page_is_lost_or_held_twice(sizes, prefix, spare_pages, most_tokens, drafted):
     reserved = pages_for(prefix)
     pool = reserved + pages_for(max(map(sum, sizes))) + spare_pages
-    rows, scheduler = Rows(len(sizes), 0), Scheduler(len(sizes), pool, 200, np.zeros(prefix, np.int32))
+    rows, scheduler = RunningBatch(len(sizes), 0), Scheduler(len(sizes), pool, 200, np.zeros(prefix, np.int32))
     slots = rows.admit([Request(at, np.zeros(prompt, np.int32), new) for at, (prompt, new) in enumerate(sizes)], 0, 0)
     scheduler.begin(rows.history, slots)
-    ledger, lengths = scheduler.ledger, rows.history.lengths
+    block_table, lengths = scheduler.block_table, rows.history.lengths
 
     for _ in range(sum(map(sum, sizes)) * len(sizes)):
         if not len(rows.live):
@@ -30,13 +30,15 @@ def test_every_row_finishes_and_no_page_is_lost_or_held_twice(sizes, prefix, spa
         scheduler.reserve_drafts(rows.history, schedule.slots, counts)
 
         assert schedule.slots[0] == rows.live[0] and 0 < schedule.chunks.sum() <= most_tokens
-        assert (ledger.held[schedule.slots] * PAGE >= lengths[schedule.slots] + counts).all()
+        assert (block_table.held[schedule.slots] * PAGE >= lengths[schedule.slots] + counts).all()
         own = [
-            page for slot in rows.live for page in ledger.pages[slot, ledger.shared[slot] // PAGE : ledger.held[slot]]
+            page
+            for slot in rows.live
+            for page in block_table.pages[slot, block_table.shared[slot] // PAGE : block_table.held[slot]]
         ]
-        assert sorted([*own, *ledger.free[: ledger.free_count[0]]]) == list(range(reserved, pool))
+        assert sorted([*own, *block_table.free[: block_table.free_count[0]]]) == list(range(reserved, pool))
 
-        ledger.computed[schedule.slots] += schedule.chunks
+        block_table.computed[schedule.slots] += schedule.chunks
         lengths[schedule.slots] += schedule.samples
         ended = rows.live[lengths[rows.live] == rows.limits[rows.live]]
         scheduler.release(ended)

@@ -17,7 +17,7 @@ from pipeline.config.fields import PromptTemplates
 from pipeline.config.job import EngineSettings
 from pipeline.config.speculation import Speculation
 from pipeline.config.strategies import REGISTRY
-from pipeline.drafting.protocol import Terms
+from pipeline.drafting.protocol import DraftPrices
 from pipeline.drafting.trees import PassCost
 from pipeline.engine import speculator
 
@@ -117,7 +117,7 @@ def test_each_branch_of_a_tree_goes_on_as_the_draft_model_would(llama):
     loop.add(rewriter.codec.prepare([{"text": text} for text in TEXTS[:2]], [("", 0)] * 2).requests)
     loop.step()
     history, slots = loop._rows.history, loop._rows.live
-    drafts, _ = loop._chain.draft(history, slots, np.array([9, 9], np.int32), Terms())
+    drafts, _ = loop._chain.draft(history, slots, np.array([9, 9], np.int32), DraftPrices())
     for row, slot in enumerate(slots):
         tokens, depths = drafts.tokens[row, : drafts.counts[row]].tolist(), drafts.depths[row].tolist()
         path, known, checked = [], history.tokens[slot, : history.lengths[slot]].tolist(), []

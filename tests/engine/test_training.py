@@ -9,9 +9,9 @@ from pipeline import JobError, train_draft
 from pipeline.commands.cache.runs import find_runs
 from pipeline.commands.train.recovery import unjoin
 from pipeline.commands.train.sample import sample_rows
-from pipeline.documents.splitting import Layout
+from pipeline.documents.splitting import SplitDocument
 from pipeline.driver.plan import prepare
-from pipeline.engine.batch import Ending, Finished
+from pipeline.engine.batch import FinishReason, Generation
 from pipeline.input.reader import ShardReader
 from pipeline.model.loading import Checkpoint
 from pipeline.output.folder import OutputFolder
@@ -19,25 +19,25 @@ from pipeline.output.parts import footer_of, with_results
 from pipeline.output.stats import shard_statistics
 from pipeline.storage.parquet import to_bytes
 from pipeline.worker.loading import load
-from pipeline.worker.messages import Order
+from pipeline.worker.messages import ShardTask
 
 from ..batch.test_formats import start
 from ..tables import sentences, write
 from ..tiny import CHAT, TEXTS, make_tokenizer, save_model, stock
 
 
-def store_run(job, answer, ending=Ending.END_TOKEN):
+def store_run(job, answer, ending=FinishReason.END_TOKEN):
     """Stores a run in which the model said `answer(source)`, and returns each prompt's tokens with its output's."""
     manifest, folder, seen = start(job), OutputFolder(job.output.path), {}
     codec, tokenizer = load(prepare(job, restart=False).setup, None).rewriter.codec, stock(job.model.name)[1]
     for shard, spans in enumerate(manifest.shards):
-        order = Order(shard, tuple((manifest.files[file], *rest) for file, *rest in spans), 1)
+        order = ShardTask(shard, tuple((manifest.files[file], *rest) for file, *rest in spans), 1)
         rows = ShardReader(manifest.kept, manifest.fields).read(order)
         work = codec.prepare(rows.fields, rows.sources)
         for request, piece in zip(work.requests, [piece for row in work.rows for piece in row.pieces], strict=True):
             tokens = [*tokenizer.encode(answer(piece.source), add_special_tokens=False), tokenizer.eos_token_id]
             seen[tuple(request.prompt)] = tuple(tokens)
-            work.record(Finished(request.id, np.array(tokens), ending, 1, [], [[0, 0]] * 3, [0.0] * 3, 0, 0))
+            work.record(Generation(request.id, np.array(tokens), ending, 1, [], [[0, 0]] * 3, [0.0] * 3, 0, 0))
         completions = codec.complete(work, [])
         table = with_results(rows.kept, completions, rows.sources, "output", job.prompt.thinking)
         footer = footer_of(manifest.run_id, shard_statistics(completions, 0.0, shard=shard))
@@ -72,7 +72,7 @@ def test_pieces_that_cannot_be_told_apart_are_left_out_with_a_warning(tmp_path, 
 
 def test_a_run_with_nothing_to_teach_says_why(tmp_path, job_with):
     write(tmp_path / "in" / "a.parquet", text=sentences(2))
-    store_run(job := job_with({"chunking.max_tokens": 25}), str.upper, Ending.LIMIT)
+    store_run(job := job_with({"chunking.max_tokens": 25}), str.upper, FinishReason.LIMIT)
     with pytest.raises(JobError, match=r"no row to learn from.*a piece was cut.*\(2\)"):
         taught(job)
 
@@ -80,7 +80,7 @@ def test_a_run_with_nothing_to_teach_says_why(tmp_path, job_with):
 @given(st.lists(st.tuples(st.text("a \n", max_size=5), st.text(" \n", max_size=2)), min_size=1, max_size=4))
 def test_no_piece_is_given_text_that_it_did_not_write(pairs):
     rewrites, separators = zip(*pairs, strict=True)
-    layout = Layout(("source",) * len(pairs), ("\n", *separators))
+    layout = SplitDocument(("source",) * len(pairs), ("\n", *separators))
     for written, found in zip(rewrites, unjoin(layout, layout.join(rewrites)), strict=True):
         assert not found or (
             written.strip() == found.text if found.is_whole else written.strip().startswith(found.text)

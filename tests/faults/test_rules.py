@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from pipeline import JobError, RedraftError
 from pipeline.config.sections import Limits
-from pipeline.driver.bisect import Case
-from pipeline.driver.health import Vigil
+from pipeline.driver.bisect import Bisection
+from pipeline.driver.health import Watchdog
 from pipeline.driver.limits import RowLimits
 from pipeline.output import lease
 from pipeline.output.folder import OutputFolder
@@ -22,7 +22,7 @@ from pipeline.output.stats import STATUSES
 @given(st.data(), st.integers(1, 3000))
 def test_exactly_the_poisoned_rows_are_convicted_after_few_deaths(data, count):
     poisoned = data.draw(st.sets(st.integers(0, count - 1), min_size=1, max_size=3))
-    case = Case(count)
+    case = Bisection(count)
     while not case.is_on_trial:
         case.note_death(None, "died", had_worked=True)
     while True:
@@ -37,7 +37,7 @@ def test_exactly_the_poisoned_rows_are_convicted_after_few_deaths(data, count):
 
 
 def test_a_worker_that_never_worked_convicts_nobody():
-    case = Case(3, deaths=2)
+    case = Bisection(3, deaths=2)
     for _ in range(20):
         case.note_death(case.groups()[0], "died", had_worked=False)
     assert not case.convicted
@@ -45,7 +45,7 @@ def test_a_worker_that_never_worked_convicts_nobody():
 
 @given(st.floats(0, 3000), st.floats(0.01, 500), st.lists(st.floats(0.1, 9), max_size=20))
 def test_a_slow_worker_is_never_taken_for_hung_and_a_silent_one_is(loading, first_step, slowdowns):
-    vigil, now = Vigil("auto"), loading
+    vigil, now = Watchdog("auto"), loading
     vigil.watch(["worker"], 0)
     assert not vigil.hung(now, knows_pace=True)
     vigil.note_ready("worker", now)

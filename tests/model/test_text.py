@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pipeline import JobError
 from pipeline.config.fields import PromptTemplates
 from pipeline.config.job import EngineSettings
-from pipeline.engine.batch import Ending, Finished
+from pipeline.engine.batch import FinishReason, Generation
 from pipeline.rewrite.codec import Bounds, RowCodec
 from pipeline.rewrite.outputs import OutputDecoder
 from pipeline.rewrite.pieces import RowSplitter
@@ -38,7 +38,7 @@ def prompt_of(codec, text, more=""):
 def completed(codec, tokenizer, output, text="x"):
     tokens = [*tokenizer.encode(output, add_special_tokens=False), 1]
     work = codec.prepare([{"text": text}], [("", 0)])
-    work.record(Finished(0, np.array(tokens), Ending.END_TOKEN, 1, [], [[0, 0]] * 3, [0] * 3, 0, 0))
+    work.record(Generation(0, np.array(tokens), FinishReason.END_TOKEN, 1, [], [[0, 0]] * 3, [0] * 3, 0, 0))
     return codec.complete(work, [])[0]
 
 

@@ -12,8 +12,18 @@ from rich.console import Console
 from pipeline import JobError
 from pipeline.cli.main import main
 from pipeline.cli.preview import describe_estimate, show_rows
-from pipeline.cluster.placement import Seat
-from pipeline.commands.estimate import Findings, Pace, Round, Row, Size, Task, estimate, scaled_output, steady_pace
+from pipeline.cluster.placement import WorkerResources
+from pipeline.commands.estimate import (
+    Findings,
+    Pace,
+    PendingWork,
+    Round,
+    Row,
+    Size,
+    estimate,
+    scaled_output,
+    steady_pace,
+)
 from pipeline.commands.preview import preview_job
 from pipeline.commands.preview_trial import Trial
 from pipeline.input.sample import take_sample
@@ -54,9 +64,9 @@ def test_a_trial_counts_pieces_and_rewrites_what_its_time_allows(tmp_path, job_w
     job = job_with({"chunking.max_tokens": 30, "workers.batch_size": 4})
     sample = take_sample(job, 20)
     rows = list(map(Row, sample.rows, sample.sources))
-    trial = Trial(fresh_setup(job, sample.templates), Seat("a", 1, 0, 0.1))
+    trial = Trial(fresh_setup(job, sample.templates), WorkerResources("a", 1, 0, 0.1))
 
-    hurried, brief, whole = (trial(Task(rows, 3, seconds)) for seconds in (0, 1e-9, 1e6))
+    hurried, brief, whole = (trial(PendingWork(rows, 3, seconds)) for seconds in (0, 1e-9, 1e6))
 
     assert [len(own.completions) for own in (hurried, brief, whole)] == [3, 3, 20]
     assert [len(prompts) for prompts in whole.prompts] == [3, 3, 3]

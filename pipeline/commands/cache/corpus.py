@@ -12,7 +12,7 @@ import numpy as np
 
 from ...errors import JobError, listing
 from ...ngram.passages import BORDER, Passages
-from ...storage.files import failing_as, locate
+from ...storage.files import locate, wrap_errors
 from ...storage.listing import Listed, list_files
 from .access import PinnedModel, tokenizer_of
 
@@ -34,7 +34,7 @@ def find_corpus(paths: Sequence[str]) -> list[CorpusFile]:
     """Each text once, however many files hold it."""
     files: dict[str, CorpusFile] = {}
     for path in paths:
-        with failing_as(JobError, f"read the corpus {path}"), ThreadPoolExecutor(8) as threads:
+        with wrap_errors(JobError, f"read the corpus {path}"), ThreadPoolExecutor(8) as threads:
             try:
                 listed = sorted(list_files(path), key=lambda file: file.name)
             except FileNotFoundError:

@@ -12,13 +12,13 @@ from ...cluster.spreading import spread_here
 from ...config.job import Job
 from ...errors import JobError, RedraftError
 from ...ngram.llamacpp import LONGEST_CONTEXT, read_cache, write_cache
-from ...storage.files import failing_as, locate
+from ...storage.files import locate, wrap_errors
 from .access import describe, open_store, required_version, tokenizer_of
 
 
 def import_file(job: Job, url: str) -> dict[str, Any]:
     file = locate(url)
-    with failing_as(JobError, f"read {url}"):
+    with wrap_errors(JobError, f"read {url}"):
         data = file.read()
     store, model = open_store(job, writes=True)
     try:
@@ -46,6 +46,6 @@ def export_file(job: Job, url: str, *, dynamic: bool) -> dict[str, Any]:
     parts = [segment.passages for segment in open_segments(store.pinned(version))]
     data, records = write_cache(parts, list(range(1, LONGEST_CONTEXT + 1)) if dynamic else [2])
     file = locate(url)
-    with failing_as(RedraftError, f"write {url}"):
+    with wrap_errors(RedraftError, f"write {url}"):
         file.publish(data)
     return {"version": version.number, "file": file.url, "records": records, "bytes": len(data)}

@@ -20,9 +20,9 @@ from ...output.parts import result_fields
 from ...output.stats import ShardStats
 from ...output.status import finished_statistics
 from ...rewrite.prompts import PromptEncoder
-from ...storage.files import failing_as, locate
+from ...storage.files import locate, wrap_errors
 from ...storage.schemas import field_paths, values_at
-from ...worker.messages import Order
+from ...worker.messages import ShardTask
 from .access import PinnedModel, tokenizer_of
 
 
@@ -33,7 +33,7 @@ class ShardOfRun:
     url: str
     settings: Settings
     fields: tuple[str, ...]
-    order: Order
+    order: ShardTask
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class FinishedRun:
 
     def shard(self, number: int) -> ShardOfRun:
         spans = tuple((self.manifest.files[file], start, stop) for file, start, stop in self.manifest.shards[number])
-        return ShardOfRun(self.url, self.manifest.settings[0], self.manifest.fields, Order(number, spans, 1))
+        return ShardOfRun(self.url, self.manifest.settings[0], self.manifest.fields, ShardTask(number, spans, 1))
 
 
 def find_runs(urls: Sequence[str]) -> list[FinishedRun]:
@@ -62,7 +62,7 @@ def find_runs(urls: Sequence[str]) -> list[FinishedRun]:
     runs: dict[str, FinishedRun] = {}
     for url in urls:
         place = locate(url)
-        with failing_as(JobError, f"list {url}"):
+        with wrap_errors(JobError, f"list {url}"):
             is_glob = glob.has_magic(place.path) and not place.fs.exists(place.path)
             paths = sorted(place.fs.glob(place.path)) if is_glob else [place.path]
         folders = [OutputFolder(place.at(path).url) for path in paths]

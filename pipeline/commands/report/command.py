@@ -6,7 +6,7 @@ from typing import Any
 from ...errors import JobError
 from ...output.folder import open_run
 from ...output.status import finished_statistics, summarise
-from ...storage.files import Location, failing_as, locate
+from ...storage.files import Location, locate, wrap_errors
 from .examples import choose_examples
 from .page import render
 
@@ -26,7 +26,7 @@ def write_report(output: str | os.PathLike[str], html: str | os.PathLike[str], *
     summary = summarise(folder, manifest, shards)
     chosen = choose_examples(folder, manifest, shards, examples)
     page = render(summary, manifest, shards, chosen).encode()
-    with failing_as(JobError, f"write the report to {target.url}"):
+    with wrap_errors(JobError, f"write the report to {target.url}"):
         target.publish(page)
     return {**summary, "html": target.url, "html_bytes": len(page), "examples": sum(map(len, chosen.values()))}
 

@@ -13,9 +13,9 @@ from ...input.reader import ShardReader
 from ...output.folder import OutputFolder
 from ...output.manifest import Manifest
 from ...output.stats import STATUSES, ShardStats
-from ...storage.files import failing_as
+from ...storage.files import wrap_errors
 from ...storage.schemas import field_paths, values_at
-from ...worker.messages import Order
+from ...worker.messages import ShardTask
 from .diffs import Stretch, short_diff
 
 T = TypeVar("T")
@@ -113,8 +113,8 @@ class _ExampleReader:
     def _source(self, batch: pa.RecordBatch, name: str, row: int) -> Any:
         if self._keeps_text:
             return values_at(batch, self._text)[0]
-        with failing_as(RedraftError, f"read the input file {name}"):
-            return self._input.read(Order(0, ((self._files[name], row, row + 1),), 1)).fields[0][self._text]
+        with wrap_errors(RedraftError, f"read the input file {name}"):
+            return self._input.read(ShardTask(0, ((self._files[name], row, row + 1),), 1)).fields[0][self._text]
 
 
 def as_text(value: Any) -> str:

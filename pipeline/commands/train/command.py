@@ -46,7 +46,7 @@ def train_draft(
     from .folder import HeadFolder
     from .sample import sample_rows
     from .teacher import Teacher
-    from .trainer import Course
+    from .trainer import Trainer
 
     checkpoint = Checkpoint(localise(model.settings, model.revision))
     known, left_out = sample_rows(finished, checkpoint, rows)
@@ -56,7 +56,7 @@ def train_draft(
     if (result := folder.result) is None:
         log.info(f"Training on {len(known):,} rows. The first epoch is the longest, since the model must read them.")
         teacher = Teacher(checkpoint, local_device(job.workers.gpus), known, job.sampling.temperature)
-        course = Course(teacher, fingerprint(checkpoint.tokenizer), [len(row.output) for row in known], epochs)
+        course = Trainer(teacher, fingerprint(checkpoint.tokenizer), [len(row.output) for row in known], epochs)
         result = course.run(folder, job.model.name, recipe)
     resumed_at = result["steps"] if folder.result else folder.saved.step if folder.saved else 0
     call = {"left_out": left_out, "resumed_at_step": resumed_at, "seconds": time.monotonic() - started}

@@ -9,7 +9,7 @@ import torch
 
 from ...checkpoints.resolve import TRAINING_CHECKPOINT
 from ...errors import JobError, RedraftError, listing
-from ...storage.files import failing_as, locate
+from ...storage.files import locate, wrap_errors
 
 FORMAT = 1
 _CHECKPOINT, _WEIGHTS, _CONFIG = TRAINING_CHECKPOINT, "model.safetensors", "config.json"
@@ -28,17 +28,17 @@ class HeadFolder:
         self.url = self._root.url
         self.saved: Saved | None = None
         self.result: dict[str, Any] | None = None  # of a training that has finished
-        with failing_as(JobError, f"use {url} as the head's folder"):
+        with wrap_errors(JobError, f"use {url} as the head's folder"):
             self._open(restart)
 
     def save(self, step: int, state: Mapping[str, torch.Tensor]) -> None:
         """A line of JSON, and then safetensors."""
         label = json.dumps({"format": FORMAT, "recipe": self._recipe, "step": step}).encode()
-        with failing_as(RedraftError, f"write a checkpoint to {self.url}"):
+        with wrap_errors(RedraftError, f"write a checkpoint to {self.url}"):
             self._root.join(_CHECKPOINT).publish(label + b"\n" + safetensors.torch.save(dict(state)))
 
     def finish(self, weights: bytes, config: Mapping[str, Any]) -> None:
-        with failing_as(RedraftError, f"write the head to {self.url}"):
+        with wrap_errors(RedraftError, f"write the head to {self.url}"):
             self._root.join(_CONFIG).remove()  # so that no reader pairs an earlier one with these weights
             self._root.join(_WEIGHTS).publish(weights)
             self._root.join(_CONFIG).publish(json.dumps(config, indent=2).encode())

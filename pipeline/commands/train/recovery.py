@@ -7,7 +7,7 @@ import numpy as np
 
 from ...config.fields import PromptTemplates
 from ...config.job import EngineSettings
-from ...documents.splitting import Layout
+from ...documents.splitting import SplitDocument
 from ...model.loading import Checkpoint
 from ...ngram.rows import KnownRow
 from ...output.identity import in_full
@@ -84,7 +84,7 @@ class ShardRecovery:
         return self._tokenizer.encode(written, add_special_tokens=False) + ending
 
 
-def unjoin(layout: Layout, joined: str) -> list[Rewrite | None]:
+def unjoin(layout: SplitDocument, joined: str) -> list[Rewrite | None]:
     """Each piece's rewrite as far as it is certain, since a rewrite may hold a separator too."""
     if not layout.pieces:
         return []

@@ -22,7 +22,7 @@ _STEP_TOKENS = 400  # of output
 _SAVE_SECONDS, _LOG_SECONDS = 120, 15
 
 
-class Course:
+class Trainer:
     """`sizes` has the output tokens of each of the teacher's rows, which are in random order."""
 
     def __init__(self, teacher: Teacher, tokenizer: str, sizes: Sequence[int], epochs: int) -> None:
