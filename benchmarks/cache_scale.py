@@ -57,14 +57,14 @@ def build(folder: str, tokens: int) -> tuple[PinnedVersion, float, int]:
     """The version, the seconds that it took, and the builder's peak memory beyond what it began with."""
     store = Store(Cache(url=folder, domain=str(tokens), max_mb=4000), "0" * 16)
     with connect(None) as cluster:
-        from pipeline.cluster.executor import spreading_over
+        from pipeline.cluster.executor import map_on
 
         def add(store: Store, rows: int) -> Any:
             sizes, leads, counts = (np.full(rows, value, np.int32) for value in (ROW, LEAD, 0))
             source = Source(id="generated", kind="corpus", label="generated", written_at=time.time())
             material = material_of(source, Passages(generate(rows, 0).ravel(), sizes, leads, counts))
             started = time.perf_counter()
-            version = publish(store, Change("build", lambda _: [material]), spreading_over(cluster))
+            version = publish(store, Change("build", lambda _: [material]), map_on(cluster))
             return version, time.perf_counter() - started
 
         add(Store(Cache(url=folder, domain=f"warm-up-{tokens}"), "0" * 16), 100)

@@ -14,7 +14,6 @@ from pipeline.commands.cache.access import pinned_model
 from pipeline.commands.cache.runs import find_runs, known_rows
 from pipeline.config.speculation import Speculation
 from pipeline.drafting.protocol import History
-from pipeline.engine.batch import Request
 from pipeline.engine.capacity import Capacity
 from pipeline.engine.cost import Load, StepCost
 from pipeline.engine.loop import DecodeLoop
@@ -22,6 +21,7 @@ from pipeline.engine.planning import Plan
 from pipeline.model.gpu.layout import Layout
 from pipeline.model.step import Step
 from pipeline.ngram.rows import KnownRow
+from pipeline.requests import Request
 
 from .workloads import parser, show, show_header, workload
 

@@ -14,7 +14,8 @@ import pyarrow as pa
 
 from pipeline.commands.report.command import write_report
 from pipeline.output.folder import OutputFolder
-from pipeline.output.manifest import Manifest, PlannedFile, Settings, Span, encode_schema
+from pipeline.output.identity import Settings
+from pipeline.output.manifest import Manifest, PlannedFile, Span, encode_schema
 from pipeline.output.parts import footer_of, with_results
 from pipeline.output.stats import shard_statistics
 from pipeline.output.status import finished_statistics

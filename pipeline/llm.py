@@ -9,12 +9,13 @@ from typing import Any, Literal
 
 import torch
 
-from .backends.native import Rewriter
+from .backends.native import load_native
 from .config.fields import PromptTemplates
 from .config.job import EngineSettings
 from .config.remarks import remarks_on
 from .config.sections import Workers
 from .errors import JobError
+from .model.loading import local_device
 from .rewrite.completion import Completion
 
 log = logging.getLogger(__name__)
@@ -58,9 +59,8 @@ class Engine:
         templates = replace(templates, checked=settings.checks.fields(fields))
         for remark in remarks_on(settings.speculation, settings.cache):
             log.warning(remark)
-        chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        self._rewriter = Rewriter(settings, templates, chosen, today=date.today())
-        self._loop = self._rewriter.new_loop(settings.speculation)
+        chosen = torch.device(device) if device else local_device("auto")
+        self._rewriter = load_native(settings, templates, chosen, today=date.today())
         self._text_field = fields[0]
 
     def generate(self, texts: Iterable[str | bytes | Mapping[str, Any] | None]) -> list[Completion]:
@@ -68,4 +68,4 @@ class Engine:
         if isinstance(texts, str | bytes | Mapping):
             raise JobError("generate takes a list of texts. For one text, pass [text].")
         rows = [text if isinstance(text, Mapping) else {self._text_field: text} for text in texts]
-        return self._rewriter.rewrite(self._loop, rows, [("", at) for at in range(len(rows))])
+        return self._rewriter.rewrite(rows, [("", at) for at in range(len(rows))])

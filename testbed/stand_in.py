@@ -1,18 +1,24 @@
-"""A stand-in for the model, which writes each text in capitals, so that only the pipeline around it is measured."""
+"""A stand-in backend, which writes each prompt in capitals. With it, only the pipeline around the model runs."""
 
 import os
-import resource
+import sys
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Executor
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+
+import numpy as np
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from pipeline.cluster.placement import WorkerResources
-from pipeline.rewrite.completion import Completion
-from pipeline.worker.messages import WorkerConfig
+from pipeline.config.job import Job
+from pipeline.requests import Backend, BackendInfo, FinishReason, Generation, Request
+from pipeline.rewrite.codec import RowCodec
+from pipeline.rewrite.rewriter import Rewriter
+from pipeline.worker.config import ResolvedJob
+
+_CONTEXT = 2**20
 
 
 def model_folder(parent: Path) -> Path:
@@ -24,62 +30,45 @@ def model_folder(parent: Path) -> Path:
     return folder
 
 
-@dataclass
-class Work:
-    texts: list[str]
-    rows_done: int = 0
+class StandIn(Backend):
+    """Like a model server, it reads messages and returns text. A step finishes a batch, in `step_seconds`.
 
-    @property
-    def running(self) -> int:
-        return len(self.texts) - self.rows_done
+    A request's limit counts characters, and each answer counts as one token.
+    """
+
+    def __init__(self, job: Job, step_seconds: float = 0.0) -> None:
+        self.info = BackendInfo(
+            batch_size=512 if job.workers.batch_size == "auto" else job.workers.batch_size,
+            max_request_tokens=sys.maxsize,
+            vocabulary=1,
+            device=f"process {os.getpid()}",
+        )
+        self.step_seconds = step_seconds
+        self._queue: deque[Request] = deque()
+
+    def add(self, requests: Sequence[Request]) -> None:
+        self._queue += requests
+
+    def step(self) -> list[Generation]:
+        time.sleep(self.step_seconds)
+        batch = [self._queue.popleft() for _ in range(min(len(self._queue), self.info.batch_size))]
+        return [self.answer(request) for request in batch]
+
+    def clear(self) -> None:
+        self._queue.clear()
+
+    def answer(self, request: Request) -> Generation:
+        text = request.messages[-1]["content"].upper()
+        reason = FinishReason.LIMIT if len(text) > request.max_new_tokens else FinishReason.END_TOKEN
+        return Generation(request.id, np.zeros(1, np.int32), reason, text[: request.max_new_tokens], steps=1)
 
 
-class StandIn:
-    """A character is a token. A step finishes a batch of rows, in `step_seconds`."""
-
-    def __init__(
-        self, config: WorkerConfig, resources: WorkerResources, background: Executor, step_seconds: float = 0.0
-    ) -> None:
-        job = config.setup.job
-        self.batch_rows = 512 if job.workers.batch_size == "auto" else job.workers.batch_size
-        self._limit = None if job.sampling.max_new_tokens == "auto" else job.sampling.max_new_tokens
-        self._step_seconds, self._queue = step_seconds, deque[Work]()
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._queue)
-
-    def prepare(self, fields: Sequence[Mapping[str, Any]], sources: Sequence[tuple[str, int]]) -> Work:
-        return Work([row["text"].decode() for row in fields])
-
-    def start(self, work: Work) -> None:
-        self._queue += [work] * bool(work.running)
-
-    def step(self) -> int:
-        time.sleep(self._step_seconds)
-        room, tokens = self.batch_rows, 0
-        while self._queue and room:
-            work = self._queue[0]
-            texts = work.texts[work.rows_done : work.rows_done + room]
-            self.see(texts)
-            work.rows_done, room, tokens = work.rows_done + len(texts), room - len(texts), tokens + len(texts)
-            if not work.running:
-                self._queue.popleft()
-        return tokens
-
-    def see(self, texts: list[str]) -> None:
-        """For a subclass that misbehaves."""
-
-    def complete(self, work: Work, shard: int | None) -> list[Completion]:
-        written = [text.upper()[: self._limit] for text in work.texts]
-        return [
-            Completion(text=own, status="ok" if len(own) == len(text) else "truncated", tokens=(0,), steps=1)
-            for own, text in zip(written, work.texts, strict=True)
-        ]
-
-    def learn_from(self, shards: Sequence[int]) -> None:
-        pass
-
-    def facts(self) -> dict[str, Any]:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        return {"device": f"process {os.getpid()}", "cache_version": None, "peak_memory_bytes": peak}
+def load_stand_in(
+    resolved: ResolvedJob, resources: WorkerResources | None, backend: Callable[[Job], Backend] = StandIn
+) -> Rewriter:
+    """A `Loader`. Each word is a token. It does without transformers, whose import would slow each worker's start."""
+    words = Tokenizer(models.WordLevel({"word": 0}, unk_token="word"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = SimpleNamespace(backend_tokenizer=words, chat_template=None, bos_token=None, added_tokens_decoder={})
+    codec = RowCodec(resolved.job, resolved.templates, tokenizer, _CONTEXT, today=resolved.today)
+    return Rewriter(codec, backend(resolved.job))

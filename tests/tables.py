@@ -3,6 +3,9 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from pipeline.output.parts import footer_of
+from pipeline.storage.parquet import ParquetBuffer
+
 
 def write(path, row_group_size=None, **columns):
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -12,3 +15,7 @@ def write(path, row_group_size=None, **columns):
 
 def sentences(count):
     return [f"Party {row} shall pay {row * 7} dollars." for row in range(count)]
+
+
+def store_part(folder, manifest, table, stats):
+    folder.part(stats.shard).publish(ParquetBuffer(table).finish(footer_of(manifest.run_id, stats)))

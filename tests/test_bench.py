@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import JobError, RedraftError, bench
-from pipeline.backends.native import Rewriter
 from pipeline.cli.main import main
 from pipeline.commands.bench import Run, figures
 from pipeline.input.sample import spread
 from pipeline.ngram.llamacpp import read_cache
 from pipeline.output.manifest import PlannedFile
 from pipeline.rewrite.completion import Completion
+from pipeline.rewrite.rewriter import Rewriter
 
 from .tables import sentences, write
 from .tiny import generate, stock
@@ -44,9 +44,9 @@ def test_repeats_alternate_and_none_learns_from_another(tmp_path, job_with, monk
     write(tmp_path / "in" / "a.parquet", text=sentences(5))
     calls, rewrite = [], Rewriter.rewrite
 
-    def noting(self, loop, *arguments):
-        completions = rewrite(self, loop, *arguments)
-        calls.append((bool(loop.strategies), sum(done.steps for done in completions)))
+    def noting(self, *arguments):
+        completions = rewrite(self, *arguments)
+        calls.append((bool(self.backend.loop.strategies), sum(done.steps for done in completions)))
         return completions
 
     monkeypatch.setattr(Rewriter, "rewrite", noting)

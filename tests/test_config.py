@@ -240,7 +240,7 @@ def test_the_shipped_jobs_pass_validation_without_torch_or_ray(path):
     check = (
         "import sys, pipeline.cli.main, pipeline.driver.run as driver\n"
         "job = driver.Job.load(sys.argv[1])\n"
-        "assert job.output.path.startswith('s3://') or driver.prepare(job, restart=True)\n"
+        "assert job.output.path.startswith('s3://') or driver.plan_run(job, restart=True)\n"
         "assert not {'torch', 'ray', 'numba'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", check, path], check=True)

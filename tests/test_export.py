@@ -13,20 +13,20 @@ from pipeline.cli.export import export as command
 from pipeline.cluster.placement import WorkerResources
 from pipeline.commands.export import export
 from pipeline.config.cells import MOST_ROW_BYTES
-from pipeline.driver.plan import prepare
+from pipeline.driver.plan import plan_run
 from pipeline.input.reader import ShardReader
 from pipeline.output.folder import OutputFolder
-from pipeline.output.parts import footer_of, with_results
-from pipeline.output.stats import shard_statistics
+from pipeline.output.parts import with_results
+from pipeline.output.stats import ShardStats
 from pipeline.rewrite.completion import Completion
 from pipeline.storage.files import locate
-from pipeline.storage.parquet import to_bytes
-from pipeline.worker.decoding import ModelDecoder
-from pipeline.worker.messages import ShardTask, WorkerConfig
+from pipeline.worker.config import WorkerConfig
+from pipeline.worker.loading import load_rewriter
+from pipeline.worker.messages import ShardTask
 from pipeline.worker.worker import Worker
 
-from .batch.test_formats import put, start
-from .tables import write
+from .input.test_formats import put, start
+from .tables import store_part, write
 
 
 def finish(job):
@@ -34,14 +34,13 @@ def finish(job):
     manifest, folder = start(job), OutputFolder(job.output.path)
     reader = ShardReader(manifest.kept, manifest.fields)
     for shard, spans in enumerate(manifest.shards):
-        rows = reader.read(ShardTask(shard, tuple((manifest.files[file], *rest) for file, *rest in spans), 1))
+        rows = reader.read(manifest.ranges(spans))
         texts = [row["text"].decode().upper() for row in rows.fields]
         completions = [Completion(text=text or None, status="ok" if text else "empty_input") for text in texts]
         worse = {"CUT": {"status": "truncated"}, "CHATTY": {"flags": ("preamble",)}}
         completions = [replace(done, **worse.get(done.text, {})) for done in completions]
         table = with_results(rows.kept, completions, rows.sources, "output", False)
-        footer = footer_of(manifest.run_id, shard_statistics(completions, 0.0, shard=shard))
-        folder.part(shard).publish(to_bytes(table, footer.copy))
+        store_part(folder, manifest, table, ShardStats(shard=shard).with_rows(completions))
     return job.output.path
 
 
@@ -54,13 +53,13 @@ def test_a_run_on_documents_comes_back_as_documents(tmp_path, job_with):
     job = job_with({"workers.shard_rows": 3, "workers.kv_cache_mb": 8, "speculation.strategies": "none"})
     manifest = start(job)
     with OutputFolder(job.output.path).leased() as lease:
-        setup = prepare(job, restart=False).setup_for(manifest, 0)
-        config = WorkerConfig(setup, manifest.run_id, manifest.kept, 0, lease, shares_tokens=False)
-        worker = Worker(config, ModelDecoder, WorkerResources(name="here", threads=1, gpus=0, memory_share=1))
+        resolved = plan_run(job).resolve(manifest, 0)
+        config = WorkerConfig(resolved, load_rewriter, manifest.run_id, 0, manifest.kept, lease)
+        worker = Worker(config, WorkerResources(name="here", threads=1, gpus=0, memory_share=1))
         report = worker.advance([ShardTask(0, tuple((file, 0, 1) for file in manifest.files), 1)], [])
         while not report.receipts:
             report = worker.advance([], [])
-    assert (report.receipts[0]["rows"], report.receipts[0]["rows_too_long"]) == (3, 1)
+    assert (report.receipts[0].stats.rows, report.receipts[0].stats.rows_by_status["too_long"]) == (3, 1)
     export(tmp_path / "out", tmp_path / "rows.jsonl")
     rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
     assert "over the limit of 32 MB" in rows[2]["output_error"]

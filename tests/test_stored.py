@@ -11,21 +11,22 @@ import transformers
 from pipeline import Engine, Job, status, verify
 from pipeline.cache.fetch import open_segments
 from pipeline.cache.store import Store
-from pipeline.checkpoints.resolve import PinnedCheckpoint
+from pipeline.checkpoints.resolve import PinnedModel
 from pipeline.commands.train.folder import HeadFolder
 from pipeline.config.sections import Cache
 from pipeline.config.speculation import Speculation
 from pipeline.drafting.registry import make_chain
 from pipeline.drafting.replay import replay
-from pipeline.driver import plan as preparation
+from pipeline.driver.plan import plan_run
 from pipeline.model.tokenizer import fingerprint
 from pipeline.ngram.levels import Levels
 from pipeline.ngram.passages import START
 from pipeline.ngram.rows import KnownRow, decode_shard, join_shards
 from pipeline.output.folder import OutputFolder, open_run
 from pipeline.output.pending import pending_work
+from pipeline.output.stats import ShardStats
 from pipeline.output.status import finished_statistics
-from pipeline.worker import config as setup
+from pipeline.worker import config
 
 from .tiny import save_model
 
@@ -46,10 +47,10 @@ def test_an_unfinished_run_opens_and_resumes(stored, monkeypatch):
 
     manifest = OutputFolder(str(stored / "run")).read_manifest()
     revision = manifest.settings[0].decisive["model.revision"]
-    monkeypatch.setattr(setup, "pin", lambda *_: PinnedCheckpoint(revision, "float32", 1))  # the weights aren't kept
+    monkeypatch.setattr(config, "pin", lambda model, _: PinnedModel(model, revision))  # the weights aren't kept
     job = Job(**manifest.job | {"input": {"paths": [stored / "input"]}, "output": {"path": stored / "run"}})
-    prepared = preparation.prepare(job, restart=False)
-    assert (list(prepared.finished), prepared.most_shards) == ([0], 1)
+    run_plan = plan_run(job)
+    assert (list(run_plan.inventory.finished), run_plan.most_shards) == ([0], 1)
 
 
 def test_a_cache_is_found_by_its_tokenizer_and_drafts_the_runs_rows(stored):
@@ -73,7 +74,9 @@ def test_a_run_with_a_redo_and_a_retry_opens_and_knows_what_its_lost_part_needs(
     folder, manifest = open_run(stored / "run")
     finished = finished_statistics(folder, manifest)
     [first] = pending_work(manifest.shards, manifest.amendments, finished).values()
-    [second] = pending_work(manifest.shards, manifest.amendments, finished | {1: first._asdict()}).values()
+    [second] = pending_work(
+        manifest.shards, manifest.amendments, finished | {1: ShardStats(shard=1, amendments=first.amendments)}
+    ).values()
     assert (first.settings, first.rows, second.settings, second.rows) == (0, 2, 1, 1)
     assert Job(**manifest.settings[1].job).sampling.max_new_tokens == 99
 

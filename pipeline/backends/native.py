@@ -1,78 +1,89 @@
-"""A loaded model and everything around it, wired together."""
+"""The native backend: a transformers model in this process, run by our own decode loop in `engine/`."""
 
 import copy
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date
-from typing import Any
 
 import numpy as np
 import torch
 
 from ..config.fields import PromptTemplates
 from ..config.job import EngineSettings
+from ..config.sections import Model
 from ..config.speculation import Speculation
 from ..drafting.assistants import DraftLimits
 from ..drafting.chain import Chain
-from ..engine.batch import Request
+from ..drafting.protocol import History
 from ..engine.capacity import choose_capacity
 from ..engine.endings import EndRules
 from ..engine.loop import DecodeLoop
 from ..engine.probing import probe_cost
 from ..engine.sampling import Sampler
 from ..engine.speculator import Caches, Speculator
-from ..errors import JobError
 from ..model.assembly import assemble
 from ..model.loading import Checkpoint
 from ..model.runner import Runner
-from ..model.step import PAGE, pages_for
-from ..rewrite.codec import Bounds, RowCodec
-from ..rewrite.completion import Completion
-from ..rewrite.outputs import OutputDecoder
-from ..rewrite.pieces import RowSplitter
-from ..rewrite.prompts import PromptEncoder
-from ..rewrite.rewriter import Workset
+from ..model.step import PAGE, chain_step, pages_for
+from ..ngram.dynamic import add_passages
+from ..ngram.passages import Passages
+from ..requests import Backend, BackendInfo, BackendStats, Generation, Request, peak_host_memory
+from ..rewrite.codec import RowCodec
+from ..rewrite.rewriter import Rewriter
+
+_ROUNDING = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.15}  # of a logit
+_TIE_TRIES = 48  # each moves a given pair of logits towards each other with a chance of a quarter
 
 
-class Rewriter:
-    """Owns the model and its KV cache. Loops made from it share both, so only one may run at a time."""
+def load_native(
+    settings: EngineSettings,
+    templates: PromptTemplates,
+    device: torch.device,
+    *,
+    today: date,
+    truncate: bool = False,
+    memory_share: float = 1.0,
+    caches: Caches | None = None,
+    speculations: Sequence[Speculation] = (),
+    draft_models: Mapping[str, Model] | None = None,
+) -> Rewriter:
+    """`speculations` are all that the backend may be configured with, the first to begin with; by default the job's."""
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)  # Triton and graphs use the current one
+    # These three read no weights, so what they refuse is refused quickly.
+    checkpoint = Checkpoint(settings.model)
+    checkpoint.mention_unused_defaults(settings.sampling)
+    codec = RowCodec(settings, templates, checkpoint.tokenizer, checkpoint.max_context, today=today, truncate=truncate)
+    speculator = Speculator(
+        speculations or [settings.speculation],
+        checkpoint,
+        settings.cache.dynamic_mb,
+        caches or Caches(),
+        draft_models or {},
+    )
+    return Rewriter(codec, NativeBackend(settings, checkpoint, codec, speculator, device, memory_share))
+
+
+class NativeBackend(Backend):
+    """Owns the model, its KV cache and the decode loop. Its text doesn't depend on the drafts or the batch."""
 
     def __init__(
         self,
         settings: EngineSettings,
-        templates: PromptTemplates,
+        checkpoint: Checkpoint,
+        codec: RowCodec,
+        speculator: Speculator,
         device: torch.device,
-        *,
-        today: date,
-        truncate: bool = False,
-        memory_share: float = 1.0,
-        caches: Caches | None = None,
-        alternatives: Sequence[Speculation] = (),
-        commits: Mapping[str, str] | None = None,
+        memory_share: float,
     ) -> None:
-        """`alternatives` are the speculations that loops will be made with, if not the job's own.
-
-        `commits` pins their hub models, by name.
-        """
-        if device.type == "cuda" and device.index is not None:
-            torch.cuda.set_device(device)  # Triton and graphs use the current one
-        checkpoint = Checkpoint(settings.model)
-        checkpoint.mention_unused_defaults(settings.sampling)
+        self._settings = settings
+        self.speculator = speculator
         self.max_context = checkpoint.max_context
-        encoder = PromptEncoder(checkpoint.tokenizer, settings.prompt, templates, today)
-        if encoder.overhead >= self.max_context:
-            raise JobError(
-                f"The prompt alone has {encoder.overhead} tokens, but the context holds {self.max_context}. "
-                "Shorten the prompt, or raise model.max_context."
-            )
-        splitter = RowSplitter(encoder, settings, self.max_context, truncate=truncate)
 
-        speculations = alternatives or [settings.speculation]
-        self.speculator = Speculator(
-            speculations, checkpoint, settings.cache.dynamic_mb, caches or Caches(), commits or {}
-        )
+        # The weights come first, since the KV cache takes the memory that they leave.
         self.model = assemble(checkpoint, device)
-        self.speculator.load(self.model, memory_share)
+        speculator.load(self.model, memory_share)
         vocabulary = self.model.vocabulary
         self.capacity = choose_capacity(
             settings.workers,
@@ -81,59 +92,88 @@ class Rewriter:
             self.max_context,
             memory_share,
             is_int8=bool(settings.model.quantize),
-            drafting_page_bytes=self.speculator.page_bytes,
+            drafting_page_bytes=speculator.page_bytes,
         )
         self.runner = Runner(self.model, self.capacity.pages)
+
+        # Prefix caching: the instruction that all prompts start with keeps its pages, if it takes at most a quarter.
+        prefix = codec.encoder.prefix
+        self.prefix = prefix if 4 * pages_for(len(prefix)) <= self.capacity.pages else []
         rows, pass_tokens = self.capacity.rows, self.capacity.pass_tokens
-        self.prefix = encoder.prefix if 4 * pages_for(len(encoder.prefix)) <= self.capacity.pages else []
-        self.speculator.settle(
-            DraftLimits(rows, pass_tokens, self.capacity.drafting_pages, self.max_context, self.prefix)
-        )
+        speculator.settle(DraftLimits(rows, pass_tokens, self.capacity.drafting_pages, self.max_context, self.prefix))
+        # Recording and probing write over the KV cache, so the prefix is stored after them.
         self.runner.record_graphs(rows, 2 * pass_tokens, rows + pass_tokens, self.max_context)
         self._cost = probe_cost(self.runner, pass_tokens, self.max_context)
-        self.runner.store_prefix(self.prefix, pass_tokens, self.speculator.see_prefix)
+        self.runner.store_prefix(self.prefix, pass_tokens, speculator.see_prefix)
 
-        self._sampling = settings.sampling
-        self.decoder = decoder = OutputDecoder(
-            checkpoint.tokenizer,
-            settings.sampling.stop,
-            reasons=encoder.reasons,
-            starts_in_reasoning=encoder.starts_in_reasoning,
-        )
-        is_end = np.isin(np.arange(vocabulary), checkpoint.end_tokens)
         self.rules = EndRules(
-            is_end, decoder.stop_suspects(vocabulary), decoder.has_stopped, settings.sampling.stop_loops
+            is_end=np.isin(np.arange(vocabulary), checkpoint.end_tokens),
+            stop_suspects=codec.decoder.stop_suspects(vocabulary),
+            has_stopped=codec.decoder.has_stopped,
+            stop_loops=settings.sampling.stop_loops,
         )
-        limits = Bounds((self.capacity.pages - pages_for(len(self.prefix))) * PAGE, vocabulary)
-        self.codec = RowCodec(settings, splitter, decoder, limits)
-        for speculation in speculations:
+        for speculation in speculator.speculations:
             self._warm_up(speculation)
+        self.loop = self.new_loop(speculator.speculations[0])
+        self.info = self._describe()
+
+    def add(self, requests: Sequence[Request]) -> None:
+        if self.model.shape.device.type == "cuda":
+            torch.cuda.set_device(self.model.shape.device)  # another engine in this process may have changed it
+        self.loop.add(requests)
+
+    def step(self) -> list[Generation]:
+        return self.loop.step()
+
+    def clear(self) -> None:
+        self.loop.clear()
+
+    def stats(self) -> BackendStats:
+        device = self.model.shape.device
+        return BackendStats(
+            peak_memory_bytes=torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_host_memory(),
+            strategy_notes=self.loop.notes(),
+            pauses_by_strategy=dict(self.loop.pauses()),
+        )
+
+    def learn(self, outputs: Passages) -> None:
+        if self.loop.levels:
+            add_passages(self.loop.levels.dynamic, outputs)
+
+    def reconfigure(self, speculation: Speculation, batch_size: int) -> None:
+        self.loop = self.new_loop(speculation, batch_size)
+        self.info = replace(self.info, batch_size=batch_size, learns=bool(self.loop.strategies))
+
+    def near_ties(self, request: Request, output: Sequence[int]) -> set[int]:
+        """Samples many times, each time with the logits moved up or down by a rounding error."""
+        known = [*request.prompt.tolist(), *output]
+        shape = self.model.shape
+        logits = self._last_logits(known)
+        rounding = _ROUNDING[torch.bfloat16 if self._settings.model.quantize else shape.dtype]
+        signs = torch.randint(2, (_TIE_TRIES, logits.shape[1]), generator=torch.Generator().manual_seed(0)) * 2 - 1
+        history = History(
+            tokens=np.array([known], np.int32),
+            lengths=np.array([len(known)], np.int32),
+            prompt_lengths=np.array([len(request.prompt)], np.int32),
+            source_starts=np.zeros(1, np.int32),
+        )
+        sampler = Sampler(self._settings.sampling, 1, self.model.vocabulary, shape.device)
+        tokens = sampler.sample_like_target(
+            history,
+            keys=np.array([request.key], np.uint64),
+            logits=logits + rounding * signs.to(shape.device),
+            slots=np.zeros(_TIE_TRIES, np.int32),
+            paths=np.zeros((_TIE_TRIES, 0), np.int64),
+        )
+        return {token for token in tokens.tolist() if token >= 0}
 
     def new_loop(self, speculation: Speculation, rows: int | None = None, chain: Chain | None = None) -> DecodeLoop:
-        """A loop that has learnt nothing from earlier output. `rows` and `chain` replace the job's own."""
+        """A loop that has learnt nothing from earlier output. Loops share the KV cache, so only one may hold rows."""
         capacity = self.capacity if rows is None else replace(self.capacity, rows=rows)
-        sampler = Sampler(self._sampling, capacity.rows, self.model.vocabulary, self.model.shape.device)
+        sampler = Sampler(self._settings.sampling, capacity.rows, self.model.vocabulary, self.model.shape.device)
         chain = chain or self.speculator.new_chain(speculation, capacity.rows)
         cost = copy.deepcopy(self._cost) if chain.names and speculation.budget == "auto" else None
         return DecodeLoop(self.runner, capacity, sampler, self.rules, chain, cost, self.prefix, self.max_context)
-
-    def rewrite(
-        self, loop: DecodeLoop, rows: Sequence[Mapping[str, Any]], sources: Sequence[tuple[str, int]]
-    ) -> list[Completion]:
-        """Run `rows` to their ends on an idle loop. A row's source, a file's name and a place, seeds its draws."""
-        return self.finish(loop, self.codec.prepare(rows, sources))
-
-    def finish(self, loop: DecodeLoop, work: Workset) -> list[Completion]:
-        if self.model.shape.device.type == "cuda":
-            torch.cuda.set_device(self.model.shape.device)  # another engine may have taken its turn
-        try:
-            loop.add(work.longest_first())
-            while loop.busy:
-                for finished in loop.step():
-                    work.record(finished)
-        finally:
-            loop.clear()
-        return self.codec.complete(work, loop.strategies)
 
     def _warm_up(self, speculation: Speculation) -> None:
         """Run a short row, so that compiling the loop's kernels counts as loading."""
@@ -142,3 +182,29 @@ class Rewriter:
         loop.add([Request(0, prompt, min(3, loop.longest_row - len(prompt)))])
         while loop.busy:
             loop.step()
+
+    def _describe(self) -> BackendInfo:
+        device = self.model.shape.device
+        on_gpu = device.type == "cuda"
+        return BackendInfo(
+            batch_size=self.capacity.rows,
+            max_request_tokens=(self.capacity.pages - pages_for(len(self.prefix))) * PAGE,
+            vocabulary=self.model.vocabulary,
+            device=f"cuda:{os.environ.get('CUDA_VISIBLE_DEVICES', '0')}" if on_gpu else device.type,
+            device_name=torch.cuda.get_device_name(device) if on_gpu else device.type,
+            threads=torch.get_num_threads(),
+            prefix_tokens=len(self.prefix),
+            kv_cache_tokens=self.capacity.pages * PAGE,
+            step_tokens=self.capacity.pass_tokens,
+            cache_version=self.speculator.caches.version,
+            learns=bool(self.loop.strategies),
+        )
+
+    def _last_logits(self, tokens: list[int]) -> torch.Tensor:
+        """[1, vocabulary], after a prefill of `tokens` in the pages behind the cached prefix."""
+        pages = np.arange(pages_for(len(self.prefix)), self.runner.pages)[None]
+        chunk = self.capacity.pass_tokens
+        for start in range(0, len(tokens), chunk):
+            step = chain_step([tokens[start : start + chunk]], [start], pages)
+            logits = self.runner.forward(step._replace(sampled=step.sampled[-1:]))
+        return logits.float()

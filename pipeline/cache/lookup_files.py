@@ -1,7 +1,6 @@
 """llama.cpp's cache files as a job's own: read at its start, and the dynamic one written back at its end."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from ..config.sections import Cache, Model
 from ..errors import JobError, RedraftError
@@ -10,9 +9,6 @@ from ..ngram.llamacpp import LONGEST_CONTEXT, read_cache, write_cache
 from ..ngram.passages import Passages
 from ..ngram.segment import Segment, encode_segment
 from ..storage.files import locate, wrap_errors
-
-if TYPE_CHECKING:
-    from ..engine.speculator import Caches
 
 _ANY_VOCABULARY = 2**31 - 1
 _CHECKED_BYTES = 1 << 22  # so that the driver stays small
@@ -26,19 +22,21 @@ def require_lookup_files(settings: Cache, model: Traits) -> None:
             _read(url, vocabulary, may_lack=may_lack, most_bytes=_CHECKED_BYTES)
 
 
-def with_lookup_files(settings: Cache, static: Sequence[Segment], model: Model) -> "Caches":
-    from ..engine.speculator import Caches  # these import torch, which the driver does without
-    from ..model.loading import Checkpoint
+def read_lookup_files(settings: Cache, model: Model) -> tuple[list[Segment], list[Passages]]:
+    """What they add to the static level, and what the dynamic level starts with."""
+    from ..model.loading import Checkpoint  # imports torch, which the driver does without
 
     if not settings.lookup_static and not settings.lookup_dynamic:
-        return Caches(static)
+        return [], []
     checkpoint = Checkpoint(model)
     vocabulary = max(len(checkpoint.tokenizer), checkpoint.text_config.vocab_size)
+    static = []
     if settings.lookup_static:
-        static = [*static, Segment.decode(encode_segment("", _read(settings.lookup_static, vocabulary)))]
-    return Caches(
-        static, [_read(settings.lookup_dynamic, vocabulary, may_lack=True)] if settings.lookup_dynamic else []
-    )
+        static.append(Segment.decode(encode_segment("", _read(settings.lookup_static, vocabulary))))
+    dynamic = []
+    if settings.lookup_dynamic:
+        dynamic.append(_read(settings.lookup_dynamic, vocabulary, may_lack=True))
+    return static, dynamic
 
 
 def add_to_lookup_file(url: str, outputs: Sequence[Passages]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..cluster.spreading import Spread
+from ..cluster.executor import TaskMap
 from ..errors import RedraftError
 from ..ngram import arrays
 from ..ngram.index import padded, plan_ranges, sort_range
@@ -23,7 +23,7 @@ from .versions import SegmentEntry, Source, StoredFile, Version
 PLACES_A_TASK = 4_000_000  # about a second of sorting; a task's result passes through Ray's small object store
 
 
-def index(store: Store, passages: Passages, spread: Spread) -> bytearray:
+def index(store: Store, passages: Passages, task_map: TaskMap) -> bytearray:
     places = int((passages.sizes - passages.leads).sum())
     if places <= PLACES_A_TASK:
         return encode_segment(store.tokenizer, passages)
@@ -34,7 +34,7 @@ def index(store: Store, passages: Passages, spread: Spread) -> bytearray:
     del tokens
     order, filled = np.empty(places, np.uint32), 0
     try:
-        for part in spread(_sort, [(store.segments.url, staged, low, high) for low, high in ranges]):
+        for part in task_map(_sort, [(store.segments.url, staged, low, high) for low, high in ranges]):
             order[filled : filled + len(part)] = part
             filled += len(part)
     finally:
@@ -74,7 +74,7 @@ class Draft:
 
 
 def publish(
-    store: Store, change: Change, spread: Spread, approve: Callable[[Draft], bool] = lambda _: True
+    store: Store, change: Change, task_map: TaskMap, approve: Callable[[Draft], bool] = lambda _: True
 ) -> Version | None:
     """Returns the new version, or None if `approve` turned it down."""
     for attempt in range(_MOST_ATTEMPTS):
@@ -82,7 +82,7 @@ def publish(
         with store.holding(base.number if base else None):
             if base and store.read(base.number) is None:  # pruned before the pin was there
                 continue
-            draft = _draft(store, base, change, spread)
+            draft = _draft(store, base, change, task_map)
             if not approve(draft):
                 return None
             if version := _commit(store, draft, change.note):
@@ -96,7 +96,7 @@ def segments_of(store: Store, draft: Draft) -> list[Segment]:
     return kept if draft.data is None else [*kept, Segment.decode(draft.data)]
 
 
-def _draft(store: Store, base: Version | None, change: Change, spread: Spread) -> Draft:
+def _draft(store: Store, base: Version | None, change: Change, task_map: TaskMap) -> Draft:
     if base:
         check(store.pinned(base))
     entries, limits = list(base.segments if base else ()), store.limits(base)
@@ -122,7 +122,7 @@ def _draft(store: Store, base: Version | None, change: Change, spread: Spread) -
     opened = [materials_in(entry, open_segment(store.segments.url, entry, store.tokenizer)) for entry in merged]
     old = [material for materials in opened for material in materials if is_current(material.source)]
     chosen = newest_within([*old, *(material for material in added if stays(material.source))], limit)
-    data = index(store, Passages.join([material.passages for material in chosen]), spread) if chosen else None
+    data = index(store, Passages.join([material.passages for material in chosen]), task_map) if chosen else None
     return Draft(base, kept, data, [material.source for material in chosen], added, left_out)
 
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,50 +21,72 @@ _SAMPLE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class PinnedCheckpoint:
+class PinnedModel:
+    """One version of a model. It is small enough to send to a worker."""
+
+    settings: Model
     revision: str  # a hub commit, or a fingerprint of the folder's files
-    gpu_dtype: str  # what `auto` means on a GPU
-    weight_bytes_hint: int  # the weights as float32, roughly
+    config: dict[str, Any] = field(default_factory=dict, compare=False)  # its config.json
+
+    @property
+    def name(self) -> str:
+        return self.settings.name
+
+    @property
+    def weight_bytes(self) -> int:
+        """As float32, roughly."""
+        return 4 * _parameters(self._text_config)
+
+    def dtype(self, *, on_gpu: bool) -> str:
+        config = self._text_config
+        return self.settings.resolve_dtype(saved_as=config.get("dtype") or config.get("torch_dtype"), on_gpu=on_gpu)
+
+    def local_settings(self, *, weights: bool = True) -> Model:
+        """The settings with which transformers loads it on this machine. A remote folder is downloaded first."""
+        if not is_folder(self.name):
+            return self.settings.model_copy(update={"revision": self.revision})
+        folder = locate(self.name)
+        path = folder.path if folder.is_local else _download(folder, self.revision, weights)
+        return self.settings.model_copy(update={"name": path})
+
+    def load_tokenizer(self) -> Any:
+        from ..model.tokenizer import load_tokenizer  # imports torch
+
+        return load_tokenizer(self.local_settings(weights=False))
+
+    def read_file(self, file: str) -> bytes:
+        if is_folder(self.name):
+            return locate(self.name).join(file).read()
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(self.name, file, revision=self.revision)).read_bytes()
+
+    @property
+    def _text_config(self) -> dict[str, Any]:
+        inner = self.config.get("text_config") or self.config.get("transformer_layer_config")
+        return self.config | inner if isinstance(inner, dict) else self.config
 
 
 def is_folder(name: str) -> bool:
     return "://" in name or os.path.isabs(name)
 
 
-def pin(model: Model, stored_commit: str | None) -> PinnedCheckpoint:
+def pin(model: Model, commit: str | None = None) -> PinnedModel:
+    """Refuses a model that isn't there. A hub model is taken at `commit`, if one is given."""
     if model.name.lower().endswith(".gguf"):
         raise JobError(f"{model.name} is a GGUF file. Name the transformers model that it was converted from.")
-    revision, text = _pin_folder(model) if is_folder(model.name) else _pin_hub(model, stored_commit)
+    revision, text = _pin_folder(model) if is_folder(model.name) else _pin_hub(model, commit)
     try:
-        config = json.loads(text)
-        config = {**config, **(config.get("text_config") or config.get("transformer_layer_config") or {})}
+        return PinnedModel(model, revision, {**json.loads(text)})
     except (ValueError, TypeError) as error:
         raise JobError(f"The config.json of the model {model.name} is damaged: {brief(error)}.") from error
-    dtype = config.get("dtype") or config.get("torch_dtype")
-    return PinnedCheckpoint(revision, dtype if dtype in ("bfloat16", "float16") else "float32", 4 * _parameters(config))
 
 
-def localise(model: Model, revision: str, *, weights: bool = True) -> Model:
-    """The settings with which transformers loads the pinned model on this machine."""
-    if not is_folder(model.name):
-        return model.model_copy(update={"revision": revision})
-    folder = locate(model.name)
-    return model.model_copy(update={"name": folder.path if folder.is_local else _download(folder, revision, weights)})
-
-
-def read_model_file(name: str, revision: str, file: str) -> bytes:
-    if is_folder(name):
-        return locate(name).join(file).read()
-    from huggingface_hub import hf_hub_download
-
-    return Path(hf_hub_download(name, file, revision=revision)).read_bytes()
-
-
-def _pin_hub(model: Model, stored_commit: str | None) -> tuple[str, bytes]:
+def _pin_hub(model: Model, commit: str | None) -> tuple[str, bytes]:
     from huggingface_hub import hf_hub_download
 
     try:
-        path = Path(hf_hub_download(model.name, "config.json", revision=stored_commit or model.revision))
+        path = Path(hf_hub_download(model.name, "config.json", revision=commit or model.revision))
     except Exception as error:  # the hub's client has many
         at = f" at revision {model.revision}" if model.revision else ""
         raise JobError(
@@ -93,8 +115,11 @@ def _pin_folder(model: Model) -> tuple[str, bytes]:
     digest = hashlib.sha256()
     for name, size in sorted(sizes.items()):
         digest.update(f"{name}:{size}".encode())
+        if not size:
+            continue
         # Samples of a large file will do: training changes its weights throughout.
-        for start in sorted({0, max(0, size - _SAMPLE_BYTES) // 2, max(0, size - _SAMPLE_BYTES)}) if size else ():
+        last = max(0, size - _SAMPLE_BYTES)
+        for start in sorted({0, last // 2, last}):
             digest.update(folder.join(name).read_range(start, min(size, start + _SAMPLE_BYTES)))
     return f"files-{digest.hexdigest()[:32]}", folder.join("config.json").read()
 
@@ -126,6 +151,6 @@ def _download(folder: Location, revision: str, weights: bool) -> str:
 def _parameters(config: dict[str, Any]) -> int:
     width = config.get("hidden_size") or config.get("n_embd") or 4096
     layers = config.get("num_hidden_layers") or config.get("n_layer") or 32
-    experts = config.get("num_local_experts") or config.get("num_experts") or 1
+    experts = config.get("num_local_experts") or config.get("num_experts") or config.get("n_routed_experts") or 1
     inner = config.get("moe_intermediate_size") or config.get("intermediate_size") or 4 * width
     return layers * width * (4 * width + 3 * inner * experts) + 2 * width * (config.get("vocab_size") or 0)

@@ -45,7 +45,9 @@ def retry(
     from ..commands.retry import retry_rows
 
     with terminal.progress_display() as show:
-        result = retry_rows(output, overrides, status, flag, address, dry_run, show)
+        result = retry_rows(
+            output, overrides, statuses=status, flags=flag, address=address, dry_run=dry_run, show_progress=show
+        )
     terminal.print_result(result, as_json, _describe_retried)
 
 

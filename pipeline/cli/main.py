@@ -79,14 +79,14 @@ def run(job: Job, address: str | None, dry_run: bool, restart: bool, yes: bool, 
 
     With --input, --output, --model and --prompt, the job file may be left out.
     """
-    from ..driver.plan import prepare
-    from ..driver.run import execute
+    from ..driver.plan import plan_run
+    from ..driver.run import describe_plan, execute
 
-    prepared = prepare(job, restart=restart)
-    if prepared.discards and not yes and not dry_run:
+    plan = plan_run(job, restart=restart)
+    if plan.discards_earlier and not yes and not dry_run:
         terminal.confirm_restart(job.output.path)
     with terminal.progress_display() as show:
-        summary = execute(prepared, address, dry_run=dry_run, on_progress=show)
+        summary = describe_plan(plan, address) if dry_run else execute(plan, address, show_progress=show)
     terminal.print_result(summary, as_json, describe_run)
 
 

@@ -17,7 +17,7 @@ from ..commands.report.wording import inert
 from ..errors import JobError
 
 if TYPE_CHECKING:
-    from ..worker.messages import Progress
+    from ..driver.driver import Progress
 
 _LOG_EVERY_SECONDS = 15
 _LOADING = "Loading the model (a first run also compiles)"

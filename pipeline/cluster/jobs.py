@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 from packaging.specifiers import SpecifierSet
 
 from ..errors import JobError, RedraftError, brief
+from .ray_compat import RAY_VERSIONS, server_ray_version
 from .start import environment
 
 log = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_RAY_VERSIONS = ">=2.61,<3"
-_POLL_SECONDS, _PATIENCE_SECONDS = 1, 120
+_POLL_SECONDS = 1
+_PATIENCE_SECONDS = 120
 _LAUNCHER = f"""import os, sys
 from {_PACKAGE.name}.cli.main import main
 main([*sys.argv[1:], os.path.join(os.path.dirname(__file__), "job.yaml")])
@@ -44,21 +45,22 @@ class JobServer:
         # Either variable would override the address.
         with self._explaining(JobError), environment(dict.fromkeys(["RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"], address)):
             self._client: Any = JobSubmissionClient(address)
-            self._version = self._client._do_request("GET", "/api/version").json()["ray_version"]
+            self._version = server_ray_version(self._client)
         self._own_version = ray.__version__
 
     def submit(self, arguments: Sequence[str], job_file: str) -> str:
         """Run `redraft` with `arguments` on a job file with this text, and return the job's id."""
-        if not SpecifierSet(_RAY_VERSIONS).contains(self._version, prereleases=True):
+        if not SpecifierSet(RAY_VERSIONS).contains(self._version, prereleases=True):
             raise JobError(
-                f"The cluster runs Ray {self._version}, and Redraft needs {_RAY_VERSIONS}. "
+                f"The cluster runs Ray {self._version}, and Redraft needs {RAY_VERSIONS}. "
                 f"Install Ray {self._own_version}, the version here, on all its nodes."
             )
         if self._version != self._own_version:
             log.warning(f"The cluster runs Ray {self._version}, not {self._own_version}. The job uses the cluster's.")
         # Not as the working folder: a node that joins replaces that, under the driver too if they share a disk.
         with tempfile.TemporaryDirectory() as scratch, self._explaining(RedraftError):
-            (module := Path(scratch, "redraft_submitted")).mkdir()
+            module = Path(scratch, "redraft_submitted")
+            module.mkdir()
             (module / "job.yaml").write_text(job_file, encoding="utf-8")
             (module / "__main__.py").write_text(_LAUNCHER)
             return self._client.submit_job(
@@ -74,7 +76,8 @@ class JobServer:
 
     def follow(self, job: str, on_line: Callable[[str], None]) -> Outcome:
         """Until the job has ended. A tunnel may drop for a while."""
-        shown, reached_at = 0, time.monotonic()
+        shown = 0
+        reached_at = time.monotonic()
         while True:
             try:
                 outcome = self.outcome(job)
@@ -84,8 +87,11 @@ class JobServer:
                 if isinstance(error, JobError) or time.monotonic() - reached_at > _PATIENCE_SECONDS:
                     raise
             else:
-                has_ended, reached_at = outcome.state not in ("pending", "running"), time.monotonic()
-                for line in [*lines, *[unfinished] * (has_ended and bool(unfinished))][shown:]:
+                reached_at = time.monotonic()
+                has_ended = outcome.state not in ("pending", "running")
+                if has_ended and unfinished:
+                    lines.append(unfinished)
+                for line in lines[shown:]:
                     on_line(line)
                 shown = max(shown, len(lines))
                 if has_ended:

@@ -18,7 +18,7 @@ class Metrics:
         self._tokens = counter("tokens", "Tokens of the stored rows: prompt, output, drafted and accepted.", "kind")
         self._failures = counter("failures", "Workers lost, by cause.", "cause")
         self._acceptance = gauge("acceptance_rate", "Accepted draft tokens, as a share of those verified.")
-        self._workers = gauge("workers", "Workers that hold a place.")
+        self._workers = gauge("workers", "Workers that hold a GPU or cores.")
         self._rows_left = gauge("rows_left", "Rows still to be rewritten.")
         self._drafted = self._accepted = 0
 

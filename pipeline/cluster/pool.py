@@ -14,8 +14,14 @@ from .placement import WorkerLayout, WorkerResources
 
 
 class Slot(NamedTuple):
+    """Where a worker runs."""
+
     node: str
-    slot: str  # its GPUs, or its group of cores; empty for the whole node
+    name: str  # its GPUs, or its group of cores
+
+    @property
+    def whole_node(self) -> "Slot":
+        return Slot(self.node, "")
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class Lost:
 
     worker: str
     cause: str
-    place: Slot | None
+    slot: Slot | None
     with_its_node: bool = False
     was_preempted: bool = False  # the cloud had announced that it takes the node back
     error: RedraftError | None = None
@@ -44,10 +50,10 @@ class Lost:
 Event = Ready | Answer | Lost
 
 
-class _Host:
-    """The actor. It builds its worker only once it knows its cores, since thread pools keep those they start on."""
+class _Actor:
+    """It builds its worker only once it knows its cores, since thread pools keep those they start on."""
 
-    def place(self) -> tuple[str, str]:
+    def locate(self) -> tuple[str, str]:
         return ray.get_runtime_context().get_node_id(), ",".join(map(str, ray.get_gpu_ids()))
 
     def start(
@@ -80,13 +86,15 @@ class Pool:
     def __init__(
         self, layout: WorkerLayout, environment: Mapping[str, str], build: Callable[[WorkerResources], Any]
     ) -> None:
-        self._layout, self._environment, self._build = layout, environment, build
+        self._layout = layout
+        self._environment = environment
+        self._build = build
         self._actors: dict[str, Any] = {}
         self._calls: dict[Any, tuple[str, str]] = {}  # by reference: the worker, and the actor's method
         self._retired: set[Slot] = set()
         self._parked: list[tuple[Slot, Any]] = []
         self._started = 0
-        self.places: dict[str, Slot] = {}  # of the workers that have found one
+        self.slots: dict[str, Slot] = {}  # of the workers that have found one
 
     @property
     def workers(self) -> list[str]:
@@ -95,8 +103,8 @@ class Pool:
     def add_worker(self) -> None:
         name = f"worker-{self._started}"
         self._started += 1
-        self._actors[name] = ray.remote(_Host).options(num_cpus=self._layout.cpus, num_gpus=self._layout.gpus).remote()
-        self._send(name, "place")
+        self._actors[name] = ray.remote(_Actor).options(num_cpus=self._layout.cpus, num_gpus=self._layout.gpus).remote()
+        self._send(name, "locate")
 
     def call(self, worker: str, method: str, *arguments: Any) -> None:
         self._send(worker, "call", method, *arguments)
@@ -107,16 +115,17 @@ class Pool:
             time.sleep(timeout)
         waiting = list(self._calls)
         done, others = ray.wait(waiting, timeout=timeout)
-        done += ray.wait(others, num_returns=len(others), timeout=0)[0] if done and others else []
+        if done and others:
+            done += ray.wait(others, num_returns=len(others), timeout=0)[0]
         return [event for reference in done if (event := self._event(reference))]
 
-    def retire(self, place: Slot) -> None:
-        """No new worker starts there. An idle actor takes the place instead, so that Ray offers others."""
-        self._retired.add(place)
+    def retire(self, slot: Slot) -> None:
+        """No new worker starts there. An idle actor takes the slot instead, so that Ray offers others."""
+        self._retired.add(slot)
 
     def release(self, worker: str) -> None:
         ray.kill(self._actors.pop(worker))
-        self.places.pop(worker, None)
+        self.slots.pop(worker, None)
         self._calls = {reference: call for reference, call in self._calls.items() if call[0] != worker}
 
     def close(self) -> None:
@@ -134,31 +143,33 @@ class Pool:
             value = ray.get(reference)
         except ray.exceptions.RayError as error:
             return self._lose(worker, error)
-        if method == "place":
+        if method == "locate":
             self._start(worker, *value)
             return None
         return Ready(worker) if method == "start" else Answer(worker, value)
 
     def _lose(self, worker: str, error: Exception) -> Lost:
-        place = self.places.get(worker)
+        slot = self.slots.get(worker)
         self.release(worker)
         cause = getattr(error, "cause", None) or error
         if isinstance(cause, RedraftError):
-            return Lost(worker, str(cause), place, error=cause)
+            return Lost(worker, str(cause), slot, error=cause)
         was_preempted = getattr(error, "preempted", False)
-        if was_preempted or (place and not _node(place.node).get("Alive")):
-            return Lost(worker, "its node is gone", place, with_its_node=True, was_preempted=was_preempted)
-        died = place and isinstance(error, ray.exceptions.RayActorError)
-        return Lost(worker, "its process died" if died else f"{type(cause).__name__}: {brief(cause)}", place)
+        if was_preempted or (slot and not _node(slot.node).get("Alive")):
+            return Lost(worker, "its node is gone", slot, with_its_node=True, was_preempted=was_preempted)
+        died = slot and isinstance(error, ray.exceptions.RayActorError)
+        return Lost(worker, "its process died" if died else f"{type(cause).__name__}: {brief(cause)}", slot)
 
     def _start(self, worker: str, node: str, gpus: str) -> None:
-        layout, taken = self._layout, {*self.places.values(), *(place for place, _ in self._parked)}
+        layout = self._layout
+        taken = {*self.slots.values(), *(slot for slot, _ in self._parked)}
         group = next(group for group in range(len(taken) + 1) if (node, f"cores {group}") not in taken)
-        place = Slot(node, f"GPU {gpus}" if layout.gpus else f"cores {group}")
-        if self._retired & {place, Slot(node, "")}:
-            self._parked.append((place, self._actors.pop(worker)))
+        slot = Slot(node, f"GPU {gpus}" if layout.gpus else f"cores {group}")
+        if self._retired & {slot, slot.whole_node}:
+            self._parked.append((slot, self._actors.pop(worker)))
             return
-        self.places[worker], threads = place, max(1, int(layout.cpus))
+        self.slots[worker] = slot
+        threads = max(1, int(layout.cpus))
         cores = range(group * threads, (group + 1) * threads) if not layout.gpus and layout.cpus >= 1 else None
         node_cpus = int(_node(node).get("Resources", {}).get("CPU", 0))
         resources = WorkerResources(worker, threads, layout.gpus, layout.memory_share)

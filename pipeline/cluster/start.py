@@ -11,18 +11,27 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..errors import JobError, brief
-from .placement import Node
+from . import ray_compat
 
 _PACKAGE_PARENT = Path(__file__).resolve().parents[2]
 
 
+@dataclass(frozen=True)
+class Node:
+    cpus: float
+    gpus: float
+    memory: float
+
+
 class Cluster:
     def __init__(self, worker_environment: Mapping[str, str], *, is_embedded: bool = False) -> None:
-        self.worker_environment, self.is_embedded = dict(worker_environment), is_embedded
+        self.worker_environment = dict(worker_environment)
+        self.is_embedded = is_embedded
 
     def nodes(self) -> list[Node]:
         import ray
@@ -32,12 +41,7 @@ class Cluster:
 
     def ceiling(self) -> Node | None:
         """All that an autoscaler may provide, if the cluster has one that can still add nodes."""
-        from ray._private.state import state
-
-        try:
-            most = state.get_max_resources_from_cluster_config() or {}
-        except Exception:  # it is private to Ray, and only the current autoscaler reports it
-            return None
+        most = ray_compat.autoscaler_maximum()
         can_add = most.get("CPU", 0) > sum(node.cpus for node in self.nodes())
         return Node(most["CPU"], most.get("GPU", 0), 0) if can_add else None
 
@@ -94,32 +98,21 @@ def starting_privately(stack: ExitStack) -> Iterator[None]:
     }
     stack.enter_context(environment(private))
     with environment({"HOME": str(home)}):
-        from ray._private import ray_constants
-        from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
-
-        # Ray remembers the first token that it reads, which would outlive this cluster.
-        AuthenticationTokenLoader.instance().reset_cache()
-        stack.callback(AuthenticationTokenLoader.instance().reset_cache)
-        # Ray reads the variable once, and the caller may have imported it already.
-        stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-        ray_constants.ENABLE_RAY_CLUSTER = False
+        ray_compat.forget_auth_token()
+        stack.callback(ray_compat.forget_auth_token)
+        stack.enter_context(ray_compat.loopback_only())
         yield
 
 
 def _init(stack: ExitStack, **options: Any) -> None:
     import ray
 
-    class JobConfig(ray.job_config.JobConfig):
-        def _runtime_env_has_working_dir(self) -> bool:
-            # Else Ray puts our working folder first on a worker's path, where a user's pipeline.py hides this package.
-            return True
-
     installed = _PACKAGE_PARENT.name in ("site-packages", "dist-packages")
-    job_config = JobConfig(_py_driver_sys_path=[] if installed else [str(_PACKAGE_PARENT)])
+    python_path = [] if installed else [str(_PACKAGE_PARENT)]
     on_termination = signal.getsignal(signal.SIGTERM)
     stack.enter_context(redirect_stdout(sys.stderr))  # where Ray would report a lost node
     stack.callback(ray.shutdown)
-    ray.init(job_config=job_config, log_to_driver=False, logging_level=logging.ERROR, **options)
+    ray.init(job_config=ray_compat.job_config(python_path), log_to_driver=False, logging_level=logging.ERROR, **options)
     if on_termination is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_termination)  # Ray has replaced it
 

@@ -1,10 +1,11 @@
-"""A benchmark from start to end."""
+"""`redraft bench`: compares speed settings on a job's own rows."""
 
 import logging
 import os
+import time
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import date
+from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from functools import partial
 from statistics import fmean, median
@@ -13,25 +14,27 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
-from ..checkpoints.drafters import resolve_drafters
-from ..checkpoints.resolve import pin
-from ..cluster.oneshot import call_here_or_there
+from ..cluster.executor import call_once
+from ..cluster.placement import WorkerResources
 from ..config.job import Job, load_job
 from ..config.remarks import remarks_on
 from ..config.speculation import Speculation
 from ..config.strategies import strategy_name
-from ..driver.cache_hooks import chosen_version
-from ..errors import JobError, RedraftError
-from ..input.sample import take_sample
+from ..driver.cache_hooks import with_cache_version
+from ..errors import JobError, RedraftError, listing
+from ..input.sample import Sample, take_sample
 from ..output.stats import ratio
-from ..rewrite.completion import Completion, add_up
-from ..worker.config import ResolvedJob
+from ..requests import BackendInfo, BackendStats
+from ..rewrite.completion import SOUND, Completion, add_up
+from ..worker.config import Loader, ResolvedJob, resolve_job
+from ..worker.loading import load_rewriter
 
 log = logging.getLogger(__name__)
 
-
 PLAIN = "none"
 _MOST_ROWS_IN_FLIGHT = 65536
+
+Setting = tuple[str, int]  # a speculation's label, and the rows in flight
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,86 @@ class BenchPlan:
     repeats: int
 
 
+class Run(NamedTuple):
+    """The sample, rewritten once with one setting."""
+
+    seconds: float
+    completions: list[Completion]
+    stats: BackendStats
+
+    @property
+    def tokens_per_second(self) -> float:
+        return sum(done.output_tokens for done in self.completions) / self.seconds
+
+
+class Timings(NamedTuple):
+    backend: BackendInfo
+    load_seconds: float
+    rows: list[int]  # of the sample, that were timed
+    left_out: dict[str, int]  # by status
+    runs: dict[Setting, list[Run]]
+
+
+def bench(
+    job: Job | str | os.PathLike[str],
+    *,
+    strategies: Sequence[str] | None = None,
+    batch_sizes: Sequence[int] | None = None,
+    rows: int = 32,
+    repeats: int = 3,
+    expected: str | None = None,
+    address: str | None = None,
+) -> dict[str, Any]:
+    """Time one worker on a sample of the job's rows, and return what `redraft bench --json` prints.
+
+    It writes nothing but `cache.lookup_dynamic`.
+    """
+    job = job if isinstance(job, Job) else load_job(job, None, ["output"])
+    plan = plan_bench(job, strategies, batch_sizes, rows, repeats)
+    sample = take_sample(job, rows, expected)
+    speculations = list(plan.speculations.values())
+    compared = tuple(entry for own in speculations for entry in own.strategies if entry.name != PLAIN)
+    together = job.speculation.model_copy(update={"strategies": compared or speculations[0].strategies})
+    for remark in remarks_on(together, job.cache, is_chain=False):
+        log.warning(remark)
+    resolved = with_cache_version(resolve_job(job, sample.templates, speculations=speculations))
+    if resolved.cache_version:
+        number = resolved.cache_version.version.number
+        log.info(f"Drafting from cache version {number}. If it holds these rows, it flatters them.")
+
+    measure = partial(time_settings, resolved, load_rewriter, sample, plan)
+    timings = call_once(measure, address, job.workers, resolved.weight_bytes)
+    if job.cache.lookup_dynamic:  # only now, so that every setting started from the same file
+        _write_back(job.cache.lookup_dynamic, timings)
+
+    answers = None if sample.answers is None else [sample.answers[at] for at in timings.rows]
+    settings = [
+        {"strategy": label, "batch_size": size, **figures(runs, timings.runs[PLAIN, size], answers)}
+        for (label, size), runs in timings.runs.items()
+    ]
+    advice = _recommend(plan, settings, len(timings.rows))
+    return {
+        "model": job.model.name,
+        "device": timings.backend.device_name,
+        "threads": timings.backend.threads,
+        "cache_version": timings.backend.cache_version,
+        "load_seconds": timings.load_seconds,
+        "rows": len(timings.rows),
+        "rows_left_out": timings.left_out,
+        "repeats": repeats,
+        "settings": settings,
+        "recommended": advice,
+        "job_lines": "".join(_lines(section, keys) for section, keys in advice.items()),
+    }
+
+
 def plan_bench(
-    job: Job, strategies: Sequence[str] | None, batch_sizes: Sequence[int] | None, rows: int, repeats: int,
-) -> BenchPlan:  # fmt: skip
+    job: Job,
+    strategies: Sequence[str] | None,
+    batch_sizes: Sequence[int] | None,
+    rows: int,
+    repeats: int,
+) -> BenchPlan:
     """An entry of `strategies` is a name, or a chain of names joined by `+`."""
     if isinstance(strategies, str):
         raise JobError(f"strategies must be a list of names, such as ['{strategies}'].")
@@ -83,28 +163,45 @@ def _speculation(job: Job, names: list[str]) -> Speculation:
         raise JobError(f"--strategies {'+'.join(names)}: {error}") from None
 
 
-class Run(NamedTuple):
-    seconds: float
-    completions: list[Completion]
-    notes: dict[str, str]
-    pauses: dict[str, int]
+def time_settings(
+    resolved: ResolvedJob, load: Loader, sample: Sample, plan: BenchPlan, resources: WorkerResources | None
+) -> Timings:
+    """Load the backend once, and rewrite the sample with each setting in turn."""
+    log.info("Loading the model")
+    started = time.perf_counter()
+    job = resolved.job
+    changes = {
+        "workers": job.workers.model_copy(update={"batch_size": max(plan.batch_sizes, default="auto")}),
+        "sampling": job.sampling.model_copy(update={"stop_loops": True}),  # to tell looping rows from the others
+    }
+    rewriter = load(replace(resolved, job=job.model_copy(update=changes)), resources)
+    load_seconds = time.perf_counter() - started
+    backend = rewriter.backend
+    sizes = plan.batch_sizes or (backend.info.batch_size,)
 
-    @property
-    def tokens_per_second(self) -> float:
-        return sum(done.output_tokens for done in self.completions) / self.seconds
+    def run(label: str, size: int, rows: Sequence[int]) -> Run:
+        backend.reconfigure(plan.speculations[label], size)
+        started = time.perf_counter()
+        completions = rewriter.rewrite([sample.rows[at] for at in rows], [sample.sources[at] for at in rows])
+        return Run(time.perf_counter() - started, completions, backend.stats())
 
+    # The warm-up touches the KV cache's memory, and finds the rows that loop.
+    log.info("Warming up")
+    first = run(list(plan.speculations)[-1], max(sizes), range(len(sample.rows))).completions
+    rows = [at for at, done in enumerate(first) if done.status in SOUND]
+    left_out = dict(Counter(done.status for done in first if done.status not in SOUND))
+    if not rows:
+        causes = listing(dict.fromkeys(str(done.error) for done in first), 3)
+        raise RedraftError(f"No row of the sample can be timed: {causes}. Raise --rows, or mend the job.")
 
-Setting = tuple[str, int]  # a speculation's label, and the rows in flight
-
-
-class Trials(NamedTuple):
-    device: str
-    threads: int
-    cache_version: int | None
-    load_seconds: float
-    rows: list[int]  # of the sample, that were timed
-    left_out: dict[str, int]  # by status
-    runs: dict[Setting, list[Run]]
+    runs: dict[Setting, list[Run]] = {(label, size): [] for size in sizes for label in plan.speculations}
+    order = list(runs)
+    for repeat in range(plan.repeats):
+        for label, size in order:
+            log.info(f"Repeat {repeat + 1} of {plan.repeats}: {'plain' if label == PLAIN else label}, batch {size}")
+            runs[label, size].append(run(label, size, rows))
+        order.reverse()  # so that a machine that drifts favours none
+    return Timings(backend.info, load_seconds, rows, left_out, runs)
 
 
 def figures(runs: Sequence[Run], plain: Sequence[Run], answers: Sequence[Any] | None) -> dict[str, Any]:
@@ -129,8 +226,8 @@ def figures(runs: Sequence[Run], plain: Sequence[Run], answers: Sequence[Any] | 
         "tokens_per_step": ratio(total("output_tokens"), total("steps")),
         "acceptance_rate": ratio(total("accepted_tokens"), total("drafted_tokens")),
         "accepted_by_strategy": add_up(done.accepted_by_strategy for done in runs[0].completions),
-        "pauses_by_strategy": runs[0].pauses,
-        "strategy_notes": runs[0].notes,
+        "pauses_by_strategy": dict(runs[0].stats.pauses_by_strategy),
+        "strategy_notes": dict(runs[0].stats.strategy_notes),
         "equal_to_plain": sum(all(done.text == first.text for done in others) for first, *others in by_row),
         "score": None if answers is None else score([done.text for done in runs[0].completions], answers),
     }
@@ -151,75 +248,25 @@ def score(texts: Sequence[str | None], answers: Sequence[Any]) -> dict[str, Any]
     }
 
 
-def bench(
-    job: Job | str | os.PathLike[str],
-    *,
-    strategies: Sequence[str] | None = None,
-    batch_sizes: Sequence[int] | None = None,
-    rows: int = 32,
-    repeats: int = 3,
-    expected: str | None = None,
-    address: str | None = None,
-) -> dict[str, Any]:
-    """Time one worker on a sample of the job's rows, and return what `redraft bench --json` prints.
-
-    It writes nothing but `cache.lookup_dynamic`.
-    """
-    job = job if isinstance(job, Job) else load_job(job, None, ["output"])
-    request = plan_bench(job, strategies, batch_sizes, rows, repeats)
-    sample = take_sample(job, rows, expected)
-    model, speculations = pin(job.model, None), list(request.speculations.values())
-    compared = tuple(entry for own in speculations for entry in own.strategies if entry.name != PLAIN)
-    together = job.speculation.model_copy(update={"strategies": compared or speculations[0].strategies})
-    for remark in remarks_on(together, job.cache, is_chain=False):
-        log.warning(remark)
-    if static := chosen_version(job, model.revision):
-        log.info(f"Drafting from cache version {static.version.number}. If it holds these rows, it flatters them.")
-    setup = ResolvedJob(job, model, date.today(), sample.templates, resolve_drafters(job, speculations, model), static)
-    trials = call_here_or_there(address, job.workers, setup.weight_bytes_hint, partial(_run, setup, sample, request))
-    if job.cache.lookup_dynamic:  # only now, so that every setting started from the same file
-        _write_back(job.cache.lookup_dynamic, trials)
-    answers = None if sample.answers is None else [sample.answers[at] for at in trials.rows]
-    settings = [
-        {"strategy": label, "batch_size": size, **figures(runs, trials.runs[PLAIN, size], answers)}
-        for (label, size), runs in trials.runs.items()
-    ]
+def _recommend(plan: BenchPlan, settings: Sequence[dict[str, Any]], rows: int) -> dict[str, dict[str, Any]]:
+    """The job's keys for the fastest setting."""
     best = max(settings, key=lambda setting: setting["tokens_per_second"])
-    size: Any = best["batch_size"] if request.batch_sizes else "auto"
-    if size != "auto" and size >= len(trials.rows):  # larger batches ran just the same
-        size = max(request.batch_sizes)
-        log.warning(f"{len(trials.rows)} rows don't keep a batch of {size} full. Raise --rows to compare such sizes.")
-    advice: dict[str, dict[str, Any]] = {
-        "speculation": {"strategies": strategy_entries(request.speculations[best["strategy"]])},
+    size: Any = best["batch_size"] if plan.batch_sizes else "auto"
+    if plan.batch_sizes and size >= rows:  # larger batches ran just the same
+        size = max(plan.batch_sizes)
+        log.warning(f"{rows} rows don't keep a batch of {size} full. Raise --rows to compare such sizes.")
+    return {
+        "speculation": {"strategies": strategy_entries(plan.speculations[best["strategy"]])},
         "workers": {"batch_size": size},
     }
-    return {
-        "model": job.model.name,
-        "device": trials.device,
-        "threads": trials.threads,
-        "cache_version": trials.cache_version,
-        "load_seconds": trials.load_seconds,
-        "rows": len(trials.rows),
-        "rows_left_out": trials.left_out,
-        "repeats": repeats,
-        "settings": settings,
-        "recommended": advice,
-        "job_lines": "".join(_lines(section, keys) for section, keys in advice.items()),
-    }
 
 
-def _run(*arguments: Any) -> Trials:
-    from .bench_trials import run_trials  # imports torch, which a refusal shouldn't wait for
-
-    return run_trials(*arguments)
-
-
-def _write_back(url: str, trials: Trials) -> None:
+def _write_back(url: str, timings: Timings) -> None:
     """Each row's output counts once, however often it was decoded. A failure must not cost the measurements."""
     from ..cache.lookup_files import add_to_lookup_file  # these import numba
     from ..ngram.rows import KnownRow, shard_passages
 
-    completions = next(iter(trials.runs.values()))[0].completions
+    completions = next(iter(timings.runs.values()))[0].completions
     rows = [KnownRow(np.zeros(0, np.int32), 0, np.array(done.tokens, np.int32)) for done in completions]
     try:
         add_to_lookup_file(url, [shard_passages(rows)])

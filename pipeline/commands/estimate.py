@@ -1,4 +1,4 @@
-"""From a sample to the whole job. Plain arithmetic."""
+"""The estimate of `redraft preview`: from a sample to the whole job. Plain arithmetic."""
 
 import math
 from collections import Counter
@@ -10,20 +10,11 @@ import numpy as np
 
 from ..rewrite.completion import Completion
 
-
-class Row(NamedTuple):
-    fields: dict[str, Any]
-    source: tuple[str, int]  # file name and row
+_NORMAL_95 = 1.96
+_FEWEST_FOR_A_MARGIN = 20  # rewrites; fewer say too little about their spread
 
 
-@dataclass(frozen=True)
-class Task:
-    rows: list[Row]  # in random order, so that the first so many are a fair sample too
-    shown: int  # the first so many are rewritten, however long that takes
-    seconds: float  # to spend on more of them
-
-
-class Size(NamedTuple):
+class RowSize(NamedTuple):
     """What the tokenizer alone tells of a row."""
 
     pieces: int  # that would run
@@ -40,8 +31,10 @@ class Pace(NamedTuple):
 
 @dataclass(frozen=True)
 class Findings:
+    """What one worker has found."""
+
     device: str
-    sizes: list[Size]  # of each row
+    sizes: list[RowSize]  # of each row
     completions: list[Completion]  # of the first rows
     prompts: list[list[str]]  # for each piece of the shown rows
     pace: Pace
@@ -70,10 +63,6 @@ def steady_pace(rounds: Sequence[Round]) -> Pace:
     timed = [own for own in rounds[1:] if own.tokens] or rounds[:1]
     lost = [fixed * max(0.0, len(own.step_seconds) - own.full_steps) for own in timed]
     return Pace(sum(own.tokens for own in timed), sum(own.seconds for own in timed) - sum(lost), max(lost))
-
-
-_NORMAL_95 = 1.96
-_FEWEST_FOR_A_MARGIN = 20  # rewrites; fewer say too little about their spread
 
 
 def estimate(

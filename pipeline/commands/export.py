@@ -9,7 +9,6 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from datetime import date, time, timedelta
 from decimal import Decimal
 from pathlib import PurePosixPath
@@ -22,9 +21,9 @@ from ..output.folder import OutputFolder, open_run
 from ..output.manifest import Manifest, PlannedFile
 from ..output.parts import sources_of
 from ..output.pending import pending_work
-from ..output.stats import STATUSES
 from ..output.status import finished_statistics
-from ..storage.files import Location, is_within, locate, wrap_errors
+from ..rewrite.completion import STATUSES
+from ..storage.files import Location, is_within, locate, map_in_threads, wrap_errors
 from ..storage.formats import format_of, uncompressed
 from ..storage.schemas import python_value
 from ..storage.spooling import spooled
@@ -94,13 +93,13 @@ def write_documents(
 ) -> None:
     documents = {file.name for file in files if file.format == "text"}
 
-    def write(text: str, source: dict[str, str]) -> None:
+    def write(row: tuple[str, dict[str, str]]) -> None:
+        text, source = row
         place = target.join(names[source["file"]])
         (place if source["file"] in documents else place.join(f"{source['row']:08}.txt")).publish(text.encode())
 
-    with ThreadPoolExecutor(16) as threads:
-        for part in parts:
-            list(threads.map(write, part[column].to_pylist(), part[f"{column}_source"].to_pylist()))
+    for part in parts:
+        list(map_in_threads(write, zip(part[column].to_pylist(), part[f"{column}_source"].to_pylist(), strict=True)))
 
 
 _FORMULA = re.compile(r"[\t\r\n]|[\s\0\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20]")

@@ -1,22 +1,27 @@
-"""Stored rows, decoded again without speculation and with the settings that made them."""
+"""`redraft verify --recompute`: stored rows, generated again without speculation and with their own settings."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-import pyarrow as pa
-
-from ..cluster.oneshot import call_here_or_there
+from ..cluster.executor import call_once
 from ..cluster.placement import WorkerResources
 from ..config.job import Job
 from ..config.sections import Cache
 from ..config.speculation import Speculation
 from ..errors import JobError
-from ..input.reader import ShardReader
-from ..output.manifest import Manifest, PlannedFile
-from ..worker.config import ResolvedJob, job_of_settings, stored_setup
-from ..worker.messages import ShardTask
-from .stored import planned_input
+from ..input.reader import read_fields
+from ..input.sharding import match_stored_input
+from ..output.manifest import FileRange, Manifest
+from ..requests import Request
+from ..rewrite.codec import RequestGroup
+from ..rewrite.rewriter import Rewriter
+from ..worker.config import Loader, ResolvedJob, resolve_stored_job
+from ..worker.loading import load_rewriter
+
+Verdict = Literal["equal", "near_tie", "different"]
+
+_LOOK_BACK = 3  # two texts may have parted some tokens before one stops being the start of the other
 
 
 class StoredRow(NamedTuple):
@@ -29,45 +34,78 @@ class StoredRow(NamedTuple):
 
 
 def recompute_rows(
-    job: Job, manifest: Manifest, rows: Sequence[StoredRow], address: str | None
-) -> dict[StoredRow, str]:
-    """The verdict on each: equal, near_tie or different."""
-    extension, files = planned_input(job, manifest)
-    readable = [row for row in rows if extension.is_readable(row.file)]
+    job: Job, manifest: Manifest, rows: Sequence[StoredRow], address: str | None, load: Loader = load_rewriter
+) -> dict[StoredRow, Verdict]:
+    input_plan, files = match_stored_input(job, manifest)
+    readable = [row for row in rows if input_plan.is_readable(row.file)]
     if rows and not readable:
         raise JobError(
             "No row can be recomputed, since the input has changed. Name the old one with --set input.paths."
         )
     plain = {"speculation": Speculation.model_validate({"strategies": "none"}), "cache": Cache()}
-    verdicts: dict[StoredRow, str] = {}
+    verdicts: dict[StoredRow, Verdict] = {}
     for index in sorted({row.settings for row in readable}):
+        settings = manifest.settings[index]
+        resolved = resolve_stored_job(settings.job_within(job).model_copy(update=plain), settings, files)
         own = [row for row in readable if row.settings == index]
-        setup = stored_setup(
-            job_of_settings(job, manifest, index).model_copy(update=plain), manifest.settings[index], files
-        )
-        errand = partial(_judge, setup, own, [extension.files[row.file] for row in own])
-        verdicts |= dict(
-            zip(own, call_here_or_there(address, job.workers, setup.weight_bytes_hint, errand), strict=True)
-        )
+        ranges = [(input_plan.files[row.file], row.row, row.row + 1) for row in own]
+        judged = call_once(partial(_judge, resolved, load, own, ranges), address, job.workers, resolved.weight_bytes)
+        verdicts.update(zip(own, judged, strict=True))
     return verdicts
 
 
 def _judge(
-    setup: ResolvedJob, rows: Sequence[StoredRow], files: Sequence[PlannedFile], resources: WorkerResources | None
-) -> list[str]:
-    from ..worker.loading import load  # these import torch
-    from .ties import parts_at_a_tie
+    resolved: ResolvedJob,
+    load: Loader,
+    rows: Sequence[StoredRow],
+    ranges: Sequence[FileRange],
+    resources: WorkerResources | None,
+) -> list[Verdict]:
+    read = read_fields(ranges, resolved.templates.fields)
+    rewriter = load(resolved, resources)
+    group = rewriter.prepare(read.fields, read.sources)
+    verdicts: list[Verdict] = []
+    for at, (stored, fresh) in enumerate(zip(rows, rewriter.run_alone(group), strict=True)):
+        if (fresh.text, fresh.reasoning) == (stored.text, stored.reasoning):
+            verdicts.append("equal")
+        elif TieCheck(rewriter, stored.text, stored.reasoning).explains(group, at):
+            verdicts.append("near_tie")
+        else:
+            verdicts.append("different")
+    return verdicts
 
-    spans = tuple((file, row.row, row.row + 1) for file, row in zip(files, rows, strict=True))
-    read = ShardReader(pa.schema([]), setup.templates.fields).read(ShardTask(0, spans, 1))
-    rewriter = load(setup, resources).rewriter
-    work = rewriter.codec.prepare(read.fields, read.sources)
-    completions = rewriter.finish(rewriter.new_loop(setup.job.speculation), work)
-    return [
-        "equal"
-        if (done.text, done.reasoning) == (row.text, row.reasoning)
-        else "near_tie"
-        if parts_at_a_tie(rewriter, setup.job, work, at, row.text, row.reasoning)
-        else "different"
-        for at, (row, done) in enumerate(zip(rows, completions, strict=True))
-    ]
+
+class TieCheck:
+    """Whether rounding explains a difference: would slightly other logits have chosen the stored text's token?"""
+
+    def __init__(self, rewriter: Rewriter, text: str | None, reasoning: str | None) -> None:
+        """`text` and `reasoning` are the stored ones."""
+        self._rewriter = rewriter
+        self._text = text or ""
+        self._reasoning = reasoning
+
+    def explains(self, group: RequestGroup, row: int) -> bool:
+        """For each piece of this row of `group` that differs."""
+        is_chunked = group.rows[row].document is not None
+        pieces = [(request, group.generations[request.id].tokens.tolist()) for request in group.requests_of(row)]
+        differing = [(request, tokens) for request, tokens in pieces if not self._is_stored(tokens, is_chunked)]
+        if differing:
+            return all(self._parts_at_a_tie(request, tokens, is_chunked) for request, tokens in differing)
+        # All that was written is stored, so the stored text goes on where some piece has ended.
+        return any(self._parts_at_a_tie(request, tokens, is_chunked) for request, tokens in pieces)
+
+    def _is_stored(self, tokens: Sequence[int], is_chunked: bool) -> bool:
+        """Whether the stored text begins with these tokens or, for a piece of it, holds them anywhere."""
+        reply = self._rewriter.codec.decoder.decode(tokens)
+        text, reasoning = ((part or "").rstrip("\ufffd") for part in (reply.text, reply.reasoning))
+        has_text = text.strip() in self._text if is_chunked else self._text.startswith(text)
+        return has_text and (self._reasoning is None or reasoning in self._reasoning)
+
+    def _parts_at_a_tie(self, request: Request, tokens: list[int], is_chunked: bool) -> bool:
+        unstored = (at for at in range(len(tokens)) if not self._is_stored(tokens[: at + 1], is_chunked))
+        parting = next(unstored, len(tokens) - 1)
+        for at in range(parting, max(-1, parting - _LOOK_BACK), -1):
+            others = self._rewriter.backend.near_ties(request, tokens[:at]) - {tokens[at]}
+            if any(self._is_stored([*tokens[:at], other], is_chunked) for other in others):
+                return True
+        return False

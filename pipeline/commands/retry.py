@@ -3,35 +3,35 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from ..checkpoints.resolve import pin
-from ..cluster.demand import request_resources
+from ..cluster.placement import request_resources
 from ..cluster.start import connect
 from ..config.job import Job
 from ..documents.checker import FLAGS
-from ..driver.cache_hooks import chosen_version
-from ..driver.computing import Computation
+from ..driver.cache_hooks import with_cache_version
+from ..driver.driver import Driver, ShowProgress, show_nothing
 from ..errors import JobError, known_names, listing
-from ..input.sharding import InputPlan
+from ..input.discovery import InputFile
+from ..input.sharding import InputPlan, match_stored_input
 from ..output.folder import OutputFolder, open_run
-from ..output.identity import checks_of, decisive_settings, in_full, stored_commit
-from ..output.manifest import Amendment, Manifest, Settings, Span
-from ..output.pending import count_rows, current, pending_work, rows_of, spans_of
-from ..output.stats import STATUSES, ShardStats
+from ..output.identity import Settings, decisive_settings
+from ..output.lease import Lease
+from ..output.manifest import Amendment, Manifest, Span
+from ..output.pending import count_rows, current, rows_of, spans_of
+from ..output.stats import ShardStats
 from ..output.status import take_inventory
+from ..rewrite.completion import CUT, FAILED, STATUSES
 from ..storage.retrying import with_retries
-from ..worker.config import ResolvedJob, job_of_settings, stored_setup
-from ..worker.messages import Progress
-from .stored import planned_input, stored_job
+from ..worker.config import Loader, ResolvedJob, WorkerConfig, resolve_stored_job
+from ..worker.loading import load_rewriter
 
 log = logging.getLogger(__name__)
 
-_FAILED_OR_CUT = ("truncated", "looping", "too_long", "invalid_input", "error")
-_SHAPING = ("input.text_column", "output.column", "output.keep_columns", "prompt.thinking")
+_SHAPE_THE_PARTS = ("input.text_column", "output.column", "output.keep_columns", "prompt.thinking")
 
 
 def retry(
@@ -47,75 +47,84 @@ def retry(
 
     The default is the rows that failed or were cut. `overrides` change the run's job, as in `Job.load`.
     """
-    return retry_rows(output, overrides or {}, statuses, flags, address, dry_run, lambda _: None)
+    return retry_rows(output, overrides or {}, statuses=statuses, flags=flags, address=address, dry_run=dry_run)
 
 
 def retry_rows(
-    output: str | os.PathLike[str], overrides: Mapping[str, Any], statuses: Sequence[str], flags: Sequence[str],
-    address: str | None, dry_run: bool, on_progress: Callable[[Progress], None],
-) -> dict[str, Any]:  # fmt: skip
+    output: str | os.PathLike[str],
+    overrides: Mapping[str, Any],
+    *,
+    statuses: Sequence[str] = (),
+    flags: Sequence[str] = (),
+    address: str | None = None,
+    dry_run: bool = False,
+    show_progress: ShowProgress = show_nothing,
+    load: Loader = load_rewriter,
+) -> dict[str, Any]:
+    """The chosen rows go into the manifest as an amendment, which the driver then works off as in any run."""
     started = time.monotonic()
-    statuses, flags = known_names("status", statuses, STATUSES), known_names("flag", flags, FLAGS)
+    statuses = known_names("status", statuses, STATUSES)
+    flags = known_names("flag", flags, FLAGS)
+    if not statuses and not flags:
+        statuses = [*FAILED, *CUT]
     folder, earlier = open_run(output)
-    job, inventory = stored_job(folder, earlier, overrides), take_inventory(folder, earlier)
-    job = job.model_copy(update={"checks": checks_of(job, earlier.settings[0])})
-    extension, files = planned_input(job, earlier)
+    job = earlier.settings[0].without_later_checks(earlier.stored_job(folder.url, overrides))
+    inventory = take_inventory(folder, earlier)
+    input_plan, files = match_stored_input(job, earlier)
     settings, index = _with_settings(job, earlier, overrides)
-    wanted = statuses or (() if flags else _FAILED_OR_CUT)
-    rows = _select(folder, earlier, current(earlier, inventory.finished), extension, wanted, flags)
+    rows = _select(folder, earlier, current(earlier, inventory.finished), input_plan, statuses, flags)
     counts = {"rows_retried": sum(map(count_rows, rows.values())), "settings": index}
     if dry_run:
         return {"output": folder.url, "dry_run": True, **counts}
-    amendments = (*earlier.amendments, Amendment(cause="retry", settings=index, rows=rows))
-    changes = {"settings": settings, "amendments": amendments, "files": extension.files}
-    manifest = earlier.model_copy(update=changes) if rows else earlier
 
-    def setup_for(at: int) -> ResolvedJob:
-        base = stored_job(folder, earlier, {}).model_copy(update={"workers": job.workers})
-        setup = stored_setup(job if at == index else job_of_settings(base, manifest, at), settings[at], files)
-        return replace(setup, static=chosen_version(setup.job, setup.model.revision))
+    manifest = earlier
+    if rows:
+        amendments = (*earlier.amendments, Amendment(cause="retry", settings=index, rows=rows))
+        manifest = earlier.model_copy(
+            update={"settings": settings, "amendments": amendments, "files": input_plan.files}
+        )
+    # An earlier retry that was cut off is finished too, with the job that it had.
+    run_job = earlier.stored_job(folder.url, {}).model_copy(update={"workers": job.workers})
+    jobs = [job if at == index else own.job_within(run_job) for at, own in enumerate(settings)]
 
     with folder.leased() as lease:
         folder.require_manifest(earlier)
-
-        def record() -> None:  # only once the settings are known to work
-            lease.confirm()
-            folder.mark_incomplete()
-            folder.write_manifest(manifest)
-
-        computation = Computation(job, folder, manifest, inventory.finished, lease)
-        tasks = [
-            task
-            for task in pending_work(manifest.shards, manifest.amendments, inventory.finished).values()
-            if task.amends
-        ]
-        if tasks:
-            weight_bytes = setup_for(tasks[0].settings).weight_bytes_hint
+        driver = Driver(
+            job, folder, manifest, inventory, lease, started=started, show_progress=show_progress, only_amendments=True
+        )
+        while stage := driver.next_stage():
+            resolved = _resolve(jobs[stage.settings], settings[stage.settings], files)
+            config = WorkerConfig(resolved, load, manifest.run_id, stage.settings, manifest.kept, lease)
             with connect(address) as cluster:
-                computation.compute(
-                    request_resources(cluster, job.workers, weight_bytes, len(tasks)),
-                    setup_for,
-                    started,
-                    only_amends=True,
-                    on_first_worker=lambda: with_retries(f"write to {folder.url}", record),
-                    on_progress=on_progress,
-                )
-        computation.call |= counts
-        return computation.conclude(is_tabled=inventory.is_tabled)
+                request = request_resources(cluster, job.workers, resolved.weight_bytes, len(stage.work))
+                with driver.start_workers(stage, request, config) as dispatcher:
+                    driver.wait_for_worker(dispatcher)  # settings that don't work must not reach the manifest
+                    with_retries(f"write to {folder.url}", partial(_store_manifest, folder, manifest, lease))
+                    driver.dispatch(dispatcher)
+        return driver.conclude(**counts)
+
+
+def _resolve(job: Job, settings: Settings, files: Sequence[InputFile]) -> ResolvedJob:
+    return with_cache_version(resolve_stored_job(job, settings, files))
+
+
+def _store_manifest(folder: OutputFolder, manifest: Manifest, lease: Lease) -> None:
+    lease.confirm()
+    folder.mark_incomplete()
+    folder.write_manifest(manifest)
 
 
 def _with_settings(job: Job, manifest: Manifest, overrides: Mapping[str, Any]) -> tuple[tuple[Settings, ...], int]:
-    """The run's settings, with the job's among them at the index."""
-    first, model = manifest.settings[0], pin(job.model, stored_commit(job, manifest))
-    dtype = first.decisive["model.dtype"] if job.model.dtype == "auto" else job.model.dtype
-    if job.model.dtype == "auto" and model.revision != first.decisive["model.revision"] and dtype != "float32":
-        dtype = model.gpu_dtype
-    decisive = decisive_settings(job, model.revision, dtype)
-    moved = ["output.path"] * ("output.path" in overrides)
-    if fixed := moved + [key for key in _SHAPING if decisive[key] != first.decisive[key]]:
+    """The run's settings with the job's among them, and the index of those."""
+    first = manifest.settings[0]
+    model = pin(job.model, manifest.commit_for(job))
+    decisive = decisive_settings(job, model.revision, first.dtype_for(model))
+    fixed = ["output.path"] if "output.path" in overrides else []
+    fixed += [key for key in _SHAPE_THE_PARTS if decisive[key] != first.decisive[key]]
+    if fixed:
         raise JobError(f"A retry can't change {listing(fixed)}, since all parts have one place and one schema.")
     for at, settings in enumerate(manifest.settings):
-        if in_full(settings) == decisive:
+        if settings.decisive == decisive:
             return manifest.settings, at
     values = job.model_dump(mode="json", exclude_unset=True)
     new = Settings(decisive=decisive, date=first.date, job=values | {"checks": job.checks.model_dump(mode="json")})
@@ -123,24 +132,30 @@ def _with_settings(job: Job, manifest: Manifest, overrides: Mapping[str, Any]) -
 
 
 def _select(
-    folder: OutputFolder, manifest: Manifest, finished: Mapping[int, ShardStats], extension: InputPlan,
-    statuses: Collection[str], flags: Collection[str],
-) -> dict[int, tuple[Span, ...]]:  # fmt: skip
-    column, selected, unreadable = manifest.settings[0].decisive["output.column"], {}, set()
+    folder: OutputFolder,
+    manifest: Manifest,
+    finished: Mapping[int, ShardStats],
+    input_plan: InputPlan,
+    statuses: Collection[str],
+    flags: Collection[str],
+) -> dict[int, tuple[Span, ...]]:
+    """By shard, the rows with any of these statuses or flags whose input can still be read."""
+    column = manifest.settings[0].column
+    selected = {}
+    unreadable = set()
     for shard, stats in sorted(finished.items()):
-        by_flag = stats.get("rows_by_flag")
-        may_have_flag = flags and (by_flag is None or any(flag in by_flag for flag in flags))
-        if not may_have_flag and not any(stats[f"rows_{status}"] for status in statuses):
+        may_have_flag = any(stats.rows_by_flag is None or flag in stats.rows_by_flag for flag in flags)
+        if not may_have_flag and not stats.rows_with(statuses):
             continue
         part = with_retries(f"read shard {shard}", partial(folder.read_part, shard))
         results = zip(part[f"{column}_status"].to_pylist(), part[f"{column}_flags"].to_pylist(), strict=True)
         chosen = [
             row
-            for row, (status, own) in zip(rows_of(manifest.shards[shard]), results, strict=False)
-            if status in statuses or any(flag in flags for flag in own)
+            for row, (status, own_flags) in zip(rows_of(manifest.shards[shard]), results, strict=False)
+            if status in statuses or any(flag in flags for flag in own_flags)
         ]
-        unreadable |= {file for file, _ in chosen if not extension.is_readable(file)}
-        if spans := spans_of(row for row in chosen if extension.is_readable(row[0])):
+        unreadable |= {file for file, _ in chosen if not input_plan.is_readable(file)}
+        if spans := spans_of((file, row) for file, row in chosen if input_plan.is_readable(file)):
             selected[shard] = spans
     if unreadable:
         names = listing((manifest.files[file].url for file in sorted(unreadable)), 5)

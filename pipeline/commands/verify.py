@@ -6,9 +6,8 @@ import os
 import random
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import pyarrow as pa
 
@@ -16,18 +15,17 @@ from ..config.job import Job
 from ..errors import JobError, RedraftError, Unfinished, listing
 from ..input.discovery import discover_input
 from ..input.sharding import pair_files
-from ..output.folder import OutputFolder, UnsoundPart, label_of, open_run, part_name
+from ..output.folder import OutputFolder, UnsoundPart, open_run, part_name, stats_in_footer
 from ..output.manifest import Manifest
 from ..output.parts import result_fields, sources_of
 from ..output.pending import outdated, pending_work, rows_of
 from ..output.status import take_inventory
-from ..storage.files import wrap_errors
-from .recompute import StoredRow, recompute_rows
-from .stored import stored_job
+from ..storage.files import map_in_threads, wrap_errors
+from .recompute import StoredRow, Verdict, recompute_rows
 
 log = logging.getLogger(__name__)
 
-_AT_ONCE = 8
+_PARTS_AT_ONCE = 8
 _MENDS = {
     **dict.fromkeys(("missing", "damaged", "outdated"), "Run the job again to make it."),
     **dict.fromkeys(("duplicated", "foreign"), "Move it away, and run the job again."),
@@ -56,42 +54,46 @@ def verify(
     if not isinstance(recompute, int) or recompute < 0:
         raise JobError(f"--recompute takes a number of rows; got {recompute!r}.")
     folder, manifest = open_run(output)
-    job, inventory = stored_job(folder, manifest, overrides or {}), take_inventory(folder, manifest)
-    stale, reading = outdated(manifest, inventory.finished), _Reading(folder, manifest, recompute)
-    reading.read(sorted((inventory.finished.keys() | inventory.unsound.keys()) - stale))
-    missing = set(range(len(manifest.shards))) - inventory.finished.keys() - inventory.unsound.keys()
+    job = manifest.stored_job(folder.url, overrides or {})
+    inventory = take_inventory(folder, manifest)
+    present = inventory.finished.keys() | inventory.unsound.keys()
+    missing = set(range(len(manifest.shards))) - present
+    stale = outdated(manifest, inventory.finished)
+    parts = _PartChecker(folder, manifest, recompute)
+    parts.read(sorted(present - stale))
     problems = [
         *(Problem("missing", part_name(shard), f"{folder.part(shard).url} is missing") for shard in sorted(missing)),
-        *(Problem(error.kind, part_name(shard), str(error)) for shard, error in reading.unsound.items()),
+        *(Problem(error.kind, part_name(shard), str(error)) for shard, error in parts.unsound.items()),
         *(Problem("outdated", part_name(shard), f"{folder.part(shard).url} is of earlier input") for shard in stale),
         *(_stray(folder, name, manifest.run_id) for name in inventory.strays),
         *_changed_input(job, manifest),
     ]
-    tasks = pending_work(manifest.shards, manifest.amendments, inventory.finished)
-    if awaiting := sum(task.amends for shard, task in tasks.items() if shard not in stale):
+    work = pending_work(manifest.shards, manifest.amendments, inventory.finished)
+    if awaiting := sum(1 for shard, pending in work.items() if pending.amends and shard not in stale):
         log.warning(f"Parts that still await a retry: {awaiting:,}. Run the job to finish it.")
     if missing and folder.has_driver():
         log.warning("A run may still be at work in this folder.")
-    if reading.unsound:
+    if parts.unsound:
         try:
             with wrap_errors(RedraftError, "note the damage for the next run"):
-                folder.damage.note(reading.unsound)
+                folder.damage.note(parts.unsound)
         except RedraftError as error:
             log.warning(f"{error}. Delete the damaged parts before you run the job.")
-    checked = recompute_rows(job, manifest, reading.sample(), address) if recompute else {}
+    checked = recompute_rows(job, manifest, parts.sample(), address) if recompute else {}
     for row, verdict in checked.items():
         if verdict == "different":
             cause = f"row {row.row} of {manifest.files[row.file].name} comes out differently without speculation"
             problems.append(Problem("different", part_name(row.shard), cause))
+    verdicts = Counter(checked.values())
     result = {
         "output": folder.url,
         "ok": not problems,
         "parts_awaiting_retry": awaiting,
         "rows": manifest.rows,
-        "rows_found": reading.rows,
+        "rows_found": parts.rows,
         "shards": len(manifest.shards),
         "problems": [problem._asdict() for problem in problems],
-        "recomputed": {"rows": len(checked), "equal": 0, "near_tie": 0, "different": 0, **Counter(checked.values())},
+        "recomputed": {"rows": len(checked), **{verdict: verdicts[verdict] for verdict in get_args(Verdict)}},
     }
     if problems:
         lines = [f"  {problem.kind}: {problem.cause}. {_MENDS[problem.kind]}" for problem in problems[:20]]
@@ -99,11 +101,13 @@ def verify(
     return result
 
 
-class _Reading:
+class _PartChecker:
     """Checks parts against the plan, and draws an even sample of their decoded rows."""
 
     def __init__(self, folder: OutputFolder, manifest: Manifest, sample_rows: int) -> None:
-        self._folder, self._manifest, self._sample_rows = folder, manifest, sample_rows
+        self._folder = folder
+        self._manifest = manifest
+        self._sample_rows = sample_rows
         first = manifest.settings[0].decisive
         self._column = first["output.column"]
         self._names = [
@@ -111,27 +115,26 @@ class _Reading:
             *(field.name for field in result_fields(self._column, first["prompt.thinking"])),
         ]
         self._drawn: list[tuple[float, StoredRow]] = []
-        self.rows, self.unsound = 0, dict[int, UnsoundPart]()
+        self.rows = 0
+        self.unsound: dict[int, UnsoundPart] = {}
 
     def read(self, shards: list[int]) -> None:
-        with ThreadPoolExecutor(_AT_ONCE) as threads:
-            for start in range(0, len(shards), _AT_ONCE):
-                some = shards[start : start + _AT_ONCE]
-                for shard, part in zip(some, threads.map(self._checked, some), strict=True):
-                    if isinstance(part, UnsoundPart):
-                        self.unsound[shard] = part
-                    else:
-                        self.rows += len(part)
-                        self._draw(shard, part)
+        for shard, part in zip(shards, map_in_threads(self._checked, shards, at_once=_PARTS_AT_ONCE), strict=True):
+            if isinstance(part, UnsoundPart):
+                self.unsound[shard] = part
+            else:
+                self.rows += len(part)
+                self._draw(shard, part)
 
     def sample(self) -> list[StoredRow]:
         return sorted((row for _, row in self._drawn), key=lambda row: (row.file, row.row))
 
     def _checked(self, shard: int) -> pa.Table | UnsoundPart:
-        manifest, url = self._manifest, self._folder.part(shard).url
+        manifest = self._manifest
+        url = self._folder.part(shard).url
         try:
             with wrap_errors(RedraftError, f"read {url}"):
-                self._folder.read_label(shard, manifest.run_id)
+                self._folder.read_stats(shard, manifest.run_id)
             part = self._folder.read_part(shard)
         except UnsoundPart as error:
             return error
@@ -139,14 +142,17 @@ class _Reading:
             return UnsoundPart(f"{url} doesn't have the run's columns")
         planned = [(manifest.files[file].name, row) for file, row in rows_of(manifest.shards[shard])]
         if (sources := sources_of(part, self._column)) != planned:
-            lost, twice = len(set(planned) - set(sources)), len(sources) - len(set(sources))
+            lost = len(set(planned) - set(sources))
+            twice = len(sources) - len(set(sources))
             return UnsoundPart(f"{url} doesn't hold its {len(planned):,} rows in order: {lost} lack, {twice} repeat")
         return part
 
     def _draw(self, shard: int, part: pa.Table) -> None:
         if not self._sample_rows:
             return
-        chance, column, places = random.Random(shard), self._column, list(rows_of(self._manifest.shards[shard]))
+        chance = random.Random(shard)
+        column = self._column
+        places = list(rows_of(self._manifest.shards[shard]))
         steps = part.select([f"{column}_stats"]).flatten()[f"{column}_stats.steps"].to_pylist()
         lots = heapq.nsmallest(self._sample_rows, ((chance.random(), at) for at, count in enumerate(steps) if count))
         names = [name for name in self._names if name in (column, f"{column}_reasoning", f"{column}_source")]
@@ -160,7 +166,7 @@ class _Reading:
 def _stray(folder: OutputFolder, name: str, run_id: str) -> Problem:
     file = folder.root.join(name)
     with suppress(RedraftError, OSError):
-        return Problem("duplicated", name, f"{file.url} is a copy of {part_name(label_of(file, run_id)['shard'])}")
+        return Problem("duplicated", name, f"{file.url} is a copy of {part_name(stats_in_footer(file, run_id).shard)}")
     return Problem("foreign", name, f"{file.url} was not written by this run")
 
 

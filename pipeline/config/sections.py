@@ -65,6 +65,12 @@ class Model(Section):
     max_context: Auto | Annotated[Count, Field(ge=2)] = "auto"
     trust_remote_code: bool = False
 
+    def resolve_dtype(self, *, saved_as: str | None, on_gpu: bool) -> str:
+        """`auto` is float32, except on a GPU for a checkpoint that is saved in half precision."""
+        if self.dtype != "auto":
+            return self.dtype
+        return saved_as if on_gpu and saved_as in ("bfloat16", "float16") else "float32"
+
 
 class Prompt(Section):
     system: Text | None = None

@@ -11,9 +11,9 @@ if TYPE_CHECKING:
 LEAST_PAGES = 16  # beyond the prefix: a few megabytes, so that short rows are drafted however tight memory is
 
 
-def settings_beside(target: Model, name: str, revision: str | None = None) -> Model:
+def settings_beside(target: Model, name: str) -> Model:
     """A model that drafts takes the target's precision, and keeps its own context."""
-    return target.model_copy(update={"name": name, "revision": revision, "max_context": "auto"})
+    return target.model_copy(update={"name": name, "revision": None, "max_context": "auto"})
 
 
 class DraftLimits(NamedTuple):

@@ -1,88 +1,79 @@
-"""A run's dealings with its domain's cache. A cache can only change speed, so each failure is a warning."""
+"""A run's dealings with the n-gram caches. A cache can only change speed, so each failure here is a warning."""
 
 import logging
 import math
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from ..cache.store import Store
-from ..cache.versions import PinnedVersion
-from ..checkpoints.resolve import localise
-from ..cluster.spreading import Spread
-from ..config.job import Job
+from ..cache.versions import PinnedVersion, Source, Version, as_ranges
+from ..checkpoints.resolve import PinnedModel
+from ..cluster.executor import TaskMap
+from ..config.sections import Cache
 from ..errors import RedraftError, brief, listing
-from ..output.manifest import Manifest
 from ..output.stats import ShardStats
+from ..worker.config import ResolvedJob
 from ..worker.messages import WorkerStatus
 from .plan import RunPlan
 
+# What handles tokens imports numba, so it is imported only by a run that has a cache.
+if TYPE_CHECKING:
+    from ..ngram.passages import Passages
+
 log = logging.getLogger(__name__)
 
-
-_FOR_EACH_OWN_TOKEN = 8  # so that learning costs a worker little, however many others there are
-_REMEMBERED = 64
-
-
-class TokenExchange:
-    def __init__(self) -> None:
-        self._landed: deque[tuple[int, int, set[str]]] = deque(maxlen=_REMEMBERED)  # shard, tokens, who knows it
-        self._allowance: Counter[str] = Counter()
-
-    def note(self, worker: str, report: WorkerStatus) -> None:
-        self._landed += [(stats["shard"], stats["output_tokens"], {worker}) for stats in report.receipts]
-        self._allowance[worker] += _FOR_EACH_OWN_TOKEN * report.output_tokens
-
-    def news_for(self, worker: str) -> list[int]:
-        news = []
-        for shard, tokens, knowing in reversed(self._landed):
-            if worker not in knowing and self._allowance[worker] >= 0:
-                knowing.add(worker)
-                self._allowance[worker] -= tokens
-                news.append(shard)
-        return news
-
-
 _WITHOUT = "Going on without the cache."
+_LEARNT_FOR_EACH_OWN_TOKEN = 8  # so that learning costs a worker little, however many others there are
+_SHARDS_REMEMBERED = 64
 
 
-def store_of(job: Job, revision: str) -> Store:
-    from ..model.tokenizer import fingerprint, load_tokenizer  # imports torch
+def store_of(settings: Cache, model: PinnedModel) -> Store:
+    from ..model.tokenizer import fingerprint  # imports torch
 
-    return Store(job.cache, fingerprint(load_tokenizer(localise(job.model, revision, weights=False))))
+    return Store(settings, fingerprint(model.load_tokenizer()))
 
 
-def chosen_version(job: Job, revision: str) -> PinnedVersion | None:
-    """For a command that only reads, and ends soon."""
-    if job.cache.url:
-        store = store_of(job, revision)
-        with _warning(_WITHOUT):
-            return store.pinned(version) if (version := store.chosen()) else None
-    return None
+def with_cache_version(resolved: ResolvedJob) -> ResolvedJob:
+    """With the version that `cache.version` asks for. It isn't pinned, so this suits commands that end soon."""
+    if resolved.job.cache.url:
+        store = store_of(resolved.job.cache, resolved.model)
+        with _only_warning(_WITHOUT):
+            if version := store.chosen():
+                return replace(resolved, cache_version=store.pinned(version))
+    return resolved
 
 
 class RunCache:
-    def __init__(self, prepared: RunPlan, manifest: Manifest, spread: Spread) -> None:
-        self._job, self._folder, self._revision = prepared.job, prepared.folder, prepared.setup.model.revision
-        self._run_id, self._spread = manifest.run_id, spread
+    """The static level: a run pins a version of its domain's cache at its start, and adds to the cache at its end."""
+
+    def __init__(self, plan: RunPlan, run_id: str, task_map: TaskMap) -> None:
+        self._settings = plan.job.cache
+        self._resolved = plan.resolved
+        self._folder = plan.folder
+        self._run_id = run_id
+        self._task_map = task_map
+        has_store = self._settings.url is not None
         # A call that was cut off after the last shard has left its pin.
-        was_cut_off = prepared.stored is not None and not prepared.folder.is_marked_complete()
-        self._may_have_pinned = was_cut_off and self._job.cache.url is not None and not prepared.most_shards
-        self._contributes = self._job.cache.url is not None and not self._job.cache.read_only
-        self.wants_tokens = self._contributes or self._job.cache.lookup_dynamic is not None
+        was_cut_off = plan.resumed is not None and not plan.folder.is_marked_complete()
+        self._may_have_pinned = has_store and was_cut_off and not plan.most_shards
+        self._contributes = has_store and not self._settings.read_only
+        self.wants_tokens = self._contributes or self._settings.lookup_dynamic is not None
 
     @cached_property
     def _store(self) -> Store:
-        return store_of(self._job, self._revision)
+        return store_of(self._settings, self._resolved.model)
 
     def pin(self) -> PinnedVersion | None:
         """The version that this run drafts from: on a resume, the one that it began with."""
-        if self._job.cache.url is None or not self._job.speculation.chain():
+        if self._settings.url is None or not self._resolved.job.speculation.chain():
             return None
-        with _warning(_WITHOUT):
+        with _only_warning(_WITHOUT):
             store = self._store
-            earlier = store.pin_of(self._run_id) if self._job.cache.version == "latest" else None
+            earlier = store.pin_of(self._run_id) if self._settings.version == "latest" else None
             version = (store.read(earlier["version"]) if earlier else None) or store.chosen()
             while version:
                 with suppress(RedraftError):  # a reader may lack the right to write
@@ -93,37 +84,94 @@ class RunCache:
                 version = store.chosen()
             if others := store.other_tokenizers():
                 log.warning(f"The domain has a cache only for another tokenizer: {listing(others)}. {_WITHOUT}")
-            elif self._job.cache.read_only:
+            elif self._settings.read_only:
                 log.warning(f"There is no cache in {store.root.url} yet. {_WITHOUT}")
         return None
 
     def unpin(self) -> None:
         if self._may_have_pinned:
-            with _warning("`redraft cache prune` will free the version."):
+            with _only_warning("`redraft cache prune` will free the version."):
                 self._store.unpin(self._run_id)
 
-    def conclude(self, shards: Sequence[ShardStats]) -> int | None:
+    def conclude(self, finished: Collection[ShardStats]) -> int | None:
         """Leave the run's outputs in the cache, and return the new version's number."""
         version = None
-        with _warning("This run's outputs are not in the cache; run the job again to add them."):
-            ready = self._folder.tokens.shards() & {stats["shard"] for stats in shards}
-            if ready and self._contributes:
-                from .contribution import contribute  # imports numba
-
-                written_at = max(stats["finished_at"] for stats in shards)
-                version = contribute(self._store, self._folder, self._run_id, ready, written_at, self._spread)
-            if ready and (url := self._job.cache.lookup_dynamic):
+        with _only_warning("This run's outputs are not in the cache; run the job again to add them."):
+            shards = self._folder.tokens.shards() & {stats.shard for stats in finished}
+            if shards and self._contributes:
+                version = self._contribute(shards, written_at=max(stats.finished_at for stats in finished))
+            if shards and self._settings.lookup_dynamic:
                 from ..cache.lookup_files import add_to_lookup_file
-                from .contribution import read_tokens
 
-                add_to_lookup_file(url, list(read_tokens(self._folder, self._run_id, sorted(ready), math.inf).values()))
+                outputs = self._read_tokens(sorted(shards), most_bytes=math.inf)
+                add_to_lookup_file(self._settings.lookup_dynamic, list(outputs.values()))
             self._folder.tokens.remove()
         self.unpin()
         return version.number if version else None
 
+    def _contribute(self, shards: set[int], written_at: float) -> Version | None:
+        """Publish the shards as one more segment. None if the cache has them all already."""
+        from ..cache.material import Material, lacking_shards, material_of
+        from ..cache.publish import Change, publish
+        from ..ngram.rows import join_shards
+
+        store, url = self._store, self._folder.url
+
+        def gather(base: Version | None) -> list[Material]:
+            read = self._read_tokens(lacking_shards(base, self._run_id, shards), store.limits(base).most_bytes)
+            passages = join_shards([read[shard] for shard in sorted(read)])
+            source = Source(id=self._run_id, kind="run", label=url, written_at=written_at, shards=as_ranges(read))
+            return [material_of(source, passages)] if len(passages.sizes) else []
+
+        return publish(store, Change(f"run {url}", gather), self._task_map, lambda draft: bool(draft.added))
+
+    def _read_tokens(self, shards: list[int], most_bytes: float) -> dict[int, "Passages"]:
+        """The last shards first. Those past `most_bytes` would be evicted at once, so they are taken as empty."""
+        from ..ngram.passages import Passages
+        from ..ngram.rows import decode_shard
+        from ..ngram.segment import stored_bytes
+
+        read = {}
+        for shard in reversed(shards):
+            file = self._folder.tokens.of(shard)
+            try:
+                read[shard] = decode_shard(file.read(), self._run_id) if most_bytes > 0 else Passages.of([])
+                most_bytes -= stored_bytes(read[shard]).sum()
+            except ValueError as error:
+                log.warning(f"Left {file.url} out of the cache: {brief(error)}.")
+        return read
+
+
+@dataclass
+class _FinishedShard:
+    shard: int
+    tokens: int
+    known_to: set[str]
+
+
+class TokenExchange:
+    """The dynamic level: which shards of other workers a worker is told to draft from."""
+
+    def __init__(self) -> None:
+        self._recent: deque[_FinishedShard] = deque(maxlen=_SHARDS_REMEMBERED)
+        self._allowance: Counter[str] = Counter()  # tokens, by worker
+
+    def note(self, worker: str, status: WorkerStatus) -> None:
+        self._recent += [_FinishedShard(stats.shard, stats.output_tokens, {worker}) for stats, _ in status.receipts]
+        self._allowance[worker] += _LEARNT_FOR_EACH_OWN_TOKEN * status.output_tokens
+
+    def news_for(self, worker: str) -> list[int]:
+        news = []
+        for finished in reversed(self._recent):
+            if worker not in finished.known_to and self._allowance[worker] >= 0:
+                finished.known_to.add(worker)
+                self._allowance[worker] -= finished.tokens
+                news.append(finished.shard)
+        return news
+
 
 @contextmanager
-def _warning(consequence: str) -> Iterator[None]:
+def _only_warning(consequence: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # of any storage driver, or a lack of memory

@@ -1,10 +1,10 @@
-"""Everything that can be settled, and refused, before Ray starts or a model loads."""
+"""Planning a run: everything that can be decided, or refused, before Ray starts or a model loads."""
 
 import logging
+import math
 import re
 import uuid
 from dataclasses import dataclass
-from datetime import date
 from functools import cached_property
 
 import pyarrow as pa
@@ -18,115 +18,109 @@ from ..input.discovery import InputFile, discover_input
 from ..input.sharding import InputPlan, auto_shard_rows, cut_shards, match_input
 from ..input.staging import with_packs
 from ..output.folder import OutputFolder
-from ..output.identity import decisive_settings, require_same_job, stored_commit
-from ..output.manifest import Manifest, Settings, encode_schema
+from ..output.identity import Settings, decisive_settings, require_same_job
+from ..output.manifest import Manifest, encode_schema
 from ..output.pending import PendingWork, pending_work
-from ..output.stats import ShardStats
 from ..output.status import Inventory, take_inventory
-from ..worker.config import ResolvedJob, fresh_setup, job_of_settings, stored_setup
+from ..worker.config import ResolvedJob, resolve_job, resolve_stored_job
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class RunPlan:
-    setup: ResolvedJob
+    resolved: ResolvedJob
     folder: OutputFolder
     earlier: Manifest | None  # the run that the folder holds
-    stored: Manifest | None  # that run, if it is resumed
-    inventory: Inventory
+    resumed: Manifest | None  # that same run, unless --restart discards it
+    inventory: Inventory  # of its parts
     files: list[InputFile]
-    kept: pa.Schema
-    extension: InputPlan
+    input: InputPlan
+    kept: pa.Schema  # the input columns that go into the output
 
     @property
     def job(self) -> Job:
-        return self.setup.job
+        return self.resolved.job
 
     @property
-    def discards(self) -> bool:
-        return self.earlier is not self.stored
-
-    @property
-    def finished(self) -> dict[int, ShardStats]:
-        return self.inventory.finished
+    def discards_earlier(self) -> bool:
+        return self.earlier is not self.resumed
 
     @cached_property
-    def tasks(self) -> dict[int, PendingWork]:
-        """For the shards that are planned already."""
-        return pending_work(self.extension.shards, self.extension.amendments, self.finished)
+    def pending(self) -> dict[int, PendingWork]:
+        """Of the shards that an earlier call has cut."""
+        return pending_work(self.input.shards, self.input.amendments, self.inventory.finished)
 
     @property
     def most_shards(self) -> int:
         """An upper bound on the shards to compute, known before their size is."""
         size = self.job.workers.shard_rows
-        new = self.extension.rows if size == "auto" else -(-self.extension.rows // size)
-        return len(self.tasks) + new if self.stored else max(1, new)
+        new = self.input.new_rows if size == "auto" else math.ceil(self.input.new_rows / size)
+        return len(self.pending) + new if self.resumed else max(1, new)
 
     def manifest(self, layout: WorkerLayout | None) -> Manifest:
-        """The stored plan with the new rows added. `layout` may be None when there are none."""
-        job, shards = self.job, self.extension.shards
-        on_gpus = bool(layout and layout.gpus)
+        """The stored manifest, with the new rows cut into shards. `layout` may be None when there are none."""
+        on_gpu = bool(layout and layout.gpus)
+        shards = self.input.shards
         if layout:
-            size = job.workers.shard_rows
-            size = auto_shard_rows(self.extension, layout.count, on_gpus=on_gpus) if size == "auto" else size
-            shards += tuple(cut_shards(self.extension.spans, size))
-        if self.stored:
-            run_id, settings = self.stored.run_id, self.stored.settings
-        else:
-            dtype = (
-                job.model.dtype if job.model.dtype != "auto" else self.setup.model.gpu_dtype if on_gpus else "float32"
-            )
-            run_id = uuid.uuid4().hex
-            settings = (Settings(decisive=decisive_settings(job, self.setup.model.revision, dtype), date=date.today()),)
-        needed = {
-            span.file
-            for spans in (self.extension.spans, *(task.spans for task in self.tasks.values()))
-            for span in spans
-        }
+            size = self.job.workers.shard_rows
+            if size == "auto":
+                size = auto_shard_rows(self.input, layout.count, on_gpu=on_gpu)
+            shards += tuple(cut_shards(self.input.new_spans, size))
+        pending_spans = [span for pending in self.pending.values() for span in pending.spans]
+        files_to_read = {span.file for span in (*self.input.new_spans, *pending_spans)}
         return Manifest(
-            run_id=run_id,
-            job=job.model_dump(mode="json", exclude_unset=True),
-            settings=settings,
-            fields=tuple(self.setup.templates.fields),
+            run_id=self.resumed.run_id if self.resumed else uuid.uuid4().hex,
+            job=self.job.model_dump(mode="json", exclude_unset=True),
+            settings=self.resumed.settings if self.resumed else (self._first_settings(on_gpu=on_gpu),),
+            fields=tuple(self.resolved.templates.fields),
             kept_columns=encode_schema(self.kept),
-            files=with_packs(self.extension.files, needed, self.folder.staged),
+            files=with_packs(self.input.files, files_to_read, self.folder.staged),
             shards=shards or ((),),  # an input without rows still gets one part, so that readers find the schema
-            amendments=self.extension.amendments,
+            amendments=self.input.amendments,
         )
 
-    def setup_for(self, manifest: Manifest, index: int) -> ResolvedJob:
-        """For the run's settings of this index."""
+    def resolve(self, manifest: Manifest, index: int) -> ResolvedJob:
+        """The job for one of the manifest's settings: the first, or a retry's."""
         settings = manifest.settings[index]
-        if not index:
-            return self.setup.settled(settings)
-        return stored_setup(job_of_settings(self.job, manifest, index), settings, self.files)
+        if index == 0:
+            return self.resolved.as_stored(settings)
+        return resolve_stored_job(settings.job_within(self.job), settings, self.files)
+
+    def _first_settings(self, *, on_gpu: bool) -> Settings:
+        model = self.resolved.model
+        decisive = decisive_settings(self.job, model.revision, model.dtype(on_gpu=on_gpu))
+        return Settings(decisive=decisive, date=self.resolved.today)
 
 
-def prepare(job: Job, *, restart: bool) -> RunPlan:
-    """Reads, and writes nothing."""
+def plan_run(job: Job, *, restart: bool = False) -> RunPlan:
+    """Reads the input, the model's small files and the output folder. It writes nothing."""
     for remark in remarks_on(job.speculation, job.cache):
         log.warning(remark)
     folder = OutputFolder(job.output.path)
     earlier = folder.read_manifest()
-    stored = None if restart else earlier
-    found = discover_input(job, stored.files if stored else ())
+    resumed = None if restart else earlier
+
+    found = discover_input(job, resumed.files if resumed else ())
     if earlier is None:
         folder.require_unused()
-    extension = match_input(job, stored, found)
-    files = extension.current(found)
+    input_plan = match_input(job, resumed, found)
+    files = input_plan.current(found)
     templates = parse_prompts(job, files)
-    kept = stored.kept if stored else kept_schema(job, files)
+    kept = resumed.kept if resumed else kept_schema(job, files)
     require_exact_values(files, kept)
-    setup = fresh_setup(job, templates, stored_commit(job, stored))
-    if stored:
-        require_same_job(job, setup.model.revision, stored.settings[0])
-    inventory = take_inventory(folder, earlier) if earlier else Inventory({}, {}, [], is_tabled=False)
+
+    resolved = resolve_job(job, templates, commit=resumed.commit_for(job) if resumed else None)
+    if resumed:
+        require_same_job(job, resolved.model, resumed.settings[0])
+
+    inventory = take_inventory(folder, earlier) if earlier else Inventory({}, {}, [], has_stats_table=False)
     _refuse_strays(folder, inventory.strays)
-    inventory = inventory if stored else inventory._replace(finished={}, is_tabled=False)
-    prepared = RunPlan(setup, folder, earlier, stored, inventory, files, kept, extension)
-    extension.require_readable(span for task in prepared.tasks.values() for span in task.spans)
-    return prepared
+    if not resumed:
+        inventory = inventory._replace(finished={}, has_stats_table=False)
+    plan = RunPlan(resolved, folder, earlier, resumed, inventory, files, input_plan, kept)
+    input_plan.require_readable(span for pending in plan.pending.values() for span in pending.spans)
+    return plan
 
 
 def _refuse_strays(folder: OutputFolder, strays: list[str]) -> None:

@@ -1,28 +1,28 @@
-"""Runs a job, or resumes it. The driver may die at any point: all that matters is in the output folder."""
+"""`redraft run`: run a job, or resume it."""
 
 import logging
 import os
 import time
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..cluster.demand import ResourceRequest, request_resources
-from ..cluster.spreading import spread_here
+from ..cluster.executor import map_here, map_on
+from ..cluster.placement import ResourceRequest, request_resources
 from ..cluster.start import Cluster, connect
 from ..config.job import Job
-from ..input.staging import stage
+from ..input.staging import stage_input
 from ..output.lease import Lease
 from ..output.manifest import Manifest
 from ..output.pending import pending_work
 from ..output.status import summarise
 from ..storage.retrying import with_retries
-from ..worker.config import ResolvedJob
-from ..worker.messages import Progress
+from ..worker.config import Loader, WorkerConfig
+from ..worker.loading import load_rewriter
 from .cache_hooks import RunCache
-from .computing import IDLE_CALL, Computation
-from .plan import RunPlan, prepare
+from .driver import Driver, ShowProgress, call_summary, show_nothing
+from .plan import RunPlan, plan_run
 
 log = logging.getLogger(__name__)
 
@@ -35,116 +35,116 @@ def run(
     `restart` discards the job's earlier results without asking. Raises JobError if the job is refused before any
     work, and RedraftError if it can't finish.
     """
-    prepared = prepare(job if isinstance(job, Job) else Job.load(job), restart=restart)
-    return execute(prepared, address, dry_run=dry_run)
+    plan = plan_run(job if isinstance(job, Job) else Job.load(job), restart=restart)
+    return describe_plan(plan, address) if dry_run else execute(plan, address)
 
 
 def execute(
-    prepared: RunPlan,
-    address: str | None,
+    plan: RunPlan,
+    address: str | None = None,
     *,
-    dry_run: bool,
-    on_progress: Callable[[Progress], None] = lambda _: None,
+    show_progress: ShowProgress = show_nothing,
+    load: Loader = load_rewriter,
 ) -> dict[str, Any]:
+    """Carry out a plan, on workers that get their backend from `load`."""
     started = time.monotonic()
-    if dry_run:
-        return _dry_run(prepared, address)
-    with prepared.folder.leased() as lease:
-        prepared.folder.require_manifest(prepared.earlier)
-        if not prepared.most_shards:
-            if (manifest := prepared.manifest(None)) != prepared.stored:  # verify and retry go by the stored job
-                with_retries(f"write to {prepared.folder.url}", partial(prepared.folder.write_manifest, manifest))
-            computation = Computation(prepared.job, prepared.folder, manifest, prepared.finished, lease)
-            return _conclude(prepared, computation, RunCache(prepared, manifest, spread_here))
+    with plan.folder.leased() as lease:
+        plan.folder.require_manifest(plan.earlier)
+        if not plan.most_shards:
+            return _conclude_without_workers(plan, lease, started)
         with connect(address) as cluster:
-            return _compute(prepared, _demand(prepared, cluster, waits=True), lease, started, on_progress)
+            request = _request_resources(plan, cluster)
+            return _run_on_workers(plan, request, lease, load, started, show_progress)
 
 
-def store_plan(prepared: RunPlan, manifest: Manifest, lease: Lease) -> None:
-    folder, unsound = prepared.folder, prepared.inventory.unsound
+def _run_on_workers(
+    plan: RunPlan, request: ResourceRequest, lease: Lease, load: Loader, started: float, show_progress: ShowProgress
+) -> dict[str, Any]:
+    job = plan.job
+    manifest = plan.manifest(request.layout)
+    if not plan.discards_earlier:  # then nothing can be lost, and input is staged before any GPU waits for it
+        store_plan(plan, manifest, lease)
+    cache = RunCache(plan, manifest.run_id, map_on(request.cluster))
+    cache_version = cache.pin()
+    workers_learn = request.workers() > 1 and job.cache.dynamic_mb > 0 and bool(job.speculation.chain())
+    shares_tokens = workers_learn or cache.wants_tokens
+
+    driver = Driver(job, plan.folder, manifest, plan.inventory, lease, started=started, show_progress=show_progress)
+    try:
+        while stage := driver.next_stage():
+            resolved = plan.resolve(manifest, stage.settings)
+            if resolved.model.revision == plan.resolved.model.revision:  # a retry may have used another model
+                resolved = replace(resolved, cache_version=cache_version)
+            config = WorkerConfig(resolved, load, manifest.run_id, stage.settings, manifest.kept, lease, shares_tokens)
+            with driver.start_workers(stage, request, config) as dispatcher:
+                driver.wait_for_worker(dispatcher)
+                if plan.discards_earlier:  # only now is the new job known to work; it has just this one stage
+                    store_plan(plan, manifest, lease)
+                driver.dispatch(dispatcher)
+    except BaseException:
+        if not driver.has_had_worker and not plan.resumed:
+            cache.unpin()
+            _withdraw_plan(plan, manifest, lease)
+        raise
+    return driver.conclude(cache_version_published=cache.conclude(driver.finished.values()))
+
+
+def _conclude_without_workers(plan: RunPlan, lease: Lease, started: float) -> dict[str, Any]:
+    """Every part is there. An earlier call may have been cut off just before its end."""
+    manifest = plan.manifest(None)
+    if manifest != plan.resumed:  # verify and retry go by the stored job
+        with_retries(f"write to {plan.folder.url}", partial(plan.folder.write_manifest, manifest))
+    cache = RunCache(plan, manifest.run_id, map_here)
+    driver = Driver(plan.job, plan.folder, manifest, plan.inventory, lease, started=started)
+    return driver.conclude(cache_version_published=cache.conclude(driver.finished.values()))
+
+
+def store_plan(plan: RunPlan, manifest: Manifest, lease: Lease) -> None:
+    """Write the manifest and stage the input. With --restart, this is what deletes the earlier results."""
+    folder, unsound = plan.folder, plan.inventory.unsound
 
     def store() -> None:
         lease.confirm()
-        if prepared.discards and prepared.earlier:
+        if plan.discards_earlier and plan.earlier:
             folder.damage.set_aside(unsound)
-            folder.discard(prepared.earlier)
+            folder.discard(plan.earlier)
         folder.mark_incomplete()
         folder.write_manifest(manifest)
         folder.damage.set_aside(unsound)
-        stage(manifest.files, folder.staged)
+        stage_input(manifest.files, folder.staged)
 
     for error in unsound.values():
         log.warning(f"{error}. Making it again; the file goes to _redraft/set-aside.")
     with_retries(f"write to the output folder {folder.url}", store)
 
 
-def _demand(prepared: RunPlan, cluster: Cluster, *, waits: bool) -> ResourceRequest:
-    return request_resources(
-        cluster, prepared.job.workers, prepared.setup.weight_bytes_hint, prepared.most_shards, waits=waits
-    )
+def _withdraw_plan(plan: RunPlan, manifest: Manifest, lease: Lease) -> None:
+    """A new job whose model never loaded leaves no manifest behind, which would refuse its corrected version."""
+    if not plan.discards_earlier:
+        with suppress(Exception):  # the lease is lost or storage is down, and the error at hand says more
+            lease.confirm()
+            plan.folder.discard(manifest)
 
 
-def _compute(
-    prepared: RunPlan, demand: ResourceRequest, lease: Lease, started: float, on_progress: Callable[[Progress], None]
-) -> dict[str, Any]:
-    from ..cluster.executor import spreading_over  # imports Ray, which must wait for `connect`
-
-    job, manifest = prepared.job, prepared.manifest(demand.layout)
-    if not prepared.discards:
-        store_plan(prepared, manifest, lease)
-    cache, has_begun = RunCache(prepared, manifest, spreading_over(demand.cluster)), False
-    static = cache.pin()
-    learns = demand.workers() > 1 and job.cache.dynamic_mb > 0 and bool(job.speculation.chain())
-
-    def setup_for(settings: int) -> ResolvedJob:
-        setup = prepared.setup_for(manifest, settings)
-        return replace(setup, static=static) if setup.model == prepared.setup.model else setup
-
-    def begin() -> None:
-        nonlocal has_begun
-        has_begun = True
-        if prepared.discards:  # only now that the new job is known to work
-            store_plan(prepared, manifest, lease)
-
-    computation = Computation(job, prepared.folder, manifest, prepared.finished, lease)
-    options: dict[str, Any] = {"shares_tokens": learns or cache.wants_tokens, "on_progress": on_progress}
-    try:
-        computation.compute(demand, setup_for, started, on_first_worker=begin, **options)
-    except BaseException:
-        if not has_begun and not prepared.stored:
-            cache.unpin()
-            # A job whose model never loaded leaves no plan behind to refuse its corrected self.
-            if not prepared.discards and _holds(lease):
-                prepared.folder.discard(manifest)
-        raise
-    return _conclude(prepared, computation, cache)
-
-
-def _holds(lease: Lease) -> bool:
-    try:
-        lease.confirm()
-    except Exception:  # of storage too, and then nothing can be removed
-        return False
-    return True
-
-
-def _conclude(prepared: RunPlan, computation: Computation, cache: RunCache) -> dict[str, Any]:
-    computation.call["cache_version_published"] = cache.conclude(list(computation.finished.values()))
-    return computation.conclude(is_tabled=prepared.inventory.is_tabled)
-
-
-def _dry_run(prepared: RunPlan, address: str | None) -> dict[str, Any]:
-    layout, workers = None, 0
-    if prepared.most_shards:
+def describe_plan(plan: RunPlan, address: str | None) -> dict[str, Any]:
+    """What a dry run prints. It writes nothing."""
+    layout = None
+    workers = 0
+    if plan.most_shards:
         with connect(address) as cluster:
-            demand = _demand(prepared, cluster, waits=False)
-            layout, workers = demand.layout, demand.workers()
-    manifest = prepared.manifest(layout)
-    tasks = pending_work(manifest.shards, manifest.amendments, prepared.finished)
+            request = _request_resources(plan, cluster, waits=False)
+            layout = request.layout
+            workers = request.workers()
+    manifest = plan.manifest(layout)
+    work = pending_work(manifest.shards, manifest.amendments, plan.inventory.finished)
     return {
-        **summarise(prepared.folder, manifest, prepared.finished),
-        **IDLE_CALL,
-        "shards_to_compute": len(tasks),
-        "rows_to_compute": sum(task.rows for task in tasks.values()),
-        "workers": min(workers, len(tasks)),
+        **summarise(plan.folder, manifest, plan.inventory.finished),
+        **call_summary(),
+        "shards_to_compute": len(work),
+        "rows_to_compute": sum(pending.rows for pending in work.values()),
+        "workers": min(workers, len(work)),
     }
+
+
+def _request_resources(plan: RunPlan, cluster: Cluster, *, waits: bool = True) -> ResourceRequest:
+    return request_resources(cluster, plan.job.workers, plan.resolved.weight_bytes, plan.most_shards, waits=waits)

@@ -1,25 +1,28 @@
-"""A run's workers: as many as there is room and work for, without those that hang or keep failing."""
+"""Keeps as many workers running as there is room and work for, and handles each one that dies or hangs."""
 
 import logging
 import time
-from collections.abc import Callable
+from collections import defaultdict
 from typing import NamedTuple
 
-from ..cluster.demand import ResourceRequest
 from ..cluster.metrics import Metrics
+from ..cluster.placement import ResourceRequest
 from ..cluster.pool import Answer, Event, Lost, Pool, Ready, Slot
 from ..errors import RedraftError
-from ..worker.messages import WorkerStatus
+from ..output.lease import Lease
+from ..worker.messages import RowGroup, ShardTask, WorkerStatus
+from .backlog import Backlog
 from .health import FailureCounts, Watchdog
 
 log = logging.getLogger(__name__)
 
-_OTHER_PLACE_SECONDS = 10
-_REVIEW_SECONDS = 1
+_CHECK_SECONDS = 1
+_OTHER_SLOT_SECONDS = 10  # for a cluster of fixed size to offer another slot, once one is retired
+_MOST_SLOTS_KILLED = 3  # by one shard, outside any of its rows
 
 
-class _Wait(NamedTuple):
-    """For any place at all."""
+class _SlotDeadline(NamedTuple):
+    """The run ends with `failure` if no worker has a slot, so many seconds after `since`."""
 
     since: float
     seconds: float
@@ -27,125 +30,168 @@ class _Wait(NamedTuple):
 
 
 class WorkerSupervisor:
+    """`handle_death` is the whole policy for a lost worker. The next `poll` then starts a replacement."""
+
     def __init__(
         self,
         pool: Pool,
-        demand: ResourceRequest,
+        request: ResourceRequest,
+        backlog: Backlog,
+        lease: Lease,
         stall_seconds: float | str,
         metrics: Metrics,
-        confirm: Callable[[], None],
     ) -> None:
-        """`confirm` raises if the driver itself can't go on."""
-        self._pool, self._demand, self._metrics, self._confirm = pool, demand, metrics, confirm
-        self._vigil, self._strikes = Watchdog(stall_seconds), FailureCounts()
-        self._refusals: set[str] = set()
-        self._room, self._reviewed_at = demand.workers(), time.monotonic()
-        self._wait = _Wait(self._reviewed_at, demand.wait_seconds, demand.unmet(demand.wait_seconds))
-        self.worker_seconds = 0.0  # since each was ready
-        self._counted_at = self._reviewed_at
+        self._pool = pool
+        self._request = request
+        self._backlog = backlog
+        self._lease = lease
+        self._metrics = metrics
+        self._watchdog = Watchdog(stall_seconds)
+        self._failures = FailureCounts()
+        self._have_worked: set[str] = set()  # the workers that have finished a request
+        self._running_groups: dict[str, RowGroup] = {}  # by worker, while it bisects
+        self._slots_killed: dict[int, set[Slot | None]] = defaultdict(set)  # by shard
+        self._errors_seen: set[str] = set()
+        self._most_workers = request.workers()
+        self._polled_at = self._checked_at = time.monotonic()
+        self._deadline = _SlotDeadline(self._checked_at, request.wait_seconds, request.unmet(request.wait_seconds))
+        self.worker_seconds = 0.0  # summed over the workers, since each was ready
 
-    def __len__(self) -> int:
-        """The workers that hold a place, loading ones too; at least 1."""
-        return max(len(self._pool.places), 1)
+    @property
+    def worker_count(self) -> int:
+        """Those that hold a slot, loading ones too; at least 1."""
+        return max(len(self._pool.slots), 1)
 
-    def events(self, busy: int, waiting_shards: int) -> list[Event]:
-        self._scale(busy, waiting_shards)
-        events, now = self._pool.events(timeout=_REVIEW_SECONDS), time.monotonic()
-        self._vigil.watch(self._pool.places, now)
-        self.worker_seconds += (now - self._counted_at) * len(self._vigil.ready)
-        self._counted_at = now
+    def poll(self) -> list[Ready | Answer]:
+        """What living workers have reported, waiting up to a second for it. Raises if the run can't go on."""
+        self._scale()
+        events = self._pool.events(timeout=_CHECK_SECONDS)
+        now = time.monotonic()
+        self._watchdog.watch(self._pool.slots, now)
+        self.worker_seconds += (now - self._polled_at) * len(self._watchdog.ready)
+        self._polled_at = now
         for event in events:
             self._note(event, now)
-        if now - self._reviewed_at >= _REVIEW_SECONDS:
-            self._review_room(now)
-            hung = self._end_hung(now)
+        if now - self._checked_at >= _CHECK_SECONDS:
+            self._checked_at = now
+            self._check_cluster(now)
+            hung = self._kill_hung_workers(now)
             events = [*(event for event in events if event.worker not in hung), *hung.values()]
-        return events
+        for event in events:
+            if isinstance(event, Lost):
+                self.handle_death(event)
+        return [event for event in events if not isinstance(event, Lost)]
 
-    def call(self, worker: str, *arguments: object) -> None:
-        self._vigil.note_call(worker, time.monotonic())
-        self._pool.call(worker, "advance", *arguments)
+    def advance(self, worker: str, tasks: list[ShardTask], others_shards: list[int]) -> None:
+        """Call `Worker.advance`. Its answer comes from a later `poll`."""
+        self._watchdog.note_call(worker, time.monotonic())
+        self._pool.call(worker, "advance", tasks, others_shards)
 
     def release(self, worker: str) -> None:
-        self._vigil.forget(worker)
+        self._watchdog.forget(worker)
         self._pool.release(worker)
 
-    def has_worked(self, worker: str) -> bool:
-        return worker in self._strikes.have_worked
+    def may_bisect(self, worker: str) -> bool:
+        return self._failures.may_bisect(self._pool.slots[worker])
 
-    def may_try_a_suspect(self, worker: str) -> bool:
-        return self._strikes.may_try_a_suspect(self._pool.places[worker])
+    def handle_death(self, lost: Lost) -> None:
+        """Put the worker's shards back in the queue, and count its death against them, its slot, or neither."""
+        held = list(self._backlog.held.get(lost.worker, ()))
+        group = self._running_groups.pop(lost.worker, ())
+        had_worked = lost.worker in self._have_worked
+        was_generating = bool(held) and (bool(group) or not self._backlog.is_bisected(held[0]))
 
-    def judge(self, lost: Lost, *, among_rows: bool, on_trial: bool) -> None:
-        """It was decoding if it died `among_rows`. Raises if the run can't go on."""
+        if not lost.error and not lost.was_preempted:
+            for shard in held:
+                self._blame_shard(shard, lost, group, had_worked=had_worked, was_generating=was_generating)
+        self._backlog.take_back(lost.worker)
         self._metrics.count_failure("node" if lost.with_its_node else "storage" if lost.error else "worker")
+
         if lost.error:
-            self._judge_refusal(lost.error, lost.place)
+            self._handle_error(lost.error, lost.slot)
             return
         log.warning(f"Lost {lost.worker}: {lost.cause}.")
-        if among_rows and self.has_worked(lost.worker):
-            if on_trial:
-                self._strikes.clear(lost.place)
+        if was_generating and had_worked:  # a row may have done it
+            if group:
+                self._failures.clear(lost.slot)
         elif not lost.with_its_node:
-            self._strikes.add(lost.place)
-            failure = RedraftError(f"The workers keep failing. The last cause: {lost.cause}.")
-            if self._strikes.is_hopeless(self._room):
-                raise failure
-            if lost.place and self._strikes.is_out(lost.place):
-                self._retire(lost.place, failure)
+            self._blame_slot(lost)
 
-    def _judge_refusal(self, error: RedraftError, place: Slot | None) -> None:
-        """It ends the run, unless it may be this node's own: a missing mount, say."""
-        nodes = {own.node for own in self._pool.places.values()}
-        if not place or nodes <= {place.node} or str(error) in self._refusals:
+    def _blame_shard(self, shard: int, lost: Lost, group: RowGroup, *, had_worked: bool, was_generating: bool) -> None:
+        """A shard that is blamed often enough is bisected."""
+        bisection = self._backlog.bisection(shard)
+        if lost.with_its_node and bisection.excuses_lost_node():
+            return
+        bisection.note_death(group, lost.cause, had_worked=had_worked, is_last=not self._backlog.has_ordinary_shards)
+        if not was_generating:
+            self._slots_killed[shard].add(lost.slot)
+        if len(self._slots_killed[shard]) >= _MOST_SLOTS_KILLED:
+            raise RedraftError(f"Reading or writing shard {shard} kills every worker. The last cause: {lost.cause}.")
+
+    def _blame_slot(self, lost: Lost) -> None:
+        """A slot that is blamed often enough is retired. If nothing has worked anywhere, the run ends."""
+        self._failures.add(lost.slot)
+        failure = RedraftError(f"The workers keep failing. The last cause: {lost.cause}.")
+        if not self._have_worked and self._failures.are_all_bad(self._most_workers):
+            raise failure
+        if lost.slot and self._failures.is_bad(lost.slot):
+            self._retire(lost.slot, failure)
+
+    def _handle_error(self, error: RedraftError, slot: Slot | None) -> None:
+        """A worker gave up with a message. That ends the run, unless it may be one node's fault: a missing mount."""
+        nodes = {own.node for own in self._pool.slots.values()}
+        if not slot or nodes <= {slot.node} or str(error) in self._errors_seen:
             raise error
-        self._confirm()
-        self._refusals.add(str(error))
-        self._retire(Slot(place.node, ""), error)
+        self._lease.confirm_with_retries()  # raises if the driver has the same trouble
+        self._errors_seen.add(str(error))
+        self._retire(slot.whole_node, error)
 
-    def _retire(self, place: Slot, reason: RedraftError) -> None:
-        log.warning(f"Retired {place.slot or 'all workers'} of node {place.node[:8]}. {reason}")
-        self._pool.retire(place)
-        seconds = self._demand.wait_seconds if self._demand.scales else _OTHER_PLACE_SECONDS
-        self._wait = _Wait(time.monotonic(), seconds, reason)
+    def _retire(self, slot: Slot, reason: RedraftError) -> None:
+        log.warning(f"Retired {slot.name or 'all workers'} of node {slot.node[:8]}. {reason}")
+        self._pool.retire(slot)
+        seconds = self._request.wait_seconds if self._request.scales else _OTHER_SLOT_SECONDS
+        self._deadline = _SlotDeadline(time.monotonic(), seconds, reason)
 
-    def _scale(self, busy: int, waiting_shards: int) -> None:
+    def _scale(self) -> None:
         workers = self._pool.workers
-        for _ in range(min(self._room, busy + waiting_shards) - len(workers)):
+        wanted = min(self._most_workers, len(self._backlog.held) + self._backlog.waiting)
+        for _ in range(wanted - len(workers)):
             self._pool.add_worker()
-        for worker in () if waiting_shards else set(workers) - self._vigil.ready:  # it would find nothing to do
-            self.release(worker)
+        if not self._backlog.waiting:  # a worker that is still loading would find nothing to do
+            for worker in set(workers) - self._watchdog.ready:
+                self.release(worker)
 
     def _note(self, event: Event, now: float) -> None:
         match event:
             case Lost(worker):
-                self._vigil.forget(worker)
+                self._watchdog.forget(worker)
             case Ready(worker):
-                self._vigil.note_ready(worker, now)
-            case Answer(worker, report):
-                self._note_report(worker, report, now)
+                self._watchdog.note_ready(worker, now)
+            case Answer(worker, status):
+                self._note_status(worker, status, now)
 
-    def _note_report(self, worker: str, report: WorkerStatus, now: float) -> None:
-        has_progressed = report.has_progressed or not report.rows_done  # or it had no shard
-        self._vigil.note_answer(worker, now, report.longest_step_seconds, has_progressed=has_progressed)
-        if report.output_tokens:
-            self._strikes.have_worked.add(worker)
-        if report.receipts:
-            self._strikes.clear(self._pool.places[worker])
+    def _note_status(self, worker: str, status: WorkerStatus, now: float) -> None:
+        has_progressed = status.has_progressed or not status.rows_done  # or it had no shard
+        self._watchdog.note_answer(worker, now, status.longest_step_seconds, has_progressed=has_progressed)
+        self._running_groups[worker] = status.next_group
+        if status.output_tokens:
+            self._have_worked.add(worker)
+        if status.receipts:
+            self._failures.clear(self._pool.slots[worker])
 
-    def _review_room(self, now: float) -> None:
-        self._reviewed_at, self._room = now, self._demand.workers()
-        if not self._pool.places and now - self._wait.since > self._wait.seconds:
-            raise self._wait.failure
-        if self._pool.places and now - self._wait.since > _OTHER_PLACE_SECONDS:
-            seconds = self._demand.replacement_seconds
-            self._wait = _Wait(now, seconds, self._demand.unmet(seconds))
+    def _check_cluster(self, now: float) -> None:
+        """Follow the nodes that come and go, and end a run that has had no slot for too long."""
+        self._most_workers = self._request.workers()
+        waited = now - self._deadline.since
+        if not self._pool.slots and waited > self._deadline.seconds:
+            raise self._deadline.failure
+        if self._pool.slots and waited > _OTHER_SLOT_SECONDS:
+            seconds = self._request.replacement_seconds
+            self._deadline = _SlotDeadline(now, seconds, self._request.unmet(seconds))
 
-    def _end_hung(self, now: float) -> dict[str, Lost]:
-        hung = {
-            worker: Lost(worker, f"it made no progress for {seconds:.0f} s", self._pool.places[worker])
-            for worker, seconds in self._vigil.hung(now, knows_pace=bool(self._strikes.have_worked)).items()
-        }
-        for worker in hung:
+    def _kill_hung_workers(self, now: float) -> dict[str, Lost]:
+        lost = {}
+        for worker, seconds in self._watchdog.hung(now, knows_pace=bool(self._have_worked)).items():
+            lost[worker] = Lost(worker, f"it made no progress for {seconds:.0f} s", self._pool.slots[worker])
             self.release(worker)
-        return hung
+        return lost

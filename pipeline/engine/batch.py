@@ -1,51 +1,14 @@
-"""The rows in flight, as arrays indexed by slot, and what goes in and out of them."""
+"""The rows in flight, as arrays indexed by slot."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
 from ..drafting.protocol import LEVELS, History
+from ..requests import FinishReason, Generation, Request
 
 PHASES = ("draft", "forward", "verify")
-
-
-class FinishReason(IntEnum):
-    RUNNING = 0
-    END_TOKEN = 1
-    STOP_STRING = 2
-    LIMIT = 3
-    LOOP = 4
-    NOT_A_NUMBER = 5
-
-
-SOUND_FINISHES = (
-    FinishReason.END_TOKEN,
-    FinishReason.STOP_STRING,
-    FinishReason.LIMIT,
-)  # of rows that others may learn from
-
-
-@dataclass(frozen=True)
-class Request:
-    id: int
-    prompt: np.ndarray  # int32
-    max_new_tokens: int
-    key: int = 0  # 64 bits that decide the row's random draws
-
-
-class Generation(NamedTuple):
-    id: int
-    tokens: np.ndarray
-    ending: FinishReason
-    steps: int
-    by_strategy: list[list[int]]  # [strategies, 2] drafted and accepted
-    by_level: list[list[int]]  # [levels, 2]
-    phase_seconds: list[float]  # the row's share of each of PHASES
-    first_token_seconds: float
-    generation_seconds: float
 
 
 class Tally(NamedTuple):
@@ -60,13 +23,14 @@ class Tally(NamedTuple):
 
 
 class RunningBatch:
-    def __init__(self, slots: int, strategies: int) -> None:
+    def __init__(self, slots: int, strategies: Sequence[str]) -> None:
+        self._strategies = strategies
         self.history = History(np.zeros((slots, 256), np.int32), *np.zeros((3, slots), np.int32))
         self.limits = np.zeros(slots, np.int32)  # the length at which a row ends
         self.keys = np.zeros(slots, np.uint64)
         self.tally = Tally(
             steps=np.zeros(slots, np.int32),
-            by_strategy=np.zeros((slots, strategies, 2), np.int32),
+            by_strategy=np.zeros((slots, len(strategies), 2), np.int32),
             by_level=np.zeros((slots, len(LEVELS), 2), np.int32),
             phase_seconds=np.zeros((slots, len(PHASES))),
             admitted_at=np.zeros(slots),
@@ -92,27 +56,34 @@ class RunningBatch:
         self.live = np.concatenate([self.live, slots])
         return slots
 
-    def retire(self, slots: np.ndarray, endings: np.ndarray, now: float) -> list[Generation]:
-        tally, history = self.tally, self.history
-        columns = (
-            self._ids[slots].tolist(),
-            [
-                history.tokens[slot, history.prompt_lengths[slot] : history.lengths[slot]].copy()
-                for slot in slots.tolist()
-            ],
-            map(FinishReason, endings.tolist()),
-            tally.steps[slots].tolist(),
-            tally.by_strategy[slots].tolist(),
-            tally.by_level[slots].tolist(),
-            tally.phase_seconds[slots].tolist(),
-            np.maximum(tally.first_token_at[slots] - tally.admitted_at[slots], 0).tolist(),
-            (now - tally.admitted_at[slots]).tolist(),
-        )
+    def retire(self, slots: np.ndarray, reasons: np.ndarray, now: float) -> list[Generation]:
         staying = np.ones(len(self.limits), bool)
         staying[slots] = False
         self.live = self.live[staying[self.live]]
         self._free += slots.tolist()
-        return list(map(Generation, *columns))
+        return [
+            self._generation(slot, FinishReason(reason), now)
+            for slot, reason in zip(slots.tolist(), reasons.tolist(), strict=True)
+        ]
+
+    def _generation(self, slot: int, reason: FinishReason, now: float) -> Generation:
+        tally, history = self.tally, self.history
+        drafted_by_strategy, accepted_by_strategy = _by_name(self._strategies, tally.by_strategy[slot])
+        drafted_by_level, accepted_by_level = _by_name(LEVELS, tally.by_level[slot])
+        admitted_at = tally.admitted_at.item(slot)
+        return Generation(
+            id=self._ids.item(slot),
+            tokens=history.tokens[slot, history.prompt_lengths[slot] : history.lengths[slot]].copy(),
+            finish_reason=reason,
+            steps=tally.steps.item(slot),
+            first_token_seconds=max(0.0, tally.first_token_at.item(slot) - admitted_at),
+            generation_seconds=now - admitted_at,
+            drafted_by_strategy=drafted_by_strategy,
+            accepted_by_strategy=accepted_by_strategy,
+            drafted_by_level=drafted_by_level,
+            accepted_by_level=accepted_by_level,
+            seconds_by_phase=dict(zip(PHASES, tally.phase_seconds[slot].tolist(), strict=True)),
+        )
 
     def _widen(self, width: int) -> None:
         tokens = self.history.tokens
@@ -120,3 +91,13 @@ class RunningBatch:
             wider = np.zeros((len(tokens), width + width // 2), np.int32)
             wider[self.live, : tokens.shape[1]] = tokens[self.live]
             self.history = self.history._replace(tokens=wider)
+
+
+def _by_name(names: Sequence[str], counts: np.ndarray) -> tuple[dict[str, int], dict[str, int]]:
+    """The drafted and the accepted tokens, from `counts` [names, 2]. A chain may name a strategy twice."""
+    drafted = dict.fromkeys(names, 0)
+    accepted = dict.fromkeys(names, 0)
+    for name, (sent, kept) in zip(names, counts.tolist(), strict=True):
+        drafted[name] += sent
+        accepted[name] += kept
+    return drafted, accepted

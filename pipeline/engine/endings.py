@@ -7,7 +7,7 @@ import numba
 import numpy as np
 
 from ..drafting.protocol import History
-from .batch import FinishReason
+from ..requests import FinishReason
 
 _LOOP_CHECK_EVERY = 16  # output tokens
 _LOOP_TOKENS = 64

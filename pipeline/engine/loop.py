@@ -13,7 +13,8 @@ import torch
 from ..drafting.chain import Chain
 from ..drafting.protocol import DraftPrices, Drafts
 from ..model.step import PAGE, Step, pages_for
-from .batch import SOUND_FINISHES, FinishReason, Generation, Request, RunningBatch
+from ..requests import SOUND_FINISHES, FinishReason, Generation, Request
+from .batch import RunningBatch
 from .budget import DraftBudget, prune
 from .capacity import Capacity
 from .cost import StepCost, load_of
@@ -55,7 +56,7 @@ class DecodeLoop:
         self._budget = DraftBudget(cost) if cost else None
         self._most_rows, self._pass_tokens = capacity.rows, capacity.pass_tokens
         self.source_start = len(prefix)  # about where a prompt's document begins
-        self._rows = RunningBatch(capacity.rows, len(chain.names))
+        self._rows = RunningBatch(capacity.rows, chain.names)
         self._scheduler = Scheduler(capacity.rows, capacity.pages, max_context, np.array(prefix, np.int32))
         self._waiting: deque[Request] = deque()
         self.strategies, self.levels, self.notes, self.pauses = chain.names, chain.levels, chain.notes, chain.pauses

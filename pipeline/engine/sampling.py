@@ -1,8 +1,5 @@
 """Choosing tokens on the device. A draw depends on its row's key and its position, and on nothing else."""
 
-import hashlib
-import json
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -17,13 +14,6 @@ _BLOCK = 256
 _LIKELY_NUCLEUS = 512
 _UNDECIDED = -2
 _CHUNK_LOGITS = 1 << 25  # logits handled at once: bounds the memory of their float32 copies
-
-
-def row_key(seed: int, file: str, row: int, piece: int = 0) -> int:
-    """Stored runs depend on this value: changing it would change their text on resume."""
-    return int.from_bytes(
-        hashlib.blake2b(json.dumps([seed, file, row, piece]).encode(), digest_size=8).digest(), "little"
-    )
 
 
 class Sampler:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..config.sections import Model
 from ..config.speculation import Speculation
 from ..drafting.assistants import Assistant, DraftLimits, settings_beside
 from ..drafting.chain import Chain
@@ -26,19 +27,28 @@ _MOST_MEMORY = 0.5  # of what the target's weights leave; the rest is for the KV
 class Caches(NamedTuple):
     static: Sequence[Segment] = ()
     earlier: Sequence[Passages] = ()  # what the dynamic level starts with
+    version: int | None = None  # of the domain's cache that `static` holds
 
 
 class Speculator:
     """Call `load`, `settle` and `see_prefix` in this order, as the target gets that far."""
 
     def __init__(
-        self, speculations: Sequence[Speculation], target: Checkpoint, dynamic_mb: float, caches: Caches,
-        commits: Mapping[str, str],
-    ) -> None:  # fmt: skip
-        self._dynamic_mb, self._caches, self._is_named = dynamic_mb, caches, models_of(speculations)
+        self,
+        speculations: Sequence[Speculation],
+        target: Checkpoint,
+        dynamic_mb: float,
+        caches: Caches,
+        draft_models: Mapping[str, Model],
+    ) -> None:
+        """`draft_models` has, by name, the settings of those that are pinned or lie elsewhere on this machine."""
+        self.speculations = speculations
+        self.caches = caches
+        self._dynamic_mb = dynamic_mb
+        self._is_named = models_of(speculations)
         self._assistants: dict[ModelKey, Assistant] = {
             (name, model): drafter_class(name).assistant(
-                settings_beside(target.settings, model, commits.get(model)), target
+                draft_models.get(model) or settings_beside(target.settings, model), target
             )
             for name, model in self._is_named
             if model
@@ -68,7 +78,7 @@ class Speculator:
             assistant.see_prefix(tokens)
 
     def new_chain(self, speculation: Speculation, rows: int) -> Chain:
-        levels = Levels(self._dynamic_mb, *self._caches)
+        levels = Levels(self._dynamic_mb, self.caches.static, self.caches.earlier)
         return make_chain(speculation, rows, levels, self._vocabulary, self._assistants)
 
 

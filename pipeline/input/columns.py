@@ -56,7 +56,9 @@ def kept_schema(job: Job, files: Sequence[InputFile]) -> pa.Schema:
     types: dict[str, pa.DataType] = {}
     wanted = set(names)
     for file in distinct:
-        for field in (field for field in respelled(file.schema, known) if field.name in wanted):
+        for field in respelled(file.schema, known):
+            if field.name not in wanted:
+                continue
             merged = common_type(types.get(field.name, field.type), field.type)
             if merged is None:
                 raise JobError(
@@ -117,19 +119,11 @@ def require_fit(file: InputFile, kept: pa.Schema, *, keeps_all: bool) -> None:
 
 def require_exact_values(files: Sequence[InputFile], kept: pa.Schema) -> None:
     """A wider type can still lack some values, as a double lacks large ids. A file's extremes show them."""
-    wider = {name: kind for name, (_, kind) in field_paths(kept).items()}
-    widened = {
-        id(file.schema): [
-            (pa.field(own, kind), wider[name])
-            for own, (name, (_, kind)) in zip(
-                field_paths(file.schema), field_paths(respelled(file.schema, kept)).items(), strict=False
-            )
-            if wider.get(name, kind) != kind and (pa.types.is_integer(kind) or pa.types.is_temporal(kind))
-        ]
-        for file in _one_for_each_schema(files)
-    }
+    widened = {id(file.schema): _widened_fields(file, kept) for file in _one_for_each_schema(files)}
     for file in files:
-        for field, kind in widened[id(file.schema)] if file.rows else ():
+        if not file.rows:
+            continue
+        for field, kind in widened[id(file.schema)]:
             with wrap_errors(JobError, f"read {file.url}"):
                 values = _extremes(file, field)
             try:
@@ -139,6 +133,17 @@ def require_exact_values(files: Sequence[InputFile], kept: pa.Schema) -> None:
                     f"The column '{field.name}' is {kind} in other files, which can't hold its "
                     f"{field.type} values in {file.url}. Give it one type, or leave it out with output.keep_columns."
                 ) from None
+
+
+def _widened_fields(file: InputFile, kept: pa.Schema) -> list[tuple[pa.Field, pa.DataType]]:
+    """The file's whole numbers and times that have another type in the output, each with that type."""
+    in_output = {name: kind for name, (_, kind) in field_paths(kept).items()}
+    as_respelled = field_paths(respelled(file.schema, kept)).items()
+    widened = []
+    for own_name, (name, (_, kind)) in zip(field_paths(file.schema), as_respelled, strict=False):
+        if in_output.get(name, kind) != kind and (pa.types.is_integer(kind) or pa.types.is_temporal(kind)):
+            widened.append((pa.field(own_name, kind), in_output[name]))
+    return widened
 
 
 def _extremes(file: InputFile, field: pa.Field) -> pa.Array:

@@ -4,12 +4,10 @@ import logging
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from threading import Lock
-from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,7 +17,7 @@ from ..config.job import Job
 from ..config.sections import Format, Input
 from ..errors import JobError, brief, counted, listing
 from ..output.manifest import PlannedFile, Source, encode_schema
-from ..storage.files import is_within, locate
+from ..storage.files import is_within, locate, map_in_threads
 from ..storage.formats import Dialect, format_of
 from ..storage.lines import is_sound
 from ..storage.listing import Listed, list_files, partitions_of
@@ -31,55 +29,6 @@ log = logging.getLogger(__name__)
 
 _ABOUT_THE_DATA = re.compile(r"(.*/)?(readme|license|licence|notice)[^/]*", re.IGNORECASE)
 _TABLES: tuple[Format, ...] = ("jsonl", "csv", "tsv")
-
-
-def choose_formats(
-    settings: Input, listed: Sequence[Listed], planned: Mapping[str, Format], has_parquet: Callable[[], bool]
-) -> list[Format | None]:
-    """Each file's format, or None to leave it out. `planned` has the formats so far, by URL and by name.
-
-    Folders and globs give files of one kind: parquet, other tables, or documents. What is typed is always read.
-    """
-    if settings.format != "auto":
-        wanted = settings.format
-        return [
-            wanted if file.named or wanted in ("parquet", format_of(file.name, named=True)) else None for file in listed
-        ]
-    typed = set(settings.paths)
-    own = [format_of(file.name, named=file.named) for file in listed]
-    found = [(file, format) for file, format in zip(listed, own, strict=True) if file.location.url not in typed]
-    # A resumed run keeps its kind, whatever has been put beside its files.
-    earlier = next(filter(None, (planned.get(file.location.url) or planned.get(file.name) for file, _ in found)), None)
-    kind = _kind_of(earlier) if earlier else ("parquet",) if has_parquet() else _only_kind(found)
-
-    def choose(file: Listed, format: Format | None) -> Format | None:
-        if file.location.url in typed:
-            return format or "parquet"
-        if "parquet" in kind:  # whatever its name: its footer will tell
-            return "parquet"
-        return format if format in kind else None
-
-    return list(map(choose, listed, own))
-
-
-def _kind_of(format: Format) -> tuple[Format, ...]:
-    return _TABLES if format in _TABLES else (format,)
-
-
-def _only_kind(found: Sequence[tuple[Listed, Format | None]]) -> tuple[Format, ...]:
-    tables = [file.name for file, format in found if format in _TABLES]
-    texts = [file.name for file, format in found if format == "text"]
-    documents = [name for name in texts if not _ABOUT_THE_DATA.fullmatch(name)]
-    if tables and documents:
-        raise JobError(
-            f"The input holds both tables ({listing(tables, 3)}) and documents ({listing(documents, 3)}). "
-            "Say which to read with input.format: jsonl, csv, tsv or text."
-        )
-    return _TABLES if tables else ("text",) if texts else ("parquet",)
-
-
-T = TypeVar("T")
-_THREADS = 16
 _SMALL_BYTES = 1 << 20
 _NAMES = {"parquet": "parquet", "jsonl": "JSON Lines", "csv": "CSV", "tsv": "TSV", "text": "text"}
 
@@ -103,13 +52,14 @@ def discover_input(job: Job, planned: Sequence[PlannedFile] = ()) -> list[InputF
     listed = _list_input(job)
     inspector = _Inspector(job.input, planned, alone=len(listed) == 1)
     so_far = {key: file.format for file in planned for key in (file.name, file.url)}
-    formats = choose_formats(job.input, listed, so_far, lambda: inspector.finds_parquet(listed))
+    formats = _choose_formats(job.input, listed, so_far, lambda: inspector.finds_parquet(listed))
     chosen = [(file, format) for file, format in zip(listed, formats, strict=True) if format]
     # Hive and Spark leave such files for tasks without rows.
     blank = {file.name for file, format in chosen if format == "parquet" and not file.size and file.name not in so_far}
-    blank = blank if len(blank) < len(chosen) else set()
+    if len(blank) == len(chosen):  # then reading them gives the right message
+        blank = set()
     chosen = [(file, format) for file, format in chosen if file.name not in blank]
-    files = [found for found in _in_parallel(lambda pair: inspector.inspect(*pair), chosen) if found]
+    files = [found for found in map_in_threads(lambda pair: inspector.inspect(*pair), chosen) if found]
     read = {file.url for file in files}
     others = [file.name for file in listed if file.location.url not in read and file.name not in blank]
     fix = "To read other files, name them in input.paths and their format in input.format."
@@ -130,7 +80,9 @@ def discover_input(job: Job, planned: Sequence[PlannedFile] = ()) -> list[InputF
 
 class _Inspector:
     def __init__(self, settings: Input, planned: Sequence[PlannedFile], *, alone: bool) -> None:
-        self._settings, self._alone, self._typed = settings, alone, set(settings.paths)
+        self._settings = settings
+        self._alone = alone
+        self._typed = set(settings.paths)
         self._planned = {file.url: file for file in planned}
         self._schemas: dict[bytes, pa.Schema] = {}  # one object for each distinct schema
         self._one_large = Lock()  # a scan may hold a row of many megabytes, and gains nothing from threads
@@ -138,9 +90,10 @@ class _Inspector:
     def finds_parquet(self, listed: Sequence[Listed]) -> bool:
         """Outside the typed files. Hive's have no suffix, so any that a name doesn't explain may be parquet."""
         formats = [(file, format_of(file.name)) for file in listed if file.location.url not in self._typed]
-        return any(format == "parquet" for _, format in formats) or any(
-            _in_parallel(lambda file: self.inspect(file, None), [file for file, format in formats if not format])
-        )
+        if any(format == "parquet" for _, format in formats):
+            return True
+        unexplained = [file for file, format in formats if not format]
+        return any(map_in_threads(lambda file: self.inspect(file, None), unexplained))
 
     def inspect(self, file: Listed, format: Format | None) -> InputFile | None:
         """None for a file that only might have been parquet, and isn't."""
@@ -167,7 +120,8 @@ class _Inspector:
         return self._found(file, metadata.num_rows, digest, _column_bytes(metadata, self._settings.text_column), schema)
 
     def _from_scan(self, file: Listed, format: Format) -> InputFile:
-        settings, known = self._settings, self._planned.get(file.location.url)
+        settings = self._settings
+        known = self._planned.get(file.location.url)
         dialect = Dialect(format, settings.encoding, settings.delimiter, settings.quoting)
         is_same = known and file.stamp and (known.size, known.stamp) == (file.size, file.stamp)
         if known and is_same and known.source and known.source.dialect == dialect:
@@ -189,13 +143,6 @@ class _Inspector:
         schema = pa.schema([*schema, *((name, pa.string()) for name in partitions)])
         schema = self._schemas.setdefault(schema.serialize().to_pybytes(), schema)
         return InputFile(file.name, url, rows, file.size, file.stamp, digest, text_bytes, schema, partitions, source)
-
-
-def _in_parallel(work: Callable[[T], InputFile | None], items: Sequence[T]) -> Iterator[InputFile | None]:
-    """A few hundred at a time: a future for each of a million files is large, and a refusal would wait for all."""
-    with ThreadPoolExecutor(_THREADS) as threads:
-        for start in range(0, len(items), 32 * _THREADS):
-            yield from threads.map(work, items[start : start + 32 * _THREADS])
 
 
 def _list_input(job: Job) -> list[Listed]:
@@ -250,3 +197,55 @@ def _column_bytes(metadata: pq.FileMetaData, path: str) -> int:
         for group in range(metadata.num_row_groups)
         for at in columns
     )
+
+
+def _choose_formats(
+    settings: Input, listed: Sequence[Listed], planned: Mapping[str, Format], has_parquet: Callable[[], bool]
+) -> list[Format | None]:
+    """Each file's format, or None to leave it out. `planned` has the formats so far, by URL and by name.
+
+    Folders and globs give files of one kind: parquet, other tables, or documents. What is typed is always read.
+    """
+    if settings.format != "auto":
+        wanted = settings.format
+        return [
+            wanted if file.named or wanted in ("parquet", format_of(file.name, named=True)) else None for file in listed
+        ]
+    typed = set(settings.paths)
+    own = [format_of(file.name, named=file.named) for file in listed]
+    found = [(file, format) for file, format in zip(listed, own, strict=True) if file.location.url not in typed]
+    # A resumed run keeps its kind, whatever has been put beside its files.
+    earlier = next(filter(None, (planned.get(file.location.url) or planned.get(file.name) for file, _ in found)), None)
+    if earlier:
+        kind = _kind_of(earlier)
+    elif has_parquet():
+        kind = _kind_of("parquet")
+    else:
+        kind = _only_kind(found)
+
+    def choose(file: Listed, format: Format | None) -> Format | None:
+        if file.location.url in typed:
+            return format or "parquet"
+        if "parquet" in kind:  # whatever its name: its footer will tell
+            return "parquet"
+        return format if format in kind else None
+
+    return list(map(choose, listed, own))
+
+
+def _kind_of(format: Format) -> tuple[Format, ...]:
+    return _TABLES if format in _TABLES else (format,)
+
+
+def _only_kind(found: Sequence[tuple[Listed, Format | None]]) -> tuple[Format, ...]:
+    tables = [file.name for file, format in found if format in _TABLES]
+    texts = [file.name for file, format in found if format == "text"]
+    documents = [name for name in texts if not _ABOUT_THE_DATA.fullmatch(name)]
+    if tables and documents:
+        raise JobError(
+            f"The input holds both tables ({listing(tables, 3)}) and documents ({listing(documents, 3)}). "
+            "Say which to read with input.format: jsonl, csv, tsv or text."
+        )
+    if tables:
+        return _TABLES
+    return ("text",) if texts else ("parquet",)

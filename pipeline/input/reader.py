@@ -9,14 +9,13 @@ import pyarrow as pa
 
 from ..config.cells import MOST_ROW_BYTES, Unusable
 from ..errors import RedraftError
-from ..output.manifest import PlannedFile
+from ..output.manifest import FileRange, PlannedFile
 from ..storage.files import Location, locate, wrap_errors
 from ..storage.parquet import RangeReader, read_footer
 from ..storage.ranges import Ranges
 from ..storage.retrying import with_retries
 from ..storage.schemas import conform, values_at
 from ..storage.sources import FAULT, digest_of, read_batches
-from ..worker.messages import ShardTask
 
 
 def _changed(file: PlannedFile) -> RedraftError:
@@ -36,27 +35,31 @@ class ShardReader:
     A file that isn't parquet is read from its staged copy or, where there is none, from its start.
     """
 
-    def __init__(self, kept: pa.Schema, fields: Sequence[str], *, is_patient: bool = False) -> None:
-        self._kept, self._fields, self._is_patient = kept, fields, is_patient
+    def __init__(self, kept: pa.Schema, fields: Sequence[str], *, retries: bool = False) -> None:
+        """With `retries`, it waits out an outage of storage."""
+        self._kept = kept
+        self._fields = fields
+        self._retries = retries
         # A dotted field may be a column itself, or lie within any column that its name starts with.
         starts = (".".join(name.split(".")[:end]) for name in fields for end in range(1, name.count(".") + 2))
         self._columns = list(dict.fromkeys([*kept.names, *starts, FAULT.name]))
         self._open: tuple[str, Ranges] | None = None
         self._missing: set[str] = set()  # staged copies
 
-    def read(self, order: ShardTask) -> ShardRows:
-        return with_retries("read the input", lambda: self._read(order)) if self._is_patient else self._read(order)
+    def read(self, ranges: Sequence[FileRange]) -> ShardRows:
+        return with_retries("read the input", lambda: self._try(ranges)) if self._retries else self._try(ranges)
 
-    def _read(self, order: ShardTask) -> ShardRows:
+    def _try(self, ranges: Sequence[FileRange]) -> ShardRows:
         try:
-            return self._read_spans(order)
+            return self._read(ranges)
         except RedraftError:
             self._open = None  # it may stand anywhere
             raise
 
-    def _read_spans(self, order: ShardTask) -> ShardRows:
-        kept, fields, sources, largest = [], [], [], 0
-        for file, start, stop in order.spans:
+    def _read(self, ranges: Sequence[FileRange]) -> ShardRows:
+        kept, fields, sources = [], [], []
+        largest = 0
+        for file, start, stop in ranges:
             with wrap_errors(RedraftError, f"read rows {start} to {stop} of {file.url}"):
                 reader, first = self._reader(file)
                 for batch in reader.read(first + start, first + stop):
@@ -74,9 +77,10 @@ class ShardReader:
     def _fields_of(self, batch: pa.RecordBatch, *, has_faults: bool) -> list[dict[str, Any]]:
         columns = [values_at(batch, name) for name in self._fields]
         rows = [dict(zip(self._fields, values, strict=True)) for values in zip(*columns, strict=True)]
-        for row, fault in zip(rows, batch[FAULT.name].to_pylist() if has_faults else (), strict=False):
-            if fault:
-                row.update(dict.fromkeys(row, Unusable(**fault)))
+        if has_faults:
+            for row, fault in zip(rows, batch[FAULT.name].to_pylist(), strict=True):
+                if fault:
+                    row.update(dict.fromkeys(row, Unusable(**fault)))
         return rows
 
     def _reader(self, file: PlannedFile) -> tuple[Ranges, int]:
@@ -103,6 +107,11 @@ class ShardReader:
         if self._open:
             self._open[1].close()
         self._open = None
+
+
+def read_fields(ranges: Sequence[FileRange], fields: Sequence[str]) -> ShardRows:
+    """Some rows' fields alone, without the columns that the output keeps."""
+    return ShardReader(pa.schema([]), fields).read(ranges)
 
 
 def source_batches(file: PlannedFile) -> Generator[pa.RecordBatch]:

@@ -5,17 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import pyarrow as pa
-
 from ..config.fields import PromptTemplates
 from ..config.job import Job
 from ..errors import JobError, listing, suggest
-from ..output.manifest import PlannedFile
+from ..output.manifest import FileRange, PlannedFile
 from ..storage.schemas import field_paths, holds_text
-from ..worker.messages import ShardTask
 from .columns import parse_prompts
 from .discovery import InputFile, discover_input
-from .reader import ShardReader
+from .reader import read_fields
 from .sharding import match_input
 
 _MOST_PLACES = 64  # reaching a row may mean decoding its whole row group
@@ -38,18 +35,20 @@ def take_sample(job: Job, count: int, expected: str | None = None, *, at_least: 
     if expected is not None:
         _require_text_column(files, expected)
     planned = match_input(job, None, files)
-    if not planned.rows:
+    if not planned.new_rows:
         raise JobError(f"The input {listing(job.input.paths)} has no rows.")
-    affordable = int(_TEXT_BYTES * planned.rows / max(1.0, planned.text_bytes))
-    spans = spread(planned.files, max(at_least or count, min(count, affordable)))
+    affordable = int(_TEXT_BYTES * planned.new_rows / max(1.0, planned.text_bytes))
+    ranges = spread(planned.files, max(at_least or count, min(count, affordable)))
     fields = list(dict.fromkeys([*templates.fields, *([] if expected is None else [expected])]))
-    read = ShardReader(pa.schema([]), fields).read(ShardTask(0, tuple(spans), 1))
+    read = read_fields(ranges, fields)
     answers = None if expected is None else [row[expected] for row in read.fields]
-    return Sample(templates, read.fields, read.sources, answers, planned.rows)
+    return Sample(templates, read.fields, read.sources, answers, planned.new_rows)
 
 
 def _require_text_column(files: Sequence[InputFile], name: str) -> None:
-    for file in (file for file in files if file.rows):
+    for file in files:
+        if not file.rows:
+            continue
         paths = field_paths(file.schema)
         if name not in paths:
             raise JobError(
@@ -59,21 +58,25 @@ def _require_text_column(files: Sequence[InputFile], name: str) -> None:
             raise JobError(f"--expected needs a column of text, but '{name}' holds {paths[name][1]}.")
 
 
-def spread(files: Sequence[PlannedFile], count: int) -> list[tuple[PlannedFile, int, int]]:
+def spread(files: Sequence[PlannedFile], count: int) -> list[FileRange]:
     """Short runs of rows, each at a random place in its own equal part of the input."""
     total = sum(file.planned_rows for file in files)
     count = min(count, total)
-    places, chance = min(count, _MOST_PLACES), random.Random(0)
-    spans, remaining, first = [], iter(files), 0
+    places = min(count, _MOST_PLACES)
+    chance = random.Random(0)
+    ranges = []
+    remaining = iter(files)
     file = next(remaining)
+    first = 0  # the row at which `file` begins
     for place in range(places):
         low, high = count * place // places, count * (place + 1) // places
         start = low + chance.randint((total - count) * place // places, (total - count) * (place + 1) // places)
         stop = start + high - low
         while start < stop:
             while start >= first + file.planned_rows:
-                first, file = first + file.planned_rows, next(remaining)
+                first += file.planned_rows
+                file = next(remaining)
             end = min(stop, first + file.planned_rows)
-            spans.append((file, start - first, end - first))
+            ranges.append((file, start - first, end - first))
             start = end
-    return spans
+    return ranges

@@ -10,7 +10,7 @@ from ..output.manifest import Amendment, Manifest, PlannedFile, Span
 from ..output.pending import count_rows
 from ..storage.parquet import TAIL_BYTES
 from .columns import require_fit
-from .discovery import InputFile
+from .discovery import InputFile, discover_input
 
 # A few minutes of work for one worker: at most this many rows, and about this many bytes of text.
 _CPU_SHARD = (256, 128 << 10)
@@ -24,15 +24,15 @@ class InputPlan:
     """The files of a plan as they now are, and the rows that it doesn't cover yet."""
 
     files: tuple[PlannedFile, ...]
-    spans: tuple[Span, ...]
-    text_bytes: float
+    new_spans: tuple[Span, ...]
+    text_bytes: float  # of the new rows
     shards: tuple[tuple[Span, ...], ...]  # that are planned already, less the rows that are gone
     amendments: tuple[Amendment, ...]
     frozen: frozenset[int]  # files that have changed or vanished, and whose rows are kept as they are
 
     @property
-    def rows(self) -> int:
-        return count_rows(self.spans)
+    def new_rows(self) -> int:
+        return count_rows(self.new_spans)
 
     def current(self, found: Sequence[InputFile]) -> list[InputFile]:
         """Those of `found` that the plan stands for."""
@@ -77,15 +77,29 @@ def match_input(job: Job, stored: Manifest | None, found: Sequence[InputFile]) -
             f"input.limit is {job.input.limit}, but this run already covers {done} rows. "
             "A limit can only be raised; use another output folder or --restart."
         )
-    spans, text_bytes, frozen = [], 0.0, frozenset(stale.keys() - redone)
+    frozen = frozenset(stale.keys() - redone)
+    spans = []
+    text_bytes = 0.0
     for at, now in enumerate([*known, *new]):
-        start, rows = files[at].planned_rows, now.rows if now and at not in frozen else 0
-        stop = rows if job.input.limit is None else min(rows, start + job.input.limit - done)
-        if now and stop > start:
+        if now is None or at in frozen:
+            continue
+        start = files[at].planned_rows
+        stop = now.rows if job.input.limit is None else min(now.rows, start + job.input.limit - done)
+        if stop > start:
             spans.append(Span(at, start, stop))
             files[at] = files[at].model_copy(update={"planned_rows": stop})
-            done, text_bytes = done + stop - start, text_bytes + now.text_bytes * (stop - start) / rows
+            done += stop - start
+            text_bytes += now.text_bytes * (stop - start) / now.rows
     return InputPlan(tuple(files), tuple(spans), text_bytes, *_amended(stored, files, redone), frozen)
+
+
+def match_stored_input(job: Job, stored: Manifest) -> tuple[InputPlan, list[InputFile]]:
+    """For a command that adds no rows: the plan as it stands, and its files that are as they were."""
+    unchanged = {"on_new": "ignore", "on_changed": "keep", "limit": stored.rows}
+    job = job.model_copy(update={"input": job.input.model_copy(update=unchanged)})
+    found = discover_input(job, stored.files)
+    plan = match_input(job, stored, found)
+    return plan, plan.current(found)
 
 
 def _refuse_unwanted(job: Job, stale: dict[int, str], new: Sequence[InputFile]) -> None:
@@ -124,9 +138,12 @@ def _amended(
     stored: Manifest | None, files: Sequence[PlannedFile], redone: set[int]
 ) -> tuple[tuple[tuple[Span, ...], ...], tuple[Amendment, ...]]:
     """A redone file's rows stay in their shards, as far as it still has them."""
-    if not stored or not redone:
-        return (stored.shards, stored.amendments) if stored else ((), ())
-    shards, rows = list(stored.shards), {}
+    if not stored:
+        return (), ()
+    if not redone:
+        return stored.shards, stored.amendments
+    shards = list(stored.shards)
+    rows = {}
     for shard, spans in enumerate(stored.shards):
         if any(span.file in redone for span in spans):
             clipped = (span._replace(stop=min(span.stop, files[span.file].planned_rows)) for span in spans)
@@ -135,10 +152,10 @@ def _amended(
     return tuple(shards), (*stored.amendments, Amendment(cause="input", settings=0, rows=rows))
 
 
-def auto_shard_rows(extension: InputPlan, workers: int, *, on_gpus: bool) -> int:
-    most_rows, most_bytes = _GPU_SHARD if on_gpus else _CPU_SHARD
-    by_size = most_bytes * extension.rows / max(1.0, extension.text_bytes)
-    spread = max(extension.rows / (_SHARDS_FOR_EACH_WORKER * workers), min(_FEWEST_ROWS, extension.rows / workers))
+def auto_shard_rows(plan: InputPlan, workers: int, *, on_gpu: bool) -> int:
+    most_rows, most_bytes = _GPU_SHARD if on_gpu else _CPU_SHARD
+    by_size = most_bytes * plan.new_rows / max(1.0, plan.text_bytes)
+    spread = max(plan.new_rows / (_SHARDS_FOR_EACH_WORKER * workers), min(_FEWEST_ROWS, plan.new_rows / workers))
     return max(1, math.ceil(min(most_rows, by_size, spread)))
 
 
@@ -149,10 +166,12 @@ def cut_shards(spans: Sequence[Span], shard_rows: int) -> Iterator[tuple[Span, .
         while start < stop:
             count = min(room, stop - start)
             shard.append(Span(file, start, start + count))
-            start, room = start + count, room - count
+            start += count
+            room -= count
             if not room:
                 yield tuple(shard)
-                shard, room = [], shard_rows
+                shard = []
+                room = shard_rows
     if shard:
         yield tuple(shard)
 
@@ -164,7 +183,8 @@ def pair_files(
     what has become of each planned one that is no longer as it was."""
     unclaimed = {file.url: file for file in found}
     known = [unclaimed.pop(file.url, None) for file in planned]
-    by_name, stale = {file.name: file.url for file in unclaimed.values()}, {}
+    by_name = {file.name: file.url for file in unclaimed.values()}
+    stale = {}
     for at, file in enumerate(planned):
         now = known[at] = known[at] or unclaimed.pop(by_name.get(file.name, ""), None)
         if not file.planned_rows:

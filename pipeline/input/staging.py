@@ -4,16 +4,15 @@ import hashlib
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from itertools import groupby
+from itertools import chain, groupby
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..errors import JobError, RedraftError, counted
 from ..output.manifest import PlannedFile, Staged
-from ..storage.files import Location, locate, wrap_errors
+from ..storage.files import Location, locate, map_in_threads, wrap_errors
 from ..storage.sources import BATCH_BYTES, FAULT
 from ..storage.spooling import spooled
 from .reader import source_batches
@@ -22,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _PACK_BYTES = 64 << 20  # of source files; a larger file has a pack to itself
 _SMALL_BYTES = 64 << 10
-_THREADS = 16
+_SMALL_FILES_AT_ONCE = 64
 
 
 def with_packs(files: Sequence[PlannedFile], needed: Collection[int], folder: Location) -> tuple[PlannedFile, ...]:
@@ -37,7 +36,8 @@ def with_packs(files: Sequence[PlannedFile], needed: Collection[int], folder: Lo
             waiting[file.source.columns].append(at)
     for members in (pack for alike in waiting.values() for pack in _packs(alike, files)):
         contents = repr([(files[at].digest, files[at].planned_rows, files[at].source) for at in members])
-        url, first = folder.join(f"{hashlib.sha256(contents.encode()).hexdigest()[:32]}.staged").url, 0
+        url = folder.join(f"{hashlib.sha256(contents.encode()).hexdigest()[:32]}.staged").url
+        first = 0
         for at in members:
             places[at] = Staged(url, first, files[at].planned_rows)
             first += files[at].planned_rows
@@ -46,7 +46,7 @@ def with_packs(files: Sequence[PlannedFile], needed: Collection[int], folder: Lo
     )
 
 
-def stage(files: Sequence[PlannedFile], folder: Location) -> None:
+def stage_input(files: Sequence[PlannedFile], folder: Location) -> None:
     """Write the packs that are missing, and remove those that hold none of `files`."""
     packs: dict[str, dict[int, PlannedFile]] = defaultdict(dict)
     for file in files:
@@ -100,13 +100,12 @@ def _write_pack(members: Sequence[PlannedFile]) -> None:
 
 def _batches(members: Sequence[PlannedFile]) -> Iterator[pa.RecordBatch]:
     """Small files are fetched several at a time, since each is a request to an object store."""
-    with ThreadPoolExecutor(_THREADS) as threads:
-        for is_small, run in groupby(members, lambda file: bool(file.source and file.source.characters < _SMALL_BYTES)):
-            files = list(run)
-            for start in range(0, len(files), 4 * _THREADS):
-                readers = map(_planned_batches, files[start : start + 4 * _THREADS])
-                for batches in threads.map(list, readers) if is_small else readers:
-                    yield from batches
+    for is_small, files in groupby(members, lambda file: bool(file.source and file.source.characters < _SMALL_BYTES)):
+        readers = map(_planned_batches, files)
+        if is_small:
+            yield from chain.from_iterable(map_in_threads(list, readers, at_once=_SMALL_FILES_AT_ONCE))
+        else:
+            yield from chain.from_iterable(readers)
 
 
 def _planned_batches(file: PlannedFile) -> Iterator[pa.RecordBatch]:

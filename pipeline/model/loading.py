@@ -59,7 +59,8 @@ class Checkpoint:
 
     def load_weights(self, device: torch.device) -> Any:
         """The stock model with its plainest attention, which honours soft caps."""
-        dtype = "float32" if self.settings.dtype == "auto" and device.type == "cpu" else self.settings.dtype
+        saved_as = str(self.text_config.dtype or self.config.dtype).removeprefix("torch.")
+        dtype = self.settings.resolve_dtype(saved_as=saved_as, on_gpu=device.type != "cpu")
         with explaining(self.settings, "weights"):
             model, report = transformers.AutoModelForCausalLM.from_pretrained(
                 self.name, dtype=dtype, attn_implementation="eager", output_loading_info=True, **self._options

@@ -12,18 +12,24 @@ import pyarrow.parquet as pq
 
 from ..errors import JobError, RedraftError, listing
 from ..storage.files import Location, is_leftover, locate, wrap_errors
-from ..storage.parquet import NotParquet, read_footer, to_bytes
+from ..storage.parquet import NotParquet, ParquetBuffer, read_footer
 from .lease import Lease, leased
 from .manifest import FORMAT, Manifest
 from .parts import FOOTER_KEY
 from .stats import SCHEMA, ShardStats
 
+_TOKEN_FILE = re.compile(r"(\d{8})\.tokens")
+_TABLE_ROWS = 1024  # converted at once
+
 
 class Damage:
-    """`folder` is the run's own, and `part` locates a shard's part."""
+    """Parts that can't stay: the note that `verify` leaves about them, and the folder that they are moved to."""
 
     def __init__(self, folder: Location, part: Callable[[int], Location]) -> None:
-        self._note, self._aside, self._part = folder.join("damage.json"), folder.join("set-aside"), part
+        """`folder` is `_redraft`, and `part` locates a shard's part."""
+        self._note = folder.join("damage.json")
+        self._aside = folder.join("set-aside")
+        self._part = part
 
     def note(self, shards: Iterable[int]) -> None:
         """For the next run, which reads no part that its statistics vouch for."""
@@ -50,11 +56,8 @@ class Damage:
         self._note.remove()
 
 
-_NAME = re.compile(r"(\d{8})\.tokens")
-
-
 class TokenFiles:
-    """They are gone when the run ends."""
+    """A file of tokens for each shard, which other workers and the domain's cache learn from, until the run ends."""
 
     def __init__(self, folder: Location) -> None:
         self._folder = folder
@@ -63,13 +66,12 @@ class TokenFiles:
         return self._folder.join(f"{shard:08d}.tokens")
 
     def shards(self) -> set[int]:
-        return {int(match[1]) for name in self._folder.names() if (match := _NAME.fullmatch(name))}
+        return {int(match[1]) for name in self._folder.names() if (match := _TOKEN_FILE.fullmatch(name))}
 
     def remove(self) -> None:
-        self._folder.remove_all(name for name in self._folder.names() if _NAME.fullmatch(name) or is_leftover(name))
-
-
-_TABLE_ROWS = 1024  # converted at once
+        self._folder.remove_all(
+            name for name in self._folder.names() if _TOKEN_FILE.fullmatch(name) or is_leftover(name)
+        )
 
 
 class UnsoundPart(RedraftError):
@@ -133,29 +135,36 @@ class OutputFolder:
         with wrap_errors(UnsoundPart, f"read {part.url}"):
             return pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read()
 
-    def read_label(self, shard: int, run_id: str) -> ShardStats:
+    def read_stats(self, shard: int, run_id: str) -> ShardStats:
         """The statistics in a part's footer. Raises UnsoundPart."""
-        stats = label_of(self.part(shard), run_id)
-        if stats["shard"] != shard:
-            raise UnsoundPart(f"{self.part(shard).url} is a copy of {part_name(stats['shard'])}", "duplicated")
+        stats = stats_in_footer(self.part(shard), run_id)
+        if stats.shard != shard:
+            raise UnsoundPart(f"{self.part(shard).url} is a copy of {part_name(stats.shard)}", "duplicated")
         return stats
 
-    def read_table(self, run_id: str) -> list[ShardStats]:
+    def read_stats_table(self, run_id: str) -> list[ShardStats]:
         """`stats.parquet`, if it is this run's. The footers hold the same."""
         try:
             file = pq.ParquetFile(pa.BufferReader(self._stats.read()))
             if json.loads((file.metadata.metadata or {}).get(FOOTER_KEY, "{}")).get("run_id") != run_id:
                 return []
             return [
-                row for batch in file.iter_batches(_TABLE_ROWS) for row in batch.to_pylist(maps_as_pydicts="strict")
+                ShardStats.from_columns(columns)
+                for batch in file.iter_batches(_TABLE_ROWS)
+                for columns in batch.to_pylist(maps_as_pydicts="strict")
             ]
         except (OSError, ValueError, pa.ArrowException):
             return []
 
-    def write_table(self, run_id: str, rows: Iterable[ShardStats]) -> None:
-        table = pa.Table.from_pylist(sorted(rows, key=lambda stats: stats["shard"]), SCHEMA)
+    def write_stats_table(self, run_id: str, shards: Iterable[ShardStats]) -> None:
+        ordered = sorted(shards, key=lambda stats: stats.shard)
+        batches = [
+            pa.RecordBatch.from_pylist([stats.to_columns() for stats in ordered[at : at + _TABLE_ROWS]], SCHEMA)
+            for at in range(0, len(ordered), _TABLE_ROWS)
+        ]
+        table = pa.Table.from_batches(batches, SCHEMA)
         label = json.dumps({"format": FORMAT, "run_id": run_id}).encode()
-        self._stats.publish(to_bytes(table, lambda: {FOOTER_KEY: label}))
+        self._stats.publish(ParquetBuffer(table).finish({FOOTER_KEY: label}))
 
     def is_marked_complete(self) -> bool:
         with wrap_errors(RedraftError, f"read {self.url}"):
@@ -195,7 +204,7 @@ def part_name(shard: int) -> str:
     return f"part-{shard:08d}.parquet"
 
 
-def label_of(part: Location, run_id: str) -> ShardStats:
+def stats_in_footer(part: Location, run_id: str) -> ShardStats:
     """Raises UnsoundPart."""
     size = part.size()
     try:
@@ -206,4 +215,4 @@ def label_of(part: Location, run_id: str) -> ShardStats:
         raise JobError(f"{part.url} has format {label['format']}, not {FORMAT}. Upgrade Redraft.")
     if label.get("run_id") != run_id:
         raise UnsoundPart(f"{part.url} was not written by this run", "foreign")
-    return label["stats"] | {"part_bytes": size}
+    return ShardStats.from_columns(label["stats"] | {"part_bytes": size})

@@ -1,73 +1,116 @@
 """What makes two jobs the same job: the settings that decide the output. Speed settings may differ."""
 
+from datetime import date
+from functools import cache
 from typing import Any
 
-from ..checkpoints.resolve import is_folder
-from ..config.documents import NO_CHECKS, Checks, Chunking
-from ..config.job import Job
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from ..checkpoints.resolve import PinnedModel, is_folder
+from ..config.documents import Chunking
+from ..config.job import Job, load_job
 from ..errors import JobError
-from .manifest import Manifest, Settings
 
 
 def decisive_settings(job: Job, revision: str, dtype: str) -> dict[str, Any]:
-    values = job.model_dump(mode="json")
+    """By dotted key. A run that was stored before a key was added here reads as having its default."""
+    sections = {
+        "prompt": job.prompt,
+        "sampling": job.sampling,
+        "chunking": job.chunking if job.chunking.max_tokens else Chunking(),
+        "checks": job.checks,
+    }
     return {
         "input.text_column": job.input.text_column,
         "input.on_too_long": job.input.on_too_long,
         "output.column": job.output.column,
-        "output.keep_columns": values["output"]["keep_columns"],
+        "output.keep_columns": job.output.model_dump(mode="json")["keep_columns"],
         # A folder is known by its files, so that it may move.
         "model.name": None if is_folder(job.model.name) else job.model.name,
         "model.revision": revision,
         "model.dtype": dtype,
         "model.quantize": job.model.quantize,
         "model.max_context": job.model.max_context,
-        **{f"{section}.{key}": value for section in ("prompt", "sampling") for key, value in values[section].items()},
-        **_document_settings(job.chunking, job.checks),
+        **{
+            f"{name}.{key}": value
+            for name, section in sections.items()
+            for key, value in section.model_dump(mode="json").items()
+        },
     }
 
 
-def checks_of(job: Job, stored: Settings) -> Checks:
-    """A run that began before there were checks goes on without the default ones, so that its flags mean one thing."""
-    if any(key.startswith("checks.") for key in stored.decisive):
-        return job.checks
-    return NO_CHECKS.model_copy(update=job.checks.model_dump(exclude_unset=True))
+@cache
+def _before_the_key_existed() -> dict[str, Any]:
+    """Each key's default, and for a check, off. Keys that have no default are stored with every run."""
+    job = load_job(None, {"model.name": "any", "checks": False}, optional=["input", "output", "prompt"])
+    return decisive_settings(job, revision="", dtype="")
 
 
-def stored_commit(job: Job, stored: Manifest | None) -> str | None:
-    """A resumed run keeps its commit, even when the hub's branch has moved on, unless it now asks for another."""
-    if stored is None or job.model.revision not in (None, stored.job["model"].get("revision")):
-        return None
-    decisive = stored.settings[0].decisive
-    return decisive["model.revision"] if decisive["model.name"] == job.model.name else None
+class Settings(BaseModel):
+    """What a row was made with. It is stored in the manifest."""
+
+    model_config = ConfigDict(frozen=True)
+
+    decisive: dict[str, Any]  # from `decisive_settings`; it always has every key
+    predates: tuple[str, ...] = ()  # the keys that didn't exist yet when the run began
+    date: date  # what a chat template is told that today is
+    job: dict[str, Any] | None = None  # of a retry; the first settings have the manifest's
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_later_keys(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or not isinstance(stored := values.get("decisive"), dict):
+            return values  # for validation to refuse
+        missing = {key: value for key, value in _before_the_key_existed().items() if key not in stored}
+        return values | {"decisive": stored | missing, "predates": (*values.get("predates", ()), *missing)}
+
+    @property
+    def revision(self) -> str:
+        return self.decisive["model.revision"]
+
+    @property
+    def column(self) -> str:
+        return self.decisive["output.column"]
+
+    def dtype_for(self, model: PinnedModel) -> str:
+        """In this run, `auto` keeps the meaning that it had at the start, whatever devices there are now."""
+        stored = self.decisive["model.dtype"]
+        if model.settings.dtype == "auto" and model.revision == self.revision:
+            return stored
+        return model.dtype(on_gpu=stored != "float32")
+
+    def job_within(self, job: Job) -> Job:
+        """The job that these settings stand for, with the paths, the workers and the limits of the run's `job`."""
+        if self.job is None:
+            return job
+        own = Job(**self.job)
+        input = job.input.model_copy(update={"on_too_long": own.input.on_too_long})
+        shared = {"input": input, "output": job.output, "workers": job.workers, "limits": job.limits}
+        return own.model_copy(update=shared)
+
+    def without_later_checks(self, job: Job) -> Job:
+        """A run goes on without the default checks that came after it began, so that its flags mean one thing."""
+        unset = type(job.checks).model_fields.keys() - job.checks.model_fields_set
+        later = {key for key in unset if f"checks.{key}" in self.predates}
+        stored = job.checks.model_validate({key: self.decisive[f"checks.{key}"] for key in later})
+        checks = job.checks.model_copy(update={key: getattr(stored, key) for key in later})
+        return job.model_copy(update={"checks": checks})
 
 
-def in_full(stored: Settings) -> dict[str, Any]:
-    """With the keys that a run from an earlier release lacks."""
-    return _document_settings(Chunking(), NO_CHECKS) | stored.decisive
-
-
-def require_same_job(job: Job, revision: str, stored: Settings) -> None:
-    dtype = stored.decisive["model.dtype"] if job.model.dtype == "auto" else job.model.dtype
-    now = decisive_settings(job.model_copy(update={"checks": checks_of(job, stored)}), revision, dtype)
-    before = in_full(stored)
+def require_same_job(job: Job, model: PinnedModel, stored: Settings) -> None:
+    """Refuse to resume a run with a job that would write other output."""
+    before = stored.decisive
+    now = decisive_settings(stored.without_later_checks(job), model.revision, stored.dtype_for(model))
     changes = [
-        f"  {key}: was {_short(value)}, now {_short(now[key])}" for key, value in before.items() if now[key] != value
+        f"  {key}: was {_short(before.get(key))}, now {_short(now.get(key))}"
+        for key in before | now
+        if before.get(key) != now.get(key)
     ]
     if changes:
         raise JobError(
             f"{job.output.path} holds the results of another job. These settings differ:\n" + "\n".join(changes) + "\n"
             "Choose another output folder, or discard the earlier results with --restart."
         )
-
-
-def _document_settings(chunking: Chunking, checks: Checks) -> dict[str, Any]:
-    sections = {"chunking": chunking if chunking.max_tokens else Chunking(), "checks": checks}
-    return {
-        f"{name}.{key}": value
-        for name, section in sections.items()
-        for key, value in section.model_dump(mode="json").items()
-    }
 
 
 def _short(value: Any) -> str:

@@ -25,8 +25,11 @@ from ..storage.retrying import with_retries
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-_BEAT_SECONDS, _SILENCE_SECONDS, _RELEASE_SECONDS = 2, 20, 4
-_CLAIM, _BEAT = ".claim", ".beat"
+_BEAT_SECONDS = 2
+_SILENCE_SECONDS = 20  # without a heartbeat, after which a driver counts as dead
+_RELEASE_SECONDS = 4
+_CLAIM = ".claim"
+_BEAT = ".beat"
 
 
 class Lease(NamedTuple):
@@ -43,11 +46,15 @@ class Lease(NamedTuple):
                 f"or {socket.gethostname()} doesn't see the same folder as the driver."
             ) from None
 
+    def confirm_with_retries(self) -> None:
+        with_retries(f"read {self.output}", self.confirm)
+
 
 @contextmanager
 def leased(output: str, folder: Location) -> Iterator[Lease]:
     """`folder` holds the claims. Raises JobError if another driver is at work, or the output can't be written."""
-    name, ended = uuid.uuid4().hex, threading.Event()
+    name = uuid.uuid4().hex
+    ended = threading.Event()
     try:
         with wrap_errors(JobError, f"write to the output folder {output}"):
             _acquire(output, folder, name)
@@ -56,12 +63,9 @@ def leased(output: str, folder: Location) -> Iterator[Lease]:
     finally:
         ended.set()
         # Ctrl-C mustn't wait for a store that is down. The next driver would only wait a little.
-        (releasing := threading.Thread(target=_release, args=(folder, name), daemon=True)).start()
+        releasing = threading.Thread(target=_release, args=(folder, name), daemon=True)
+        releasing.start()
         releasing.join(_RELEASE_SECONDS)
-
-
-def confirmed(lease: Lease) -> None:
-    with_retries(f"read {lease.output}", lease.confirm)
 
 
 def _acquire(output: str, folder: Location, name: str) -> None:
@@ -96,8 +100,10 @@ def _identity() -> dict[str, Any]:
 
 def _living_holder(folder: Location, name: str) -> dict[str, Any] | None:
     """Clocks may differ, so a heartbeat is watched rather than dated."""
-    claim, first_beat = _read(folder.join(name + _CLAIM)), _read(folder.join(name + _BEAT))
-    holder, deadline = json.loads(claim) if claim else None, time.monotonic() + _SILENCE_SECONDS
+    claim = _read(folder.join(name + _CLAIM))
+    first_beat = _read(folder.join(name + _BEAT))
+    holder = json.loads(claim) if claim else None
+    deadline = time.monotonic() + _SILENCE_SECONDS
     if not holder or (holder["machine"] == _identity()["machine"] and not _is_running(holder["process"])):
         return None
     log.info(f"Watching for up to {_SILENCE_SECONDS} s whether the folder's last run is still at work")

@@ -2,18 +2,20 @@
 
 import base64
 import json
-from datetime import date
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple, Self
 
 import pyarrow as pa
 from pydantic import BaseModel, ConfigDict
 
+from ..config.job import Job, overridden
 from ..config.sections import Format
 from ..storage.formats import Dialect
 from ..storage.sources import DOCUMENT_SCHEMA
+from .identity import Settings
 
 FORMAT = 2
-_READABLE = (1, 2)  # format 1 lacks only fields that have defaults
+_READABLE = (1, 2)  # format 1 lacks only fields that have defaults, and keys that `Settings` fills in
 
 
 class Stored(BaseModel):
@@ -63,17 +65,14 @@ class PlannedFile(Stored):
 
 
 class Span(NamedTuple):
-    file: int
+    """Some consecutive rows of an input file."""
+
+    file: int  # an index into the manifest's files
     start: int
     stop: int
 
 
-class Settings(Stored):
-    """What a row was made with."""
-
-    decisive: dict[str, Any]  # by dotted key: the resolved value of everything that decides the output
-    date: date  # what a chat template is told that today is
-    job: dict[str, Any] | None = None  # of a retry; the first settings have the manifest's
+FileRange = tuple[PlannedFile, int, int]  # a span with the file itself, for a reader that has no manifest
 
 
 class Amendment(Stored):
@@ -111,6 +110,19 @@ class Manifest(Stored):
     @property
     def rows(self) -> int:
         return sum(file.planned_rows for file in self.files)
+
+    def ranges(self, spans: Iterable[Span]) -> tuple[FileRange, ...]:
+        return tuple((self.files[file], start, stop) for file, start, stop in spans)
+
+    def stored_job(self, output: str, overrides: Mapping[str, Any]) -> Job:
+        """The job as it was last run. `output` is where its folder is now."""
+        return Job(**overridden(self.job, {**overrides, "output.path": output}))
+
+    def commit_for(self, job: Job) -> str | None:
+        """A resumed run keeps its model's commit when the hub's branch moves on, unless `job` asks for another."""
+        first = self.settings[0]
+        asks_for_another = job.model.revision not in (None, self.job["model"].get("revision"))
+        return first.revision if first.decisive["model.name"] == job.model.name and not asks_for_another else None
 
 
 def decode_schema(encoded: str) -> pa.Schema:

@@ -29,9 +29,13 @@ def result_fields(column: str, thinking: bool) -> list[pa.Field]:
 
 
 def with_results(
-    kept: pa.Table, completions: Sequence[Completion], sources: Sequence[tuple[str, int]], column: str, thinking: bool,
+    kept: pa.Table,
+    completions: Sequence[Completion],
+    sources: Sequence[tuple[str, int]],
+    column: str,
+    thinking: bool,
     settings: int = 0,
-) -> pa.Table:  # fmt: skip
+) -> pa.Table:
     values: dict[str, list[Any]] = {
         "": [completion.text for completion in completions],
         "_reasoning": [completion.reasoning for completion in completions],
@@ -53,4 +57,4 @@ def sources_of(part: pa.Table, column: str) -> list[tuple[str, int]]:
 
 
 def footer_of(run_id: str, stats: ShardStats) -> dict[bytes, bytes]:
-    return {FOOTER_KEY: json.dumps({"format": FORMAT, "run_id": run_id, "stats": stats}).encode()}
+    return {FOOTER_KEY: json.dumps({"format": FORMAT, "run_id": run_id, "stats": stats.to_columns()}).encode()}

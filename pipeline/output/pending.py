@@ -1,4 +1,8 @@
-"""What each shard still needs. The manifest says what a part should hold, and its footer how far it has got."""
+"""What each shard still needs.
+
+The manifest lists the shards, and the amendments: rows to make again, after a retry or a change of the input. A
+part's footer says how many of the amendments it has taken in. The difference is the pending work.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,7 +14,7 @@ from .stats import ShardStats
 
 class PendingWork(NamedTuple):
     spans: tuple[Span, ...]  # the rows to compute
-    settings: int
+    settings: int  # which of the manifest's to compute them with
     amendments: int  # that the part will then have taken in
     amends: bool  # whether its other rows come from the part that is there
 
@@ -27,27 +31,30 @@ def pending_work(
     for at, amendment in enumerate(amendments):
         for shard in amendment.rows:
             by_shard[shard].append(at)
-    tasks = {}
+    work = {}
     for shard, spans in enumerate(shards):
         own = by_shard.get(shard, [])
         if shard not in finished:
             first_retry = next((at for at in own if amendments[at].cause == "retry"), len(amendments))
-            tasks[shard] = PendingWork(spans, 0, first_retry, amends=False)
+            work[shard] = PendingWork(spans, 0, first_retry, amends=False)
             continue
-        for at in (at for at in own if at >= _taken_in(finished[shard])):
-            later = [span for other in own if other > at for span in amendments[other].rows[shard]]
-            wanted = set(rows_of(amendments[at].rows[shard])) - set(rows_of(later))
-            if (rows := spans_of(row for row in rows_of(spans) if row in wanted)) or amendments[at].cause == "input":
-                tasks[shard] = PendingWork(rows, amendments[at].settings, at + 1, amends=True)
+        for at in own:
+            if at < finished[shard].amendments:
+                continue
+            overruled = [span for later in own if later > at for span in amendments[later].rows[shard]]
+            wanted = set(rows_of(amendments[at].rows[shard])) - set(rows_of(overruled))
+            rows = spans_of(row for row in rows_of(spans) if row in wanted)
+            if rows or amendments[at].cause == "input":  # changed input may only take rows away
+                work[shard] = PendingWork(rows, amendments[at].settings, at + 1, amends=True)
                 break
-    return tasks
+    return work
 
 
 def outdated(manifest: Manifest, finished: Mapping[int, ShardStats]) -> set[int]:
     """The parts that still hold rows of an input file as it used to be."""
     changes = [(at, amendment) for at, amendment in enumerate(manifest.amendments) if amendment.cause == "input"]
     return {
-        shard for at, own in changes for shard in own.rows if shard in finished and _taken_in(finished[shard]) <= at
+        shard for at, own in changes for shard in own.rows if shard in finished and finished[shard].amendments <= at
     }
 
 
@@ -67,10 +74,8 @@ def rows_of(spans: Iterable[Span]) -> Iterator[tuple[int, int]]:
 def spans_of(rows: Iterable[tuple[int, int]]) -> tuple[Span, ...]:
     spans: list[Span] = []
     for file, row in rows:
-        continues = bool(spans) and (spans[-1].file, spans[-1].stop) == (file, row)
-        spans.append(Span(file, spans.pop().start if continues else row, row + 1))
+        if spans and (spans[-1].file, spans[-1].stop) == (file, row):
+            spans[-1] = spans[-1]._replace(stop=row + 1)
+        else:
+            spans.append(Span(file, row, row + 1))
     return tuple(spans)
-
-
-def _taken_in(stats: ShardStats) -> int:
-    return stats.get("amendments") or 0

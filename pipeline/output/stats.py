@@ -1,21 +1,19 @@
-"""One row of statistics for each shard."""
+"""The statistics of one shard, as they stand in its part's footer and in `stats.parquet`."""
 
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
-from ..rewrite.completion import Completion, add_up
+from ..rewrite.completion import STATUSES, Completion, add_up
 
-STATUSES = ("ok", "truncated", "looping", "empty_input", "too_long", "invalid_input", "error")
 COUNTS = ("prompt_tokens", "output_tokens", "steps", "drafted_tokens", "accepted_tokens")
 BREAKDOWNS = ("drafted_by_strategy", "accepted_by_strategy", "drafted_by_level", "accepted_by_level")
-_STEP_PHASES = ("draft", "forward", "verify")
-
-ShardStats = dict[str, Any]
+PHASES = ("read", "draft", "forward", "verify", "write")
 
 SCHEMA = pa.schema(
     [
@@ -32,7 +30,7 @@ SCHEMA = pa.schema(
         ("tokens_per_second", pa.float64()),
         ("first_token_seconds_median", pa.float64()),
         ("first_token_seconds_p95", pa.float64()),
-        *((f"{phase}_seconds", pa.float64()) for phase in ("read", *_STEP_PHASES, "write")),
+        *((f"{phase}_seconds", pa.float64()) for phase in PHASES),
         *((name, pa.map_(pa.string(), pa.int64())) for name in BREAKDOWNS),
         ("peak_memory_bytes", pa.int64()),
         ("cache_version", pa.int64()),
@@ -42,83 +40,134 @@ SCHEMA = pa.schema(
         ("pauses_by_strategy", pa.map_(pa.string(), pa.int64())),
         ("amendments", pa.int64()),
         ("part_bytes", pa.int64()),
-        # Null for shards that a release without checks stored.
         ("rows_flagged", pa.int64()),
         ("rows_by_flag", pa.map_(pa.string(), pa.int64())),
     ]
 )
 
 
-def shard_statistics(completions: Sequence[Completion], waited_seconds: float, **facts: Any) -> ShardStats:
-    """`facts` are the columns that the rows can't tell. Reading and writing overlap decoding, so only waits count."""
-    statuses = Counter(completion.status for completion in completions)
-    counts = {name: sum(getattr(completion, name) for completion in completions) for name in COUNTS}
-    phases = add_up(completion.seconds_by_phase for completion in completions)
-    seconds = waited_seconds + sum(phases.values())
-    waits = [completion.first_token_seconds for completion in completions if completion.steps]
-    median, p95 = np.percentile(waits, [50, 95]).tolist() if waits else (None, None)
-    return {
-        **facts,
-        "rows": len(completions),
-        **{f"rows_{status}": statuses[status] for status in STATUSES},
-        "rows_flagged": sum(bool(completion.flags) for completion in completions),
-        "rows_by_flag": dict(Counter(flag for completion in completions for flag in completion.flags)),
-        **counts,
-        **_rates(counts, seconds),
-        "first_token_seconds_median": median,
-        "first_token_seconds_p95": p95,
-        **{f"{phase}_seconds": phases.get(phase, 0.0) for phase in _STEP_PHASES},
-        **{name: add_up(getattr(completion, name) for completion in completions) for name in BREAKDOWNS},
-    }
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ShardStats:
+    """Most fields are columns of SCHEMA. A column that a stored shard lacks reads as its field's default."""
+
+    shard: int
+    worker: str = ""
+    device: str = ""
+    attempts: int = 1
+    amendments: int = 0  # of the manifest's, that the part has taken in
+    part_bytes: int | None = None  # known once the part is stored
+
+    rows_by_status: Mapping[str, int] = field(default_factory=dict)  # only statuses that occur
+    rows_flagged: int | None = None  # None if the shard was written without checks
+    rows_by_flag: Mapping[str, int] | None = None
+
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    steps: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    drafted_by_strategy: Mapping[str, int] = field(default_factory=dict)
+    accepted_by_strategy: Mapping[str, int] = field(default_factory=dict)
+    drafted_by_level: Mapping[str, int] = field(default_factory=dict)
+    accepted_by_level: Mapping[str, int] = field(default_factory=dict)
+    pauses_by_strategy: Mapping[str, int] = field(default_factory=dict)
+    strategy_notes: Mapping[str, str] = field(default_factory=dict)
+    cache_version: int | None = None
+
+    started_at: float = 0.0
+    finished_at: float = 0.0
+    seconds: float = 0.0  # its share of the worker's steps, and the time for which the batch waited for it
+    seconds_by_phase: Mapping[str, float] = field(default_factory=dict)  # reading and writing overlap the steps
+    first_token_seconds_median: float | None = None
+    first_token_seconds_p95: float | None = None
+    peak_memory_bytes: int | None = None
+
+    @property
+    def rows(self) -> int:
+        return sum(self.rows_by_status.values())
+
+    def rows_with(self, statuses: Iterable[str]) -> int:
+        return sum(self.rows_by_status.get(status, 0) for status in statuses)
+
+    def with_rows(self, completions: Sequence[Completion]) -> Self:
+        """With the counts and times of these rows. Their steps add to the seconds that are there already."""
+        counts: dict[str, Any] = {name: sum(getattr(row, name) for row in completions) for name in COUNTS}
+        breakdowns: dict[str, Any] = {name: add_up(getattr(row, name) for row in completions) for name in BREAKDOWNS}
+        step_seconds = add_up(completion.seconds_by_phase for completion in completions)
+        waits = [completion.first_token_seconds for completion in completions if completion.steps]
+        median, p95 = np.percentile(waits, [50, 95]).tolist() if waits else (None, None)
+        return replace(
+            self,
+            **_outcomes([row.status for row in completions], [row.flags for row in completions]),
+            **counts,
+            **breakdowns,
+            seconds=self.seconds + sum(step_seconds.values()),
+            seconds_by_phase=add_up([self.seconds_by_phase, step_seconds]),
+            first_token_seconds_median=median,
+            first_token_seconds_p95=p95,
+        )
+
+    def amended(self, new: Self, part: pa.Table, column: str) -> Self:
+        """Once the rows that `new` counts have replaced some of this shard's, giving `part`. All time spent counts."""
+        by_row = part.select([f"{column}_stats"]).flatten()
+        counts: dict[str, Any] = {name: sum(by_row[f"{column}_stats.{name}"].to_pylist()) for name in COUNTS}
+        breakdowns: dict[str, Any] = {}
+        for name in BREAKDOWNS:
+            # A row doesn't say which strategy drafted it, so the earlier breakdown shrinks evenly.
+            total = "drafted_tokens" if name.startswith("drafted") else "accepted_tokens"
+            share_kept = ratio(counts[total] - getattr(new, total), getattr(self, total)) or 0
+            breakdowns[name] = add_up([_scaled(getattr(self, name), share_kept), getattr(new, name)])
+        return replace(
+            new,
+            **_outcomes(part[f"{column}_status"].to_pylist(), part[f"{column}_flags"].to_pylist()),
+            **counts,
+            **breakdowns,
+            seconds=self.seconds + new.seconds,
+            seconds_by_phase=add_up([self.seconds_by_phase, new.seconds_by_phase]),
+            worker=self.worker,
+            device=self.device,
+            started_at=self.started_at,
+            finished_at=self.finished_at,
+            first_token_seconds_median=self.first_token_seconds_median,
+            first_token_seconds_p95=self.first_token_seconds_p95,
+        )
+
+    def to_columns(self) -> dict[str, Any]:
+        derived = {
+            **{f"rows_{status}": self.rows_by_status.get(status, 0) for status in STATUSES},
+            **{f"{phase}_seconds": self.seconds_by_phase.get(phase, 0.0) for phase in PHASES},
+            "acceptance_rate": ratio(self.accepted_tokens, self.drafted_tokens),
+            "tokens_per_step": ratio(self.output_tokens, self.steps),
+            "tokens_per_second": ratio(self.output_tokens, self.seconds),
+        }
+        return {name: derived[name] if name in derived else getattr(self, name) for name in _COLUMNS}
+
+    @classmethod
+    def from_columns(cls, columns: Mapping[str, Any]) -> Self:
+        return cls(
+            **{name: _interned(columns[name]) for name in _FIELDS if columns.get(name) is not None},
+            rows_by_status={status: count for status in STATUSES if (count := columns.get(f"rows_{status}"))},
+            seconds_by_phase={phase: columns.get(f"{phase}_seconds", 0.0) for phase in PHASES},
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that those that workers send to the driver are interned too."""
+        return self.from_columns, (self.to_columns(),)
 
 
-def amended_statistics(earlier: ShardStats, new: ShardStats, part: pa.Table, column: str) -> ShardStats:
-    """What changes in `new`, the statistics of some rows, once they stand in `part`. All time that was spent counts."""
-    statuses, flags = Counter(part[f"{column}_status"].to_pylist()), part[f"{column}_flags"].to_pylist()
-    by_row = part.select([f"{column}_stats"]).flatten()
-    counts = {name: sum(by_row[f"{column}_stats.{name}"].to_pylist()) for name in COUNTS}
-    times = [name for name in SCHEMA.names if name.endswith("_seconds")]
-    totals = {name: f"{name.partition('_')[0]}_tokens" for name in BREAKDOWNS}
-    # A row doesn't say which strategy drafted it, so the earlier breakdown shrinks evenly.
-    shares = {name: ratio(counts[total] - new[total], earlier[total]) or 0 for name, total in totals.items()}
+_COLUMNS = SCHEMA.names
+_FIELDS = [own.name for own in fields(ShardStats)]
+
+
+def ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
+
+
+def _outcomes(statuses: Sequence[str], flags: Sequence[Sequence[str]]) -> dict[str, Any]:
     return {
-        "rows": len(part),
-        **{f"rows_{status}": statuses[status] for status in STATUSES},
-        "rows_flagged": sum(map(bool, flags)),
+        "rows_by_status": dict(Counter(statuses)),
+        "rows_flagged": sum(1 for own in flags if own),
         "rows_by_flag": dict(Counter(flag for own in flags for flag in own)),
-        **counts,
-        **_rates(counts, earlier["seconds"] + new["seconds"]),
-        **{name: earlier[name] + new[name] for name in times},
-        **{name: add_up([_scaled(earlier[name], shares[name]), new[name]]) for name in BREAKDOWNS},
-        **{
-            name: earlier[name]
-            for name in (
-                "worker",
-                "device",
-                "started_at",
-                "finished_at",
-                "first_token_seconds_median",
-                "first_token_seconds_p95",
-            )
-        },
-    }
-
-
-def compact(stats: ShardStats) -> ShardStats:
-    """A driver holds tens of thousands of these, so they share their texts."""
-
-    def shared(value: Any) -> Any:
-        return sys.intern(value) if isinstance(value, str) else compact(value) if isinstance(value, dict) else value
-
-    return {sys.intern(key): shared(value) for key, value in stats.items()}
-
-
-def _rates(counts: Mapping[str, int], seconds: float) -> ShardStats:
-    return {
-        "acceptance_rate": ratio(counts["accepted_tokens"], counts["drafted_tokens"]),
-        "tokens_per_step": ratio(counts["output_tokens"], counts["steps"]),
-        "seconds": seconds,
-        "tokens_per_second": ratio(counts["output_tokens"], seconds),
     }
 
 
@@ -128,5 +177,8 @@ def _scaled(counts: Mapping[str, int], share: float) -> dict[str, int]:
     return dict(zip(counts, np.diff(ends).tolist(), strict=True))
 
 
-def ratio(part: float, whole: float) -> float | None:
-    return part / whole if whole else None
+def _interned(value: Any) -> Any:
+    """A driver holds the statistics of tens of thousands of shards, so they share their strings."""
+    if isinstance(value, dict):
+        return {sys.intern(key): _interned(inner) for key, inner in value.items()}
+    return sys.intern(value) if isinstance(value, str) else value

@@ -1,55 +1,216 @@
-"""Rows into the loop's requests, and its results into completions. Every row gets a status; none raises."""
+"""Rows into requests, and generations into completions. Every row gets a status; none raises."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 from itertools import chain, count
 from typing import Any
 
-from ..config.documents import Chunking
+from ..config.fields import PromptTemplates
 from ..config.job import EngineSettings
 from ..documents.checker import FLAGS, Checker
 from ..documents.splitting import SplitDocument
-from ..drafting.protocol import LEVELS
-from ..engine.batch import PHASES, FinishReason, Generation, Request
-from ..engine.sampling import row_key
 from ..errors import counted
+from ..requests import BackendInfo, FinishReason, Generation, Request, row_key
 from .completion import Completion, add_up
 from .outputs import OutputDecoder
 from .pieces import Piece, RowSplitter, SplitRow
-from .rewriter import Ticket, Workset
+from .prompts import PromptEncoder
+
+Row = Mapping[str, Any]  # the fields that the prompt and the checks use
+RowSource = tuple[str, int]  # a file's name and a row's number there, which seed the row's random draws
 
 _WORST_FIRST = ("error", "invalid_input", "too_long", "looping", "truncated")
-_TALLIES = ("drafted_by_strategy", "accepted_by_strategy", "drafted_by_level", "accepted_by_level", "seconds_by_phase")
 
 
-def row_completion(row: SplitRow, results: Sequence[Completion], chunking: Chunking, checker: Checker) -> Completion:
-    if row.refusal:
-        return row.refusal
-    done = _joined(row.layout, results, keeps_source=chunking.on_failure == "keep_source") if row.layout else results[0]
-    flags = set(done.flags)
-    if row.is_shortened or any(piece.is_shortened for piece in row.pieces):
-        flags.add("input_truncated")
-    if done.text is not None:
-        for piece, result in zip(row.pieces, results, strict=True):
-            if result.status == "ok" or not row.layout:  # or its text isn't in the output
-                flags.update(checker.piece_flags(piece.source, result.text or "", row.fields))
-        flags.update(checker.document_flags(done.text, row.fields))
-    return replace(done, flags=tuple(sorted(flags, key=FLAGS.index))) if flags else done
+@dataclass(frozen=True)
+class PieceRequest:
+    """A piece that can run, and what to say if it reaches its token limit."""
+
+    request: Request
+    limit_cause: str
+    is_short_of_memory: bool
 
 
-def _joined(layout: SplitDocument, results: Sequence[Completion], *, keeps_source: bool) -> Completion:
-    if not results:
-        return Completion(text=layout.join([]), status="ok", flags=("passed_through",))
-    text = layout.join(
-        [
-            (result.text or "") if result.status == "ok" else source
-            for source, result in zip(layout.pieces, results, strict=True)
+class RequestGroup:
+    """The requests of some rows, usually a shard's, and their generations so far."""
+
+    def __init__(self, rows: Sequence[SplitRow], pieces: Sequence[Sequence[PieceRequest | Completion]]) -> None:
+        """`pieces` has a list for each row. A piece that can't run already has its completion there."""
+        self.rows = rows
+        self.pieces = pieces
+        self.generations: dict[int, Generation] = {}  # by request id
+        by_row = [self.requests_of(row) for row in range(len(rows))]
+        self.requests = list(chain.from_iterable(by_row))
+        self._row_of = {request.id: row for row, requests in enumerate(by_row) for request in requests}
+        self._running_by_row = [len(requests) for requests in by_row]
+        self.rows_done = self._running_by_row.count(0)
+
+    @property
+    def running(self) -> int:
+        return len(self.requests) - len(self.generations)
+
+    def requests_of(self, row: int) -> list[Request]:
+        return [piece.request for piece in self.pieces[row] if isinstance(piece, PieceRequest)]
+
+    def record(self, generation: Generation) -> None:
+        self.generations[generation.id] = generation
+        row = self._row_of[generation.id]
+        self._running_by_row[row] -= 1
+        if not self._running_by_row[row]:
+            self.rows_done += 1
+
+    def results(self) -> Iterator[tuple[Request, Generation]]:
+        return ((request, self.generations[request.id]) for request in self.requests)
+
+
+class RowCodec:
+    """Build it before the weights load: it refuses a prompt or chunking that doesn't suit the model."""
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        templates: PromptTemplates,
+        tokenizer: Any,
+        context: int,
+        *,
+        today: date,
+        truncate: bool = False,
+    ) -> None:
+        self.encoder = PromptEncoder(tokenizer, settings.prompt, templates, today)
+        self.splitter = RowSplitter(self.encoder, settings, context, truncate=truncate)
+        self.decoder = OutputDecoder(
+            tokenizer,
+            settings.sampling.stop,
+            reasons=self.encoder.reasons,
+            starts_in_reasoning=self.encoder.starts_in_reasoning,
+        )
+        self._settings = settings
+        self._checker = Checker(settings.checks, templates)
+        self._request_ids = count()
+
+    def encode(self, rows: Sequence[Row], sources: Sequence[RowSource], backend: BackendInfo) -> RequestGroup:
+        seed = self._settings.sampling.seed
+        split = self.splitter.split(rows)
+        pieces = [
+            [self._request(piece, row_key(seed, *source, at), backend) for at, piece in enumerate(row.pieces)]
+            for row, source in zip(split, sources, strict=True)
         ]
+        return RequestGroup(split, pieces)
+
+    def decode(self, group: RequestGroup) -> list[Completion]:
+        """One completion for each row, once no request is running."""
+        completions = []
+        for row, pieces in zip(group.rows, group.pieces, strict=True):
+            results = [self._piece_completion(piece, group) for piece in pieces]
+            completions.append(self._row_completion(row, results))
+        return completions
+
+    def _request(self, piece: Piece, key: int, backend: BackendInfo) -> PieceRequest | Completion:
+        if piece.refusal:
+            return piece.refusal
+        prompt, wanted = piece.prompt, piece.wanted_tokens
+        if len(prompt) >= backend.max_request_tokens:
+            return Completion(text=None, status="error", error=_short_of_memory(backend))
+        if not len(prompt) or prompt.max() >= backend.vocabulary:
+            error = "the model's vocabulary can't express this prompt"
+            return Completion(text=None, status="invalid_input", error=error)
+        context = self.splitter.context
+        allowed = min(wanted, context - len(prompt))
+        possible = min(allowed, backend.max_request_tokens - len(prompt))
+        if possible < allowed:
+            cause = _short_of_memory(backend)
+        elif allowed < wanted:
+            cause = f"the row filled the context of {context:,} tokens"
+        else:
+            cause = f"the output reached its limit of {counted(wanted, 'token')} (sampling.max_new_tokens)"
+        request = Request(next(self._request_ids), prompt, possible, key, piece.messages)
+        return PieceRequest(request, cause, is_short_of_memory=possible < allowed)
+
+    def _piece_completion(self, piece: PieceRequest | Completion, group: RequestGroup) -> Completion:
+        if isinstance(piece, Completion):
+            return piece
+        generation = group.generations[piece.request.id]
+        reason = generation.finish_reason
+        tokens = generation.tokens.tolist()
+        if reason == FinishReason.NOT_A_NUMBER:
+            tokens.pop()
+        if generation.text is not None:
+            reply = self.decoder.parse(generation.text)
+        else:
+            reply = self.decoder.decode(tokens[:-1] if reason == FinishReason.END_TOKEN else tokens)
+        status, error = _status(piece, reason, reasoning_is_open=reply.text is None)
+        return Completion(
+            text=None if status == "error" else reply.text,
+            status=status,
+            error=error,
+            reasoning=reply.reasoning if self._settings.prompt.thinking else None,
+            tokens=tuple(tokens),
+            prompt_tokens=len(piece.request.prompt),
+            steps=generation.steps,
+            first_token_seconds=generation.first_token_seconds,
+            generation_seconds=generation.generation_seconds,
+            drafted_by_strategy=generation.drafted_by_strategy,
+            accepted_by_strategy=generation.accepted_by_strategy,
+            drafted_by_level=generation.drafted_by_level,
+            accepted_by_level=generation.accepted_by_level,
+            seconds_by_phase=generation.seconds_by_phase,
+        )
+
+    def _row_completion(self, row: SplitRow, results: Sequence[Completion]) -> Completion:
+        """The pieces' completions joined, with the flags that the checks raise."""
+        if row.refusal:
+            return row.refusal
+        if row.document:
+            completion = _joined(row.document, results, keep_source=self._settings.chunking.on_failure == "keep_source")
+        else:
+            [completion] = results
+        flags = set(completion.flags)
+        if row.is_shortened or any(piece.is_shortened for piece in row.pieces):
+            flags.add("input_truncated")
+        if completion.text is not None:
+            for piece, result in zip(row.pieces, results, strict=True):
+                is_in_output = result.status == "ok" or not row.document
+                if is_in_output:
+                    flags.update(self._checker.piece_flags(piece.source, result.text or "", row.fields))
+            flags.update(self._checker.document_flags(completion.text, row.fields))
+        return replace(completion, flags=tuple(sorted(flags, key=FLAGS.index))) if flags else completion
+
+
+def _short_of_memory(backend: BackendInfo) -> str:
+    return (
+        f"the row alone outgrew the KV cache of {backend.max_request_tokens:,} tokens; "
+        "raise workers.kv_cache_mb or use more memory"
     )
-    tallies: dict[str, Any] = {name: add_up(getattr(result, name) for result in results) for name in _TALLIES}
+
+
+def _status(piece: PieceRequest, reason: FinishReason, *, reasoning_is_open: bool) -> tuple[str, str | None]:
+    """A piece's status, and its error."""
+    if reason == FinishReason.NOT_A_NUMBER:
+        return "error", "the model's scores overflowed; use model.dtype: bfloat16 or float32"
+    if reason == FinishReason.LIMIT and piece.is_short_of_memory:
+        return "error", piece.limit_cause
+    if reason == FinishReason.LIMIT and reasoning_is_open:
+        return "truncated", f"the reasoning block never closed: {piece.limit_cause}"
+    if reasoning_is_open:
+        return "truncated", "the reasoning block never closed"
+    if reason == FinishReason.LIMIT:
+        return "truncated", piece.limit_cause
+    if reason == FinishReason.LOOP:
+        return "looping", "the output repeated itself without end (sampling.stop_loops)"
+    return "ok", None
+
+
+def _joined(document: SplitDocument, results: Sequence[Completion], *, keep_source: bool) -> Completion:
+    """A chunked document's completion. It takes the status of its worst piece."""
+    if not results:
+        return Completion(text=document.join([]), status="ok", flags=("passed_through",))
+    texts = [
+        (result.text or "") if result.status == "ok" else source
+        for source, result in zip(document.pieces, results, strict=True)
+    ]
     whole = Completion(
-        text=text,
+        text=document.join(texts),
         status="ok",
         reasoning="\n\n".join(result.reasoning for result in results if result.reasoning) or None,
         tokens=tuple(chain.from_iterable(result.tokens for result in results)),
@@ -58,7 +219,11 @@ def _joined(layout: SplitDocument, results: Sequence[Completion], *, keeps_sourc
         # Pieces run side by side, so their times don't add up.
         first_token_seconds=min((result.first_token_seconds for result in results if result.steps), default=0.0),
         generation_seconds=max(result.generation_seconds for result in results),
-        **tallies,
+        drafted_by_strategy=add_up(result.drafted_by_strategy for result in results),
+        accepted_by_strategy=add_up(result.accepted_by_strategy for result in results),
+        drafted_by_level=add_up(result.drafted_by_level for result in results),
+        accepted_by_level=add_up(result.accepted_by_level for result in results),
+        seconds_by_phase=add_up(result.seconds_by_phase for result in results),
     )
     failed = [at for at, result in enumerate(results) if result.status != "ok"]
     if not failed:
@@ -66,109 +231,4 @@ def _joined(layout: SplitDocument, results: Sequence[Completion], *, keeps_sourc
     worst = min(failed, key=lambda at: _WORST_FIRST.index(results[at].status))
     error = f"{len(failed)} of {counted(len(results), 'piece')} failed; piece {worst + 1}: {results[worst].error}"
     whole = replace(whole, status=results[worst].status, error=error)
-    return replace(whole, flags=("source_kept",)) if keeps_source else replace(whole, text=None)
-
-
-@dataclass(frozen=True)
-class Bounds:
-    cache_tokens: int  # the longest row that the KV cache can hold
-    vocabulary: int
-
-
-class RowCodec:
-    def __init__(self, settings: EngineSettings, splitter: RowSplitter, decoder: OutputDecoder, limits: Bounds) -> None:
-        self.splitter, self._decoder, self._limits = splitter, decoder, limits
-        self._seed, self._keeps_reasoning = settings.sampling.seed, settings.prompt.thinking
-        self._chunking, self._checker = settings.chunking, Checker(settings.checks, splitter.templates)
-
-    def prepare(
-        self, rows: Sequence[Mapping[str, Any]], sources: Sequence[tuple[str, int]], first_id: int = 0
-    ) -> Workset:
-        """A row's source, its file's name and its place there, seeds its draws. Request ids count from `first_id`."""
-        split, ids = self.splitter.split(rows), count(first_id)
-        tickets = [
-            [self._ticket(piece, next(ids), row_key(self._seed, *source, at)) for at, piece in enumerate(row.pieces)]
-            for row, source in zip(split, sources, strict=True)
-        ]
-        return Workset(split, tickets)
-
-    def complete(self, work: Workset, strategies: Sequence[str]) -> list[Completion]:
-        """One for each row, once no request is running."""
-
-        def result(ticket: Ticket | Completion) -> Completion:
-            if isinstance(ticket, Completion):
-                return ticket
-            return self._decoded(ticket, work.finished[ticket.request.id], strategies)
-
-        return [
-            row_completion(row, list(map(result, tickets)), self._chunking, self._checker)
-            for row, tickets in zip(work.rows, work.tickets, strict=True)
-        ]
-
-    def _decoded(self, ticket: Ticket, finished: Generation, strategies: Sequence[str]) -> Completion:
-        tokens = finished.tokens.tolist()
-        has_marker = finished.ending in (FinishReason.END_TOKEN, FinishReason.NOT_A_NUMBER)
-        reply = self._decoder.decode(tokens[:-1] if has_marker else tokens)
-        status, error = _status(ticket, finished.ending, reasoning_is_open=reply.text is None)
-        drafted, accepted = Counter[str](), Counter[str]()
-        for name, (sent, kept) in zip(strategies, finished.by_strategy, strict=True):
-            drafted[name] += sent
-            accepted[name] += kept
-        return Completion(
-            text=None if status == "error" else reply.text,
-            status=status,
-            error=error,
-            reasoning=reply.reasoning if self._keeps_reasoning else None,
-            tokens=tuple(tokens[:-1] if finished.ending == FinishReason.NOT_A_NUMBER else tokens),
-            prompt_tokens=len(ticket.request.prompt),
-            steps=finished.steps,
-            first_token_seconds=finished.first_token_seconds,
-            generation_seconds=finished.generation_seconds,
-            drafted_by_strategy=dict(drafted),
-            accepted_by_strategy=dict(accepted),
-            drafted_by_level={level: counts[0] for level, counts in zip(LEVELS, finished.by_level, strict=True)},
-            accepted_by_level={level: counts[1] for level, counts in zip(LEVELS, finished.by_level, strict=True)},
-            seconds_by_phase=dict(zip(PHASES, finished.phase_seconds, strict=True)),
-        )
-
-    def _ticket(self, piece: Piece, request_id: int, key: int) -> Ticket | Completion:
-        limits, context, prompt, wanted = self._limits, self.splitter.context, piece.prompt, piece.wanted_tokens
-        if piece.refusal:
-            return piece.refusal
-        if len(prompt) >= limits.cache_tokens:
-            return Completion(text=None, status="error", error=_short_of_memory(limits.cache_tokens))
-        if not len(prompt) or prompt.max() >= limits.vocabulary:
-            return Completion(
-                text=None, status="invalid_input", error="the model's vocabulary can't express this prompt"
-            )
-        allowed = min(wanted, context - len(prompt))
-        possible = min(allowed, limits.cache_tokens - len(prompt))
-        if possible < allowed:
-            cause = _short_of_memory(limits.cache_tokens)
-        elif allowed < wanted:
-            cause = f"the row filled the context of {context:,} tokens"
-        else:
-            cause = f"the output reached its limit of {counted(wanted, 'token')} (sampling.max_new_tokens)"
-        return Ticket(Request(request_id, prompt, possible, key), cause, possible < allowed)
-
-
-def _short_of_memory(cache_tokens: int) -> str:
-    return (
-        f"the row alone outgrew the KV cache of {cache_tokens:,} tokens; raise workers.kv_cache_mb or use more memory"
-    )
-
-
-def _status(ticket: Ticket, ending: FinishReason, *, reasoning_is_open: bool) -> tuple[str, str | None]:
-    if ending == FinishReason.NOT_A_NUMBER:
-        return "error", "the model's scores overflowed; use model.dtype: bfloat16 or float32"
-    if ending == FinishReason.LIMIT and ticket.short_of_memory:
-        return "error", ticket.limit_cause
-    if reasoning_is_open:
-        return "truncated", "the reasoning block never closed" + (
-            f": {ticket.limit_cause}" if ending == FinishReason.LIMIT else ""
-        )
-    if ending == FinishReason.LIMIT:
-        return "truncated", ticket.limit_cause
-    if ending == FinishReason.LOOP:
-        return "looping", "the output repeated itself without end (sampling.stop_loops)"
-    return "ok", None
+    return replace(whole, flags=("source_kept",)) if keep_source else replace(whole, text=None)

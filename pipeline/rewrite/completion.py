@@ -4,6 +4,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+STATUSES = ("ok", "truncated", "looping", "empty_input", "too_long", "invalid_input", "error")
+FAILED = ("too_long", "invalid_input", "error")  # the row has no rewrite, though it has a text
+CUT = ("truncated", "looping")  # its rewrite doesn't reach its end
+SOUND = ("ok", "truncated")  # what the model wrote is fit to learn from, and to time
+
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:

@@ -18,7 +18,8 @@ class OutputDecoder:
     def __init__(self, tokenizer: Any, stop: Sequence[str], *, reasons: bool, starts_in_reasoning: bool) -> None:
         self._backend = tokenizer.backend_tokenizer
         self._stop = stop
-        self._reasons, self._starts_in_reasoning = reasons, starts_in_reasoning
+        self._reasons = reasons
+        self._starts_in_reasoning = starts_in_reasoning
         # Left out of the text, as by `skip_special_tokens`, but for the borders of a reasoning block.
         self._hidden = {
             token_id
@@ -29,10 +30,15 @@ class OutputDecoder:
         self._stop_window = max((len(text.encode()) for text in stop), default=0) + 8
 
     def decode(self, tokens: Sequence[int]) -> Reply:
-        text, reasoning = self._text(tokens), None
+        return self.parse(self._text(tokens))
+
+    def parse(self, text: str) -> Reply:
+        """Take the reasoning block off the model's text, and cut the rest at the first stop string."""
+        reasoning = None
         if self._starts_in_reasoning or (self._reasons and text.lstrip().startswith(THINK_OPEN)):
             reasoning, closed, text = text.partition(THINK_CLOSE)
-            reasoning, text = reasoning.lstrip().removeprefix(THINK_OPEN).strip("\n"), text.lstrip("\n")
+            reasoning = reasoning.lstrip().removeprefix(THINK_OPEN).strip("\n")
+            text = text.lstrip("\n")
             if not closed:
                 return Reply(None, reasoning, False)
         cuts = [at for stop in self._stop if (at := text.find(stop)) >= 0]

@@ -11,6 +11,7 @@ from ..config.cells import MOST_ROW_BYTES, Unusable, oversized
 from ..config.job import EngineSettings
 from ..documents.splitting import SplitDocument, split
 from ..errors import JobError
+from ..requests import Message
 from .completion import Completion
 from .prompts import PromptEncoder
 
@@ -22,6 +23,7 @@ _AT_ONCE = 256  # pieces in a call of the tokenizer, whose results take far more
 class Piece(NamedTuple):
     source: str
     prompt: np.ndarray  # int32
+    messages: list[Message]
     wanted_tokens: int  # sampling.max_new_tokens, resolved
     is_shortened: bool
     refusal: Completion | None  # if it is too long to run
@@ -30,7 +32,7 @@ class Piece(NamedTuple):
 @dataclass(frozen=True)
 class SplitRow:
     fields: dict[str, str] = field(default_factory=dict)
-    layout: SplitDocument | None = None  # None without chunking: the text is the one piece
+    document: SplitDocument | None = None  # None without chunking: the text is the one piece
     is_shortened: bool = False
     refusal: Completion | None = None  # if the row can't be used; it then has no pieces
     pieces: list[Piece] = field(default_factory=list)
@@ -40,14 +42,23 @@ class RowSplitter:
     def __init__(
         self, encoder: PromptEncoder, settings: EngineSettings, context: int, *, truncate: bool = False
     ) -> None:
-        self._encoder, self._chunking, self.context, self._truncate = encoder, settings.chunking, context, truncate
+        self.context = context
+        self._encoder = encoder
+        self._chunking = settings.chunking
+        self._truncate = truncate
         self._max_new_tokens = None if settings.sampling.max_new_tokens == "auto" else settings.sampling.max_new_tokens
         self._longest = context * _LONGEST_TOKEN
         self.templates = templates = encoder.templates
         prompted = [name for prompt in (templates.system, templates.user) if prompt for name in prompt.fields]
         self._text_field = templates.text_field
         self._needed = {self._text_field, *prompted}  # not those of the checks, which never stop a row
-        if (most := self._chunking.max_tokens) and self._text_field not in prompted:
+        most = self._chunking.max_tokens
+        if encoder.overhead >= context:
+            raise JobError(
+                f"The prompt alone has {encoder.overhead} tokens, but the context holds {context}. "
+                "Shorten the prompt, or raise model.max_context."
+            )
+        if most and self._text_field not in prompted:
             raise JobError(f"chunking splits '{self._text_field}', so the prompt needs {{{self._text_field}}}.")
         if most and encoder.overhead + most >= context:
             raise JobError(
@@ -62,11 +73,12 @@ class RowSplitter:
             (row, {**row.fields, self._text_field: source})
             for row in results
             if not row.refusal
-            for source in (row.layout.pieces if row.layout else [row.fields[self._text_field]])
+            for source in (row.document.pieces if row.document else [row.fields[self._text_field]])
         ]
         for start in range(0, len(waiting), _AT_ONCE):
             owners, pieces = zip(*waiting[start : start + _AT_ONCE], strict=True)
-            prompts, limits = self._encoder.encode(pieces), self._wanted(pieces)
+            prompts = self._encoder.encode(pieces)
+            limits = self._wanted(pieces)
             for row, fields, prompt, wanted in zip(owners, pieces, prompts, limits, strict=True):
                 row.pieces.append(self._piece(fields, prompt, wanted))
         return results
@@ -85,8 +97,8 @@ class RowSplitter:
                 return SplitRow(refusal=_refusal(value))
         text = fields[self._text_field]
         if most := self._chunking.max_tokens:
-            layout = split(text, partial(self._encoder.fitting, tokens=most), self._chunking.pass_through)
-            return SplitRow(fields, layout)
+            document = split(text, partial(self._encoder.fitting, tokens=most), self._chunking.pass_through)
+            return SplitRow(fields, document)
         return SplitRow({**fields, self._text_field: text[: self._longest]}, is_shortened=len(text) > self._longest)
 
     def _field(self, name: str, value: Any) -> str | Unusable:
@@ -115,23 +127,29 @@ class RowSplitter:
         return [2 * len(tokens) + _AUTO_MARGIN for tokens in sources]
 
     def _piece(self, fields: dict[str, str], prompt: list[int], wanted: int) -> Piece:
-        source, refusal = fields[self._text_field], None
+        source = fields[self._text_field]
+        refusal = None
         if len(prompt) >= self.context and self._truncate:
             source, prompt = self._shortened(fields) or (source, prompt)
         if len(prompt) >= self.context:
             refusal = _refusal(self._too_long(f"the prompt has {len(prompt):,} tokens", self._text_field))
-        return Piece(source, np.array(prompt, np.int32), wanted, source != fields[self._text_field], refusal)
+        messages = self._encoder.messages({**fields, self._text_field: source})
+        is_shortened = source != fields[self._text_field]
+        return Piece(source, np.array(prompt, np.int32), messages, wanted, is_shortened, refusal)
 
     def _shortened(self, fields: dict[str, str]) -> tuple[str, list[int]] | None:
         """As much of the text as leaves room for an answer, and its prompt."""
-        text, room = fields[self._text_field], (self.context - self._encoder.overhead) // 2
+        text = fields[self._text_field]
+        room = (self.context - self._encoder.overhead) // 2
         most = self.context - max(1, min(room, self._max_new_tokens or room))
-        best, fits, too_many = None, 0, len(text)
+        best = None
+        fits, too_many = 0, len(text)
         while too_many - fits > 1:
             middle = (fits + too_many) // 2
             [prompt] = self._encoder.encode([{**fields, self._text_field: text[:middle]}])
             if len(prompt) <= most:
-                best, fits = (text[:middle], prompt), middle
+                best = text[:middle], prompt
+                fits = middle
             else:
                 too_many = middle
         return best

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from ..config.fields import PromptTemplates, Template
 from ..config.sections import Prompt
 from ..errors import JobError, brief
+from ..requests import Message
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
@@ -25,6 +26,8 @@ class PromptEncoder:
     def __init__(self, tokenizer: Any, settings: Prompt, templates: PromptTemplates, today: date) -> None:
         self._tokenizer = tokenizer
         self.templates = templates
+        by_role = {"system": templates.system, "user": templates.user}
+        self._turns = {role: template for role, template in by_role.items() if template}
         self._chat_template = _dated(tokenizer.get_chat_template(), today) if tokenizer.chat_template else None
         self._template_arguments = {
             "enable_thinking": settings.thinking,
@@ -43,7 +46,8 @@ class PromptEncoder:
         self._suffix = ""
         self.starts_in_reasoning = self.reasons and self._render_probe("a").rstrip().endswith(THINK_OPEN)
         if self.starts_in_reasoning and not settings.thinking:
-            self._suffix, self.starts_in_reasoning = f"\n{THINK_CLOSE}\n\n", False
+            self._suffix = f"\n{THINK_CLOSE}\n\n"
+            self.starts_in_reasoning = False
 
         first, second = self._tokenize([self._render_probe("a"), self._render_probe("7")])
         self.prefix = [
@@ -53,6 +57,13 @@ class PromptEncoder:
 
     def encode(self, rows: Sequence[Mapping[str, str]]) -> list[list[int]]:
         return self._tokenize([self._render(row) for row in rows])
+
+    def messages(self, row: Mapping[str, str]) -> list[Message]:
+        """The prompt as chat turns, without the chat template."""
+        return [
+            {"role": role, "content": "".join(piece.text for piece in template.fill(row))}
+            for role, template in self._turns.items()
+        ]
 
     def encode_text(self, texts: Sequence[str]) -> list[list[int]]:
         """Without the prompt around them."""
@@ -84,10 +95,7 @@ class PromptEncoder:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(prompts, add_special_tokens=add)]
 
     def _render(self, row: Mapping[str, str]) -> str:
-        templates = {"system": self.templates.system, "user": self.templates.user}
-        messages = [
-            {"role": role, "content": self._fill(template, row)} for role, template in templates.items() if template
-        ]
+        messages = [{"role": role, "content": self._fill(template, row)} for role, template in self._turns.items()]
         if self._chat_template is None:
             return "\n\n".join(message["content"] for message in messages) + self._suffix
         return self._tokenizer.apply_chat_template(messages, **self._template_arguments) + self._suffix
@@ -106,11 +114,8 @@ class PromptEncoder:
         own = [(end - len(piece.text), end) for piece, end in zip(pieces, ends, strict=True) if not piece.is_field]
 
         def escape(match: re.Match[str]) -> str:
-            return (
-                match[0]
-                if any(start <= match.start() and match.end() <= end for start, end in own)
-                else _broken(match[0])
-            )
+            is_own = any(start <= match.start() and match.end() <= end for start, end in own)
+            return match[0] if is_own else _broken(match[0])
 
         return self._controls.sub(escape, "".join(piece.text for piece in pieces))
 

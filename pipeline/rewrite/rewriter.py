@@ -1,47 +1,58 @@
-"""Some rows on their way through the loop: a request for each piece, and the results so far."""
+"""Rows in, completions out, on any backend."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from ..engine.batch import Generation, Request
+from ..requests import Backend
+from .codec import RequestGroup, Row, RowCodec, RowSource
 from .completion import Completion
-from .pieces import SplitRow
 
 
-@dataclass(frozen=True)
-class Ticket:
-    """A piece that is ready to run."""
+class Rewriter:
+    """`rewrite` does all at once. A worker calls the four stages itself, to keep several shards in one batch.
 
-    request: Request
-    limit_cause: str
-    short_of_memory: bool
+    `prepare` and `complete` only touch text, so they may run on another thread than `start` and `step`.
+    """
 
-
-class Workset:
-    """`tickets` has a list for each of `rows`, with a ticket for each piece, or its completion if it can't run."""
-
-    def __init__(self, rows: Sequence[SplitRow], tickets: Sequence[Sequence[Ticket | Completion]]) -> None:
-        self.rows, self.tickets = rows, tickets
-        self.finished: dict[int, Generation] = {}  # by request id
-        runnable = [[ticket.request for ticket in row if isinstance(ticket, Ticket)] for row in tickets]
-        self.requests = [request for row in runnable for request in row]
-        self._owners = {request.id: at for at, row in enumerate(runnable) for request in row}
-        self._running = list(map(len, runnable))
-        self.rows_done = self._running.count(0)
+    def __init__(self, codec: RowCodec, backend: Backend) -> None:
+        self.codec = codec
+        self.backend = backend
+        self._groups: dict[int, RequestGroup] = {}  # by the id of each unfinished request
 
     @property
-    def running(self) -> int:
-        return len(self.requests) - len(self.finished)
+    def busy(self) -> bool:
+        return bool(self._groups)
 
-    def longest_first(self) -> list[Request]:
-        """Short requests then fill the batch while the long ones end."""
-        return sorted(self.requests, key=lambda request: -len(request.prompt))
+    def prepare(self, rows: Sequence[Row], sources: Sequence[RowSource]) -> RequestGroup:
+        """Split and tokenize the rows."""
+        return self.codec.encode(rows, sources, self.backend.info)
 
-    def record(self, finished: Generation) -> None:
-        self.finished[finished.id] = finished
-        row = self._owners[finished.id]
-        self._running[row] -= 1
-        self.rows_done += not self._running[row]
+    def start(self, group: RequestGroup) -> None:
+        self._groups.update((request.id, group) for request in group.requests)
+        # The longest go first, so that short requests fill the batch while the long ones end.
+        self.backend.add(sorted(group.requests, key=lambda request: -len(request.prompt)))
 
-    def results(self) -> Iterator[tuple[Request, Generation]]:
-        return ((request, self.finished[request.id]) for request in self.requests)
+    def step(self) -> int:
+        """Advance all started groups. Returns the output tokens of the requests that have finished."""
+        tokens = 0
+        for generation in self.backend.step():
+            self._groups.pop(generation.id).record(generation)
+            tokens += len(generation.tokens)
+        return tokens
+
+    def complete(self, group: RequestGroup) -> list[Completion]:
+        """Decode, join and check the rows of a group that has no request running."""
+        return self.codec.decode(group)
+
+    def rewrite(self, rows: Sequence[Row], sources: Sequence[RowSource]) -> list[Completion]:
+        return self.run_alone(self.prepare(rows, sources))
+
+    def run_alone(self, group: RequestGroup) -> list[Completion]:
+        """Run a group to its end. Ctrl-C or an error leaves the backend idle, and fit for the next one."""
+        try:
+            self.start(group)
+            while self.busy:
+                self.step()
+        finally:
+            self._groups.clear()
+            self.backend.clear()
+        return self.complete(group)

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
@@ -18,6 +19,8 @@ from ..errors import JobError, RedraftError, brief
 from .backoff import with_backoff
 
 T = TypeVar("T")
+R = TypeVar("R")
+_THREADS = 16
 _STUMBLE_SECONDS = 5  # short: a mistyped address fails in the same way, and Ctrl-C waits for threads that try
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 _TEMPORARY = re.compile(r"\..+\.[0-9a-f]{32}\.tmp")
@@ -135,8 +138,7 @@ class Location(NamedTuple):
 
     def remove_all(self, names: Iterable[str]) -> None:
         """These files of this folder, and then the folder if that empties it."""
-        with ThreadPoolExecutor(16) as threads:
-            list(threads.map(lambda name: self.join(name).remove(), names))
+        list(map_in_threads(lambda name: self.join(name).remove(), names))
         self.remove_if_empty()
 
     def _entries(self, *, detail: bool) -> list[Any]:
@@ -179,6 +181,17 @@ def wrap_errors(kind: type[RedraftError], action: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise kind(f"Can't {action}: {brief(error)}") from error
+
+
+def map_in_threads(work: Callable[[T], R], items: Iterable[T], *, at_once: int = 512) -> Iterator[R]:
+    """`map` for work that waits on storage. It runs ahead by `at_once` items at most.
+
+    That bounds the memory of futures and results, and an error needn't wait for a million other items.
+    """
+    remaining = iter(items)
+    with ThreadPoolExecutor(min(_THREADS, at_once)) as threads:
+        while some := list(islice(remaining, at_once)):
+            yield from threads.map(work, some)
 
 
 def stamp_of(info: dict[str, Any]) -> str:

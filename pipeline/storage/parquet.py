@@ -1,7 +1,7 @@
 """Parquet footers, ranges of rows, and whole files as bytes."""
 
 import hashlib
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -53,19 +53,25 @@ def extremes(metadata: Any, field: pa.Field) -> pa.Array:
     return pa.array([value for own in found if own and own.has_min_max for value in (own.min, own.max)], field.type)
 
 
-def to_bytes(table: pa.Table, footer: Callable[[], dict[bytes, bytes]]) -> bytes:
-    """`footer` is asked once the rows are encoded. Its entries stay out of the schema, so all parts share one."""
-    sink = pa.BufferOutputStream()
-    # Version 1 pages are the ones that every reader knows.
-    options: dict[str, Any] = {"compression": "zstd", "data_page_version": "1.0", "write_page_checksum": True}
-    if huge := {name for name in table.column_names if table[name].nbytes > MOST_ROW_BYTES}:
-        # A dictionary and statistics would each make copies of a huge value.
-        others = [path for path, (steps, _) in field_paths(table.schema).items() if steps[0] not in huge]
-        options |= {"use_dictionary": others, "write_statistics": others}
-    with pq.ParquetWriter(sink, table.schema, **options) as writer:
-        writer.write_table(table)
-        writer.add_key_value_metadata(footer())
-    return sink.getvalue().to_pybytes()
+class ParquetBuffer:
+    """A table encoded in memory. Its footer comes later, so that it can say how long encoding took."""
+
+    def __init__(self, table: pa.Table) -> None:
+        # Version 1 pages are the ones that every reader knows.
+        options: dict[str, Any] = {"compression": "zstd", "data_page_version": "1.0", "write_page_checksum": True}
+        if huge := {name for name in table.column_names if table[name].nbytes > MOST_ROW_BYTES}:
+            # A dictionary and statistics would each make copies of a huge value.
+            others = [path for path, (steps, _) in field_paths(table.schema).items() if steps[0] not in huge]
+            options |= {"use_dictionary": others, "write_statistics": others}
+        self._sink = pa.BufferOutputStream()
+        self._writer = pq.ParquetWriter(self._sink, table.schema, **options)
+        self._writer.write_table(table)
+
+    def finish(self, footer: dict[bytes, bytes]) -> bytes:
+        """The file. The entries of `footer` stay out of its schema, so that all parts share one."""
+        self._writer.add_key_value_metadata(footer)
+        self._writer.close()
+        return self._sink.getvalue().to_pybytes()
 
 
 class RangeReader(Ranges):

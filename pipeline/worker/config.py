@@ -1,60 +1,79 @@
-"""All that a process needs in order to load a job's model."""
+"""A job with all that it left open decided, and what a worker is told about its run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
+from typing import TYPE_CHECKING, Self
+
+import pyarrow as pa
 
 from ..cache.versions import PinnedVersion
-from ..checkpoints.drafters import Drafters, resolve_drafters
-from ..checkpoints.resolve import PinnedCheckpoint, pin
+from ..checkpoints.drafters import pin_drafters
+from ..checkpoints.resolve import PinnedModel, pin
+from ..cluster.placement import WorkerResources
 from ..config.fields import PromptTemplates
 from ..config.job import Job
+from ..config.speculation import Speculation
 from ..errors import JobError
 from ..input.columns import parse_prompts
 from ..input.discovery import InputFile
-from ..output.identity import checks_of
-from ..output.manifest import Manifest, Settings
+from ..output.identity import Settings
+from ..output.lease import Lease
+
+if TYPE_CHECKING:
+    from ..rewrite.rewriter import Rewriter
 
 
 @dataclass(frozen=True)
 class ResolvedJob:
+    """All that a process needs in order to load a job's backend. Every command that generates text makes one."""
+
     job: Job
-    model: PinnedCheckpoint
-    today: date
     templates: PromptTemplates
-    assistants: Drafters
-    static: PinnedVersion | None = None
+    today: date  # for chat templates that state the date
+    model: PinnedModel
+    speculations: tuple[Speculation, ...]  # the job's own, or those that `redraft bench` compares
+    drafters: Mapping[str, PinnedModel]  # their draft models and heads, by name
+    cache_version: PinnedVersion | None = None  # of the domain's n-gram cache
 
     @property
-    def weight_bytes_hint(self) -> int:
-        return self.model.weight_bytes_hint + self.assistants.weight_bytes_hint
+    def weight_bytes(self) -> int:
+        return sum(model.weight_bytes for model in (self.model, *self.drafters.values()))
 
-    def settled(self, settings: Settings) -> "ResolvedJob":
-        """With what the job left open as the run has stored it."""
-        model = self.job.model.model_copy(update={"dtype": settings.decisive["model.dtype"]})
-        job = self.job.model_copy(update={"model": model, "checks": checks_of(self.job, settings)})
-        return replace(self, job=job, today=settings.date)
-
-
-def job_of_settings(job: Job, manifest: Manifest, index: int) -> Job:
-    """The job that made the rows with these settings, in the places and on the workers of `job`."""
-    if (stored := manifest.settings[index].job) is None:
-        return job
-    own = Job(**stored)
-    place = job.input.model_copy(update={"on_too_long": own.input.on_too_long})
-    return own.model_copy(update={"input": place, "output": job.output, "workers": job.workers, "limits": job.limits})
+    def as_stored(self, settings: Settings) -> Self:
+        """With the dtype, the date and the checks that a run has stored."""
+        model = self.job.model.model_copy(update={"dtype": settings.dtype_for(self.model)})
+        job = settings.without_later_checks(self.job).model_copy(update={"model": model})
+        return replace(self, job=job, model=replace(self.model, settings=model), today=settings.date)
 
 
-def fresh_setup(job: Job, templates: PromptTemplates, commit: str | None = None) -> ResolvedJob:
-    """Refuses a model that isn't there. A hub model is taken at `commit`, if one is given."""
+def resolve_job(
+    job: Job, templates: PromptTemplates, *, commit: str | None = None, speculations: Sequence[Speculation] = ()
+) -> ResolvedJob:
+    """Refuses a model that isn't there or doesn't fit. A hub model is taken at `commit`, if one is given."""
     model = pin(job.model, commit)
-    return ResolvedJob(job, model, date.today(), templates, resolve_drafters(job, [job.speculation], model))
+    speculations = tuple(speculations or [job.speculation])
+    return ResolvedJob(job, templates, date.today(), model, speculations, pin_drafters(model, speculations, job.cache))
 
 
-def stored_setup(job: Job, settings: Settings, files: Sequence[InputFile]) -> ResolvedJob:
-    """For a run's `settings`, which `job` must stand for."""
-    revision = settings.decisive["model.revision"]
-    setup = fresh_setup(job, parse_prompts(job, files), revision)
-    if setup.model.revision != revision:
+def resolve_stored_job(job: Job, settings: Settings, files: Sequence[InputFile]) -> ResolvedJob:
+    """For one of a run's `settings`, which `job` must stand for."""
+    resolved = resolve_job(job, parse_prompts(job, files), commit=settings.revision)
+    if resolved.model.revision != settings.revision:
         raise JobError(f"The model in {job.model.name} has changed since it wrote this run's rows. Restore it.")
-    return setup.settled(settings)
+    return resolved.as_stored(settings)
+
+
+# Loads a job's backend on a worker's resources, or with None, on this process's own. See `loading.load_rewriter`.
+Loader = Callable[[ResolvedJob, WorkerResources | None], "Rewriter"]
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    resolved: ResolvedJob
+    load: Loader
+    run_id: str
+    settings: int  # which of the manifest's `resolved` stands for
+    kept: pa.Schema  # the input columns that go into the output
+    lease: Lease
+    shares_tokens: bool = False  # whether a shard's tokens are stored, for other workers or for a cache

@@ -2,58 +2,47 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import pyarrow as pa
-
-from ..driver.bisect import Group
-from ..output.lease import Lease
-from ..output.manifest import PlannedFile
+from ..output.manifest import FileRange
 from ..output.stats import ShardStats
-from .config import ResolvedJob
 
-
-@dataclass(frozen=True)
-class WorkerConfig:
-    """All that a worker needs to know about the run."""
-
-    setup: ResolvedJob
-    run_id: str
-    kept: pa.Schema
-    settings: int  # which of the run's the setup stands for
-    lease: Lease
-    shares_tokens: bool  # whether a shard's tokens are stored, for other workers or for a cache
+RowGroup = tuple[int, ...]  # some of a task's rows, by their numbers within it
 
 
 @dataclass(frozen=True)
 class ShardTask:
     shard: int
-    spans: tuple[tuple[PlannedFile, int, int], ...]  # the rows to compute
-    attempt: int
-    amendments: int = 0  # that the part will have taken in
-    whole: tuple[tuple[str, int, int], ...] | None = None  # if the part is there: all its rows, by file name
-    groups: tuple[Group, ...] | None = None  # on trial: the rows in the order of trying
-    convicted: Mapping[int, str] = field(default_factory=dict)  # rows that get an error instead, with the cause
+    ranges: tuple[FileRange, ...]  # the rows to compute
+    attempt: int = 1
+    amendments: int = 0  # of the manifest's, that the part will have taken in
+    # If the new rows replace some in a part that is there: all of that part's rows.
+    whole_part: tuple[FileRange, ...] | None = None
+    # While the shard is bisected: its rows in the order of trying, and those found to kill workers, with the cause.
+    groups: tuple[RowGroup, ...] | None = None
+    poison_rows: Mapping[int, str] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
-        return sum(stop - start for _, start, stop in self.spans)
+        return sum(stop - start for _, start, stop in self.ranges)
 
 
-@dataclass(frozen=True)
+class Receipt(NamedTuple):
+    """A part is stored."""
+
+    stats: ShardStats
+    new_tokens: int  # that the task generated; an amended part's statistics count its other rows too
+
+
+@dataclass(frozen=True, kw_only=True)
 class WorkerStatus:
-    receipts: list[ShardStats]  # of the shards published since the last report
-    rows_done: dict[int, int]  # for each shard that is still held
-    output_tokens: int  # of the rows and pieces finished since the last report
-    wants_rows: int
-    warnings: list[str]
-    has_progressed: bool
-    longest_step_seconds: float
-    trying: Group  # the rows of a shard on trial that run next
+    """A worker's answer to each call, about the time since the last one."""
 
-
-@dataclass(frozen=True)
-class Progress:
-    rows: int
-    rows_done: int
-    output_tokens: int  # in this call
-    seconds: float | None  # since the first worker was ready
+    receipts: list[Receipt]
+    rows_done: dict[int, int]  # for each shard that it still holds
+    output_tokens: int  # of the requests that have finished
+    wanted_rows: int = 0
+    warnings: list[str] = field(default_factory=list)
+    has_progressed: bool = True
+    longest_step_seconds: float = 0.0
+    next_group: RowGroup = ()  # of a shard that is bisected: the rows to blame if the worker now dies

@@ -10,7 +10,7 @@ from pipeline.cache.publish import Change, publish
 from pipeline.cache.store import Store
 from pipeline.cache.versions import Source
 from pipeline.cli.main import main
-from pipeline.cluster.spreading import spread_here
+from pipeline.cluster.executor import map_here
 from pipeline.config.sections import Cache
 from pipeline.model.tokenizer import fingerprint
 from pipeline.ngram.passages import Passages, frame
@@ -51,7 +51,7 @@ def contribution(name, rows=20, days_old=0, **options):
 
 
 def add(store, name, **options):
-    return publish(store, contribution(name, **options), spread_here)
+    return publish(store, contribution(name, **options), map_here)
 
 
 def names_in(version):

@@ -1,7 +1,6 @@
 """Jobs and builds with a cache, on one embedded Ray."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import fsspec
@@ -12,11 +11,12 @@ from pipeline import bench, build_cache, run, status
 from pipeline.cache import publish as indexing
 from pipeline.cache.fetch import open_segments
 from pipeline.cluster.start import connect
-from pipeline.driver import dispatcher as dispatch
 from pipeline.driver.cache_hooks import TokenExchange
-from pipeline.driver.plan import prepare
+from pipeline.driver.dispatcher import Dispatcher
+from pipeline.driver.plan import plan_run
 from pipeline.driver.run import execute
-from pipeline.worker.messages import WorkerStatus
+from pipeline.output.stats import ShardStats
+from pipeline.worker.messages import Receipt, WorkerStatus
 from testbed.loopback import S3_SECRET
 
 from ..tables import sentences, write
@@ -111,7 +111,7 @@ def test_a_resumed_job_keeps_its_pinned_version_and_prune_spares_it(tmp_path, ca
 
     job = cached("out", {"workers.shard_rows": 4, "workers.batch_size": 2})
     with pytest.raises(KeyboardInterrupt):
-        execute(prepare(job, restart=False), None, dry_run=False, on_progress=stop_midway)
+        execute(plan_run(job), show_progress=stop_midway)
     add(store, "b"), command("build")
     assert command("prune", "--keep=1")["kept"] == [1, 3]
 
@@ -152,22 +152,18 @@ def test_input_output_model_and_cache_all_work_on_s3(tmp_path, cached, bucket, l
 def test_workers_learn_from_each_other(tmp_path, job_with, monkeypatch):
     """Two workers get the same rows, the second only once the first has published them."""
     write(tmp_path / "in" / "a.parquet", text=sentences(24) * 2)
-    published = []
 
-    def take_report(self, worker, report, take=dispatch.Dispatcher._take_report):
+    def deal_in_turn(self, worker, wanted_rows, deal=Dispatcher._deal):
         if not hasattr(self, "first"):
             self.first = worker
-        published.extend(report.receipts)
-        if worker != self.first and not published:
-            self._crew.call(worker, [], [])
+        if worker == self.first:
+            deal(self, worker, 0 if self.backlog.attempts else wanted_rows)
+        elif self.first in self.backlog.held:
+            self.supervisor.advance(worker, [], [])
         else:
-            take(
-                self,
-                worker,
-                replace(report, wants_rows=0) if worker == self.first and self.backlog.attempts else report,
-            )
+            deal(self, worker, wanted_rows)
 
-    monkeypatch.setattr(dispatch.Dispatcher, "_take_report", take_report)
+    monkeypatch.setattr(Dispatcher, "_deal", deal_in_turn)
     settings = ONE_WORKER | {"workers.count": 2, "workers.shard_rows": 24, "workers.batch_size": 1}
     run(job_with(settings))
     first, second = pq.read_table(tmp_path / "out" / "_redraft" / "stats.parquet").to_pylist()
@@ -175,10 +171,9 @@ def test_workers_learn_from_each_other(tmp_path, job_with, monkeypatch):
 
 
 def test_a_worker_is_told_of_others_shards_only_as_far_as_it_can_afford():
-    gossip = TokenExchange()
-    gossip.note(
-        "a", WorkerStatus([{"shard": shard, "output_tokens": 100} for shard in range(5)], {}, 500, 0, [], True, 0, ())
-    )
-    assert (gossip.news_for("a"), gossip.news_for("b"), gossip.news_for("b")) == ([], [4], [])
-    gossip.note("b", WorkerStatus([], {}, 25, 0, [], True, 0, ()))
-    assert gossip.news_for("b") == [3, 2]
+    exchange = TokenExchange()
+    receipts = [Receipt(ShardStats(shard=shard, output_tokens=100), 100) for shard in range(5)]
+    exchange.note("a", WorkerStatus(receipts=receipts, rows_done={}, output_tokens=500))
+    assert (exchange.news_for("a"), exchange.news_for("b"), exchange.news_for("b")) == ([], [4], [])
+    exchange.note("b", WorkerStatus(receipts=[], rows_done={}, output_tokens=25))
+    assert exchange.news_for("b") == [3, 2]

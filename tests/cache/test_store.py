@@ -8,7 +8,7 @@ import pytest
 
 from pipeline.cache.fetch import open_segments
 from pipeline.cache.publish import MOST_SEGMENTS, Change, publish
-from pipeline.cluster.spreading import spread_here
+from pipeline.cluster.executor import map_here
 from pipeline.storage.files import Location
 
 from .conftest import add, contribution, names_in
@@ -24,7 +24,7 @@ def store(request, store_with):
 def test_writers_that_publish_at_once_lose_nothing_and_count_nothing_twice(store):
     changes = [contribution(f"run{number % 6}", compact=number % 4 == 0) for number in range(9)]
     with ThreadPoolExecutor(len(changes)) as threads:
-        versions = list(threads.map(lambda change: publish(store, change, spread_here), changes))
+        versions = list(threads.map(lambda change: publish(store, change, map_here), changes))
     assert sorted(version.number for version in versions) == store.numbers() == list(range(1, 10))
     assert names_in(store.newest()) == [f"run{number}" for number in range(6)]
     assert sum(len(segment.parts["order"]) for segment in open_segments(store.pinned(store.newest()))) == 6 * 600
@@ -37,9 +37,9 @@ def test_the_loser_of_a_race_builds_on_the_winner(store, rival):
     rivals = [rival]
 
     def overtaken(draft):
-        return not rivals or publish(store, rivals.pop(), spread_here)
+        return not rivals or publish(store, rivals.pop(), map_here)
 
-    version = publish(store, contribution("slow", compact=True), spread_here, overtaken)
+    version = publish(store, contribution("slow", compact=True), map_here, overtaken)
     assert version.number == 3 and names_in(version) == sorted({"first", "slow", rival.note})
 
 
@@ -53,7 +53,7 @@ def test_a_number_that_was_pruned_meanwhile_is_not_taken_again(store):
             store.version_file(2).remove()
         return True
 
-    version = publish(store, contribution("slow"), spread_here, overtaken_and_pruned)
+    version = publish(store, contribution("slow"), map_here, overtaken_and_pruned)
     assert store.numbers() == [1, 3, 4] and names_in(version) == ["first", "second", "slow", "third"]
 
 
@@ -79,7 +79,7 @@ def test_a_build_that_dies_at_any_write_leaves_a_whole_version(store, monkeypatc
             patch.setattr(Location, "publish", dying(Location.publish))
             patch.setattr(Location, "remove", dying(Location.remove))
             try:
-                publish(store, contribution("third", compact=True), spread_here)
+                publish(store, contribution("third", compact=True), map_here)
                 break
             except Killed:
                 assert names_in(store.newest()) in (before, [*before, "third"])
@@ -106,8 +106,8 @@ def test_jobs_alone_keep_the_segments_few_and_the_size_within_the_domains_limit(
 
 def test_old_material_ages_out(store_with):
     add(store_with(), "old", days_old=40), add(store_with(), "new", days_old=20)
-    assert names_in(publish(store_with(), COMPACT, spread_here)) == ["new", "old"]
-    assert names_in(publish(store_with(max_age_days=30), COMPACT, spread_here)) == ["new"]
+    assert names_in(publish(store_with(), COMPACT, map_here)) == ["new", "old"]
+    assert names_in(publish(store_with(max_age_days=30), COMPACT, map_here)) == ["new"]
 
 
 def test_a_segment_takes_under_ten_bytes_a_token(store_with):

@@ -9,15 +9,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline import Engine, Job, JobError, run, status
-from pipeline.checkpoints.resolve import PinnedCheckpoint
+from pipeline.checkpoints.resolve import PinnedModel
 from pipeline.config.cells import MOST_ROW_BYTES
 from pipeline.config.documents import NO_CHECKS
-from pipeline.driver import plan as preparation
-from pipeline.engine.batch import FinishReason, Generation
-from pipeline.engine.sampling import row_key
+from pipeline.driver.plan import plan_run
 from pipeline.output.folder import OutputFolder
 from pipeline.output.status import finished_statistics
-from pipeline.worker import config as setup
+from pipeline.requests import FinishReason, Generation, row_key
+from pipeline.worker import config
 
 from ..tables import write
 from ..tiny import TEXTS
@@ -26,19 +25,27 @@ CODE = "```\nold = 1\n```"
 DOCUMENT = f"---\na: b\n---\n {TEXTS[0]}\r\n\r\nPay 5 now.\n{CODE}\n\n{TEXTS[3]}\n"
 CHUNKING = {"max_tokens": 45}
 ENDS_SOON = {"max_new_tokens": 60, "stop": list("aeiou")}  # so that a random model's pieces are `ok`
+COUNTS = {
+    "steps": 2,
+    "drafted_by_strategy": {"suffix": 3},
+    "accepted_by_strategy": {"suffix": 1},
+    "seconds_by_phase": {"draft": 1.0, "forward": 1.0, "verify": 1.0},
+    "first_token_seconds": 0.5,
+    "generation_seconds": 4.0,
+}
 
 
 def answered(engine, text, answer):
     """The row's completion, if the model gave `answer(source)`, a text and an ending, for each piece."""
-    codec = engine._rewriter.codec
-    work = codec.prepare([{"text": text}], [("", 0)])
+    rewriter = engine._rewriter
+    work = rewriter.prepare([{"text": text}], [("", 0)])
     for request, piece in reversed(list(zip(work.requests, work.rows[0].pieces, strict=True))):
         assert not work.rows_done
         reply, ending = answer(piece.source)
-        [tokens] = codec.splitter._encoder.encode_text([reply])
-        work.record(Generation(request.id, np.array(tokens), ending, 2, [[3, 1]], [[0, 0]] * 3, [1.0] * 3, 0.5, 4.0))
+        [tokens] = rewriter.codec.encoder.encode_text([reply])
+        work.record(Generation(request.id, np.array(tokens), ending, **COUNTS))
     assert work.rows_done == 1
-    return codec.complete(work, ["suffix"])[0]
+    return rewriter.complete(work)[0]
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +89,7 @@ def test_pieces_run_as_rows_would_with_draws_of_their_own(llama):
     sampling = ENDS_SOON | {"temperature": 1, "seed": 3}
     chunked, plain = Engine(llama, sampling=sampling, chunking=CHUNKING), Engine(llama, sampling=sampling)
     text = f"Short.\n{CODE}\nShort."
-    work = chunked._rewriter.codec.prepare([{"text": text}], [("a", 7)])
+    work = chunked._rewriter.prepare([{"text": text}], [("a", 7)])
     assert [request.key for request in work.requests] == [row_key(3, "a", 7), row_key(3, "a", 7, 1)]
 
     [whole], [first] = chunked.generate([text]), plain.generate(["Short."])
@@ -143,12 +150,12 @@ def test_a_run_from_before_checks_goes_on_without_them(tmp_path, monkeypatch):
     folder = OutputFolder(str(stored / "run"))
     manifest = folder.read_manifest()
     revision = manifest.settings[0].decisive["model.revision"]
-    monkeypatch.setattr(setup, "pin", lambda *_: PinnedCheckpoint(revision, "float32", 1))  # the weights aren't kept
+    monkeypatch.setattr(config, "pin", lambda model, _: PinnedModel(model, revision))  # the weights aren't kept
     values = manifest.job | {"input": {"paths": [stored / "input"]}, "output": {"path": stored / "run"}}
 
-    assert preparation.prepare(Job(**values), restart=False).setup_for(manifest, 0).job.checks == NO_CHECKS
+    assert plan_run(Job(**values)).resolve(manifest, 0).job.checks == NO_CHECKS
     for section in {"checks": {"numbers": True}}, {"chunking": CHUNKING}:
         with pytest.raises(JobError, match="These settings differ"):
-            preparation.prepare(Job(**values | section), restart=False)
-    folder.write_table(manifest.run_id, finished_statistics(folder, manifest).values())
+            plan_run(Job(**values | section))
+    folder.write_stats_table(manifest.run_id, finished_statistics(folder, manifest).values())
     assert status(stored / "run").items() >= {"rows_flagged": 0, "rows_by_flag": {}}.items()

@@ -7,10 +7,11 @@ import numpy as np
 from pipeline.config.speculation import Speculation
 from pipeline.drafting.protocol import DraftPrices
 from pipeline.drafting.registry import make_chain
-from pipeline.engine.batch import Request, RunningBatch
+from pipeline.engine.batch import RunningBatch
 from pipeline.ngram.levels import Levels
 from pipeline.ngram.passages import Passages, frame
 from pipeline.ngram.segment import Segment, encode_segment
+from pipeline.requests import Request
 
 INSTRUCTION, SOURCE, TURN = [1, 2, 3], list(range(100, 160)), [4, 5]
 
@@ -22,7 +23,7 @@ class Row:
         passages = Passages.of([frame(np.array(source), np.array(output)) for source, output in earlier])
         levels = levels or Levels(1, [Segment.decode(encode_segment("tokenizer", passages))])
         self.rows, self.chain = (
-            RunningBatch(1, 1),
+            RunningBatch(1, ["any"]),
             make_chain(Speculation(**{"n_max": 4, "p_min": 0, **settings}), 1, levels),
         )
         self.start(source)

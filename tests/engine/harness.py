@@ -56,7 +56,7 @@ def load(folder, *, workers=None, model=None, device="cpu", **sampling):
 
 
 def prompts_of(rewriter, texts):
-    work = rewriter.codec.prepare([{"text": text} for text in texts], [("", 0)] * len(texts))
+    work = rewriter.prepare([{"text": text} for text in texts], [("", 0)] * len(texts))
     return [tuple(request.prompt.tolist()) for request in work.requests]
 
 
@@ -64,11 +64,12 @@ def decode(rewriter, texts, drafter=None, *, rows=8, pass_tokens=None, seed=0, l
     speculation = Speculation(**{"strategies": "none", "budget": "off", **speculation})
     if limit:
         rewriter.codec.splitter._max_new_tokens = limit
-    loop = rewriter.new_loop(speculation, rows, Chain([Link("oracle", drafter)], rows) if drafter else None)
+    backend = rewriter.backend
+    backend.loop = backend.new_loop(speculation, rows, Chain([Link("oracle", drafter)], rows) if drafter else None)
     if pass_tokens:
-        loop._pass_tokens = pass_tokens
+        backend.loop._pass_tokens = pass_tokens
     sources = [("", seed * len(texts) + at) for at in range(len(texts))]  # other places give other draws
-    return rewriter.rewrite(loop, [{"text": text} for text in texts], sources)
+    return rewriter.rewrite([{"text": text} for text in texts], sources)
 
 
 def oracle_for(rewriter, texts, completions, **options):

@@ -13,7 +13,7 @@ from pipeline import Engine, JobError
 from pipeline.commands.train import trainer as course
 from pipeline.commands.train.folder import HeadFolder
 from pipeline.drafting.protocol import DraftPrices
-from pipeline.engine.batch import Request
+from pipeline.requests import Request
 
 from ..heads import ROWS, new_course, train_head
 from ..tables import sentences

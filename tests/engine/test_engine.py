@@ -31,7 +31,7 @@ def test_the_automatic_limit_is_twice_the_text_plus_128(llama):
 def test_the_instruction_is_computed_once(llama, monkeypatch):
     instruction = TEXTS[0] + "\n"
     engine = Engine(llama, instruction + "{text}", sampling={"max_new_tokens": 1})
-    runner, computed = engine._rewriter.runner, []
+    runner, computed = engine._rewriter.backend.runner, []
     forward = runner.forward
     monkeypatch.setattr(runner, "forward", lambda step: computed.append(len(step.tokens)) or forward(step))
 
@@ -52,14 +52,14 @@ def test_a_row_too_large_for_the_whole_cache_is_an_error_that_names_the_setting(
 
 def test_running_out_of_memory_shrinks_the_batch_and_loses_nothing(llama, monkeypatch, caplog):
     rewriter = load(llama, max_new_tokens=20, repetition_penalty=1.2)
-    expected, forward = decode(rewriter, TEXTS), rewriter.runner.forward
+    expected, forward = decode(rewriter, TEXTS), rewriter.backend.runner.forward
 
     def cramped(step):
         if len(step.tokens) > 6:
             raise torch.OutOfMemoryError
         return forward(step)
 
-    monkeypatch.setattr(rewriter.runner, "forward", cramped)
+    monkeypatch.setattr(rewriter.backend.runner, "forward", cramped)
     assert results(decode(rewriter, TEXTS, strategies="suffix")) == results(expected)
     assert "Out of memory" in caplog.text
 
@@ -68,7 +68,7 @@ def test_a_row_whose_scores_overflow_is_an_error_and_harms_no_other(llama):
     rewriter = load(llama, max_new_tokens=3)
     expected = decode(rewriter, TEXTS[:2])
     poison = stock(llama)[1].encode("~", add_special_tokens=False)
-    rewriter.model.module.get_input_embeddings().weight[poison] = torch.inf
+    rewriter.backend.model.module.get_input_embeddings().weight[poison] = torch.inf
     broken, *rest = decode(rewriter, ["~" * 200, *TEXTS[:2]], rows=1)
     assert (broken.status, broken.text) == ("error", None)
     assert results(rest) == results(expected)

@@ -19,8 +19,8 @@ from pipeline.cli.main import main
 from pipeline.cli.options import list_option, takes_job
 from pipeline.config.remarks import remarks_on
 from pipeline.driver import run as driver
-from pipeline.driver.plan import prepare
-from pipeline.worker.loading import load
+from pipeline.driver.plan import plan_run
+from pipeline.worker.loading import load_rewriter
 
 from ..tables import write
 from ..tiny import make_tokenizer, save_model, save_relative
@@ -74,8 +74,8 @@ def test_what_suits_is_accepted_without_torch(tmp_path, job_file, llama):
         "cache.lookup_static": str(tmp_path / "empty.bin"),
     }
     program = (
-        "import sys; from pipeline import Job; from pipeline.driver.plan import prepare; "
-        f"prepare(Job.load({str(job_file)!r}, {settings!r}), restart=False); sys.exit('torch' in sys.modules)"
+        "import sys; from pipeline import Job; from pipeline.driver.plan import plan_run; "
+        f"plan_run(Job.load({str(job_file)!r}, {settings!r})); sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(__file__).parents[2])
 
@@ -83,15 +83,15 @@ def test_what_suits_is_accepted_without_torch(tmp_path, job_file, llama):
 def test_a_config_with_other_keys_is_judged_as_transformers_reads_it(tmp_path, job_file, job_with, tiny_model):
     gpt2 = tiny_model("gpt2")
     job = job_with({"model.name": gpt2, "speculation.eagle3_head": head_in(tmp_path / "head", gpt2)})
-    assert list(prepare(job, restart=False).setup.assistants.pins) == [str(tmp_path / "head")]
+    assert list(plan_run(job).resolved.drafters) == [str(tmp_path / "head")]
 
 
 def test_a_long_lookup_file_is_judged_by_its_start(tmp_path, job_file, job_with, monkeypatch):
     monkeypatch.setattr(lookup_files, "_CHECKED_BYTES", 40)
     (tmp_path / "cache.bin").write_bytes(np.array([5, 7, -1, -1, 1, 9, 3] * 2, "<i4").tobytes())
-    prepare(job_with({"cache.lookup_static": tmp_path / "cache.bin"}), restart=False)
+    plan_run(job_with({"cache.lookup_static": tmp_path / "cache.bin"}))
     with pytest.raises(JobError, match="not a llama"):
-        prepare(job_with({"cache.lookup_static": job_file}), restart=False)
+        plan_run(job_with({"cache.lookup_static": job_file}))
 
 
 def test_workers_load_the_hub_commits_that_the_call_began_with(tmp_path, job_file, job_with, llama, monkeypatch):
@@ -102,13 +102,10 @@ def test_workers_load_the_hub_commits_that_the_call_began_with(tmp_path, job_fil
         shutil.copytree(folder, tmp_path / "hub" / f"models--us--{name}" / "snapshots" / ("a" * 40))
         (tmp_path / "hub" / f"models--us--{name}" / "refs").mkdir()
         (tmp_path / "hub" / f"models--us--{name}" / "refs" / "main").write_text("a" * 40)
-    setup = prepare(
-        job_with({"speculation": {"draft_model": "us/draft", "eagle3_head": "us/head"}}), restart=False
-    ).setup
+    resolved = plan_run(job_with({"speculation": {"draft_model": "us/draft", "eagle3_head": "us/head"}})).resolved
     for branch in (tmp_path / "hub").glob("*/refs/main"):
         branch.write_text("b" * 40)  # which can't be had
-    rewriter = load(setup, None).rewriter
-    assert rewriter.new_loop(setup.job.speculation).strategies == ["suffix", "eagle3", "draft"]
+    assert load_rewriter(resolved, None).backend.loop.strategies == ["suffix", "eagle3", "draft"]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from scipy import optimize, stats
 
 from pipeline.config.sections import Sampling
-from pipeline.engine.sampling import distribution, draw, greedy, row_key
+from pipeline.engine.sampling import distribution, draw, greedy
+from pipeline.requests import row_key
 
 from ..tiny import TEXTS, chat_tokens, stock
 from .harness import Oracle, decode, load, prompts_of

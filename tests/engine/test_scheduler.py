@@ -2,9 +2,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.engine.batch import Request, RunningBatch
+from pipeline.engine.batch import RunningBatch
 from pipeline.engine.scheduler import Scheduler
 from pipeline.model.step import PAGE, pages_for
+from pipeline.requests import Request
 
 
 @given(
@@ -17,7 +18,7 @@ from pipeline.model.step import PAGE, pages_for
 def test_every_row_finishes_and_no_page_is_lost_or_held_twice(sizes, prefix, spare_pages, most_tokens, drafted):
     reserved = pages_for(prefix)
     pool = reserved + pages_for(max(map(sum, sizes))) + spare_pages
-    rows, scheduler = RunningBatch(len(sizes), 0), Scheduler(len(sizes), pool, 200, np.zeros(prefix, np.int32))
+    rows, scheduler = RunningBatch(len(sizes), []), Scheduler(len(sizes), pool, 200, np.zeros(prefix, np.int32))
     slots = rows.admit([Request(at, np.zeros(prompt, np.int32), new) for at, (prompt, new) in enumerate(sizes)], 0, 0)
     scheduler.begin(rows.history, slots)
     block_table, lengths = scheduler.block_table, rows.history.lengths

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from pipeline import Engine, JobError
-from pipeline.backends.native import Rewriter
+from pipeline.backends.native import load_native
 from pipeline.config.fields import PromptTemplates
 from pipeline.config.job import EngineSettings
 from pipeline.config.speculation import Speculation
@@ -54,7 +54,7 @@ def load(folder, speculation, kv="auto", **sampling):
         workers={"kv_cache_mb": kv, "batch_size": 8},
     )
     templates = PromptTemplates.parse(None, sections.prompt.user, ["text"], "text")
-    return Rewriter(sections, templates, torch.device("cpu"), today=date.today())
+    return load_native(sections, templates, torch.device("cpu"), today=date.today())
 
 
 def accepted(completions):
@@ -113,8 +113,8 @@ def test_the_target_as_its_own_draft_model_is_always_right(llama, sampling):
 def test_each_branch_of_a_tree_goes_on_as_the_draft_model_would(llama):
     own = {"strategies": "draft", "draft_model": str(llama), "p_min": 0, "p_split": 0.11, "n_max": 30}
     rewriter = load(llama, own)
-    loop = rewriter.new_loop(Speculation(**own, budget="off"), 2)
-    loop.add(rewriter.codec.prepare([{"text": text} for text in TEXTS[:2]], [("", 0)] * 2).requests)
+    loop = rewriter.backend.new_loop(Speculation(**own, budget="off"), 2)
+    loop.add(rewriter.prepare([{"text": text} for text in TEXTS[:2]], [("", 0)] * 2).requests)
     loop.step()
     history, slots = loop._rows.history, loop._rows.live
     drafts, _ = loop._chain.draft(history, slots, np.array([9, 9], np.int32), DraftPrices())
@@ -188,20 +188,24 @@ def test_a_row_that_outgrows_the_draft_model_goes_on_without_it(llama, tmp_path)
 def test_a_poor_strategy_pauses_and_is_tried_again(llama):
     own = {"strategies": "nasd", "budget": "off", "min_acceptance_rate": 0.9}
     rewriter = load(llama, own, max_new_tokens=100)
-    loop = rewriter.new_loop(Speculation(**own), 1)
-    [paused] = rewriter.rewrite(loop, [{"text": TEXTS[0]}], [("", 0)])
+    rewriter.backend.reconfigure(Speculation(**own), 1)
+    [paused] = rewriter.rewrite([{"text": TEXTS[0]}], [("", 0)])
     [free] = decode(rewriter, TEXTS[:1], strategies="nasd")
-    assert loop.pauses()["nasd"] >= 2 and 64 <= paused.drafted_tokens < free.drafted_tokens / 2
+    assert (
+        rewriter.backend.stats().pauses_by_strategy["nasd"] >= 2
+        and 64 <= paused.drafted_tokens < free.drafted_tokens / 2
+    )
 
 
 class TestAuto:
     def run(self, llama, cost):
         own = {"draft_model": str(llama), "p_min": 0}
         rewriter = load(llama, own)
-        [assistant] = rewriter.speculator._assistants.values()
+        [assistant] = rewriter.backend.speculator._assistants.values()
         assistant.cost = cost
-        loop = rewriter.new_loop(Speculation(**own), 1)
-        return accepted(rewriter.rewrite(loop, [{"text": text} for text in TEXTS], [("", 0)] * 5)), loop.notes()
+        rewriter.backend.reconfigure(Speculation(**own), 1)
+        completions = rewriter.rewrite([{"text": text} for text in TEXTS], [("", 0)] * 5)
+        return accepted(completions), rewriter.backend.stats().strategy_notes
 
     def test_it_takes_a_model_that_is_right_and_cheap(self, llama):
         counts, notes = self.run(llama, PassCost(0, 0))

@@ -10,38 +10,34 @@ from pipeline.commands.cache.runs import find_runs
 from pipeline.commands.train.recovery import unjoin
 from pipeline.commands.train.sample import sample_rows
 from pipeline.documents.splitting import SplitDocument
-from pipeline.driver.plan import prepare
-from pipeline.engine.batch import FinishReason, Generation
+from pipeline.driver.plan import plan_run
 from pipeline.input.reader import ShardReader
 from pipeline.model.loading import Checkpoint
 from pipeline.output.folder import OutputFolder
-from pipeline.output.parts import footer_of, with_results
-from pipeline.output.stats import shard_statistics
-from pipeline.storage.parquet import to_bytes
-from pipeline.worker.loading import load
-from pipeline.worker.messages import ShardTask
+from pipeline.output.parts import with_results
+from pipeline.output.stats import ShardStats
+from pipeline.requests import FinishReason, Generation
+from pipeline.worker.loading import load_rewriter
 
-from ..batch.test_formats import start
-from ..tables import sentences, write
+from ..input.test_formats import start
+from ..tables import sentences, store_part, write
 from ..tiny import CHAT, TEXTS, make_tokenizer, save_model, stock
 
 
 def store_run(job, answer, ending=FinishReason.END_TOKEN):
     """Stores a run in which the model said `answer(source)`, and returns each prompt's tokens with its output's."""
     manifest, folder, seen = start(job), OutputFolder(job.output.path), {}
-    codec, tokenizer = load(prepare(job, restart=False).setup, None).rewriter.codec, stock(job.model.name)[1]
+    rewriter, tokenizer = load_rewriter(plan_run(job).resolved, None), stock(job.model.name)[1]
     for shard, spans in enumerate(manifest.shards):
-        order = ShardTask(shard, tuple((manifest.files[file], *rest) for file, *rest in spans), 1)
-        rows = ShardReader(manifest.kept, manifest.fields).read(order)
-        work = codec.prepare(rows.fields, rows.sources)
+        rows = ShardReader(manifest.kept, manifest.fields).read(manifest.ranges(spans))
+        work = rewriter.prepare(rows.fields, rows.sources)
         for request, piece in zip(work.requests, [piece for row in work.rows for piece in row.pieces], strict=True):
             tokens = [*tokenizer.encode(answer(piece.source), add_special_tokens=False), tokenizer.eos_token_id]
             seen[tuple(request.prompt)] = tuple(tokens)
-            work.record(Generation(request.id, np.array(tokens), ending, 1, [], [[0, 0]] * 3, [0.0] * 3, 0, 0))
-        completions = codec.complete(work, [])
+            work.record(Generation(request.id, np.array(tokens), ending, steps=1))
+        completions = rewriter.complete(work)
         table = with_results(rows.kept, completions, rows.sources, "output", job.prompt.thinking)
-        footer = footer_of(manifest.run_id, shard_statistics(completions, 0.0, shard=shard))
-        folder.part(shard).publish(to_bytes(table, footer.copy))
+        store_part(folder, manifest, table, ShardStats(shard=shard).with_rows(completions))
     return seen
 
 
@@ -106,7 +102,7 @@ def test_a_bad_folder_is_refused_with_its_fix(tmp_path, job_with):
     with pytest.raises(JobError, match=r"damaged.*--restart"):
         train_draft(job, head, epochs=1)
     with pytest.raises(JobError, match="not finished"):
-        prepare(job_with({"speculation.eagle3_head": head}), restart=False)
+        plan_run(job_with({"speculation.eagle3_head": head}))
     assert train_draft(job, head, epochs=1, restart=True)["rows"] == 2
     (head / "model.safetensors").unlink()
     with pytest.raises(JobError, match=r"has lost.*--restart"):

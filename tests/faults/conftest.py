@@ -5,9 +5,11 @@ from functools import partial
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline import Job, RedraftError, run
-from pipeline.driver import computing
-from testbed.stand_in import model_folder
+from pipeline import Job, RedraftError
+from pipeline.commands.retry import retry_rows
+from pipeline.driver.plan import plan_run
+from pipeline.driver.run import execute
+from testbed.stand_in import load_stand_in, model_folder
 
 from ..tables import write
 from .doubles import Moody
@@ -16,13 +18,13 @@ from .doubles import Moody
 class Stage:
     """A job from tmp_path/in to tmp_path/out, whose model writes its texts in capitals."""
 
-    def __init__(self, folder, monkeypatch):
-        self.folder, self.out, self.diary, self._patch = folder, folder / "out", folder / "diary", monkeypatch
+    def __init__(self, folder):
+        self.folder, self.out, self.diary = folder, folder / "out", folder / "diary"
         self.diary.touch()
         self.behave()
 
     def behave(self, **options):
-        self._patch.setattr(computing, "make_decoder", partial(Moody, diary=self.diary, **options))
+        self.load = partial(load_stand_in, backend=partial(Moody, diary=self.diary, **options))
 
     def write(self, name, texts, **columns):
         write(self.folder / "in" / f"{name}.parquet", text=texts, **columns)
@@ -34,12 +36,16 @@ class Stage:
             "output.path": self.out,
             "model.name": model_folder(self.folder),
             "prompt.user": "{text}",
+            "speculation.strategies": "none",
             "workers": {"count": 1, "shard_rows": 4, "batch_size": 2},
         }
         return Job.load(None, base | (overrides or {}))
 
-    def run(self, overrides=None, **options):
-        return run(self.job(overrides), **options)
+    def run(self, overrides=None, restart=False):
+        return execute(plan_run(self.job(overrides), restart=restart), load=self.load)
+
+    def retry(self, output, overrides=None, **options):
+        return retry_rows(output, overrides or {}, load=self.load, **options)
 
     def column(self, name="output"):
         return pq.read_table(self.out)[name].to_pylist()
@@ -55,8 +61,8 @@ class Stage:
 
 
 @pytest.fixture
-def stage(tmp_path, monkeypatch):
-    return Stage(tmp_path, monkeypatch)
+def stage(tmp_path):
+    return Stage(tmp_path)
 
 
 def rows(count, word="row"):

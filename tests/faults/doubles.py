@@ -1,4 +1,4 @@
-"""A model and a file system that misbehave. Workers import this module, since their model comes from it."""
+"""A backend and a file system that misbehave. Workers import this module, since their backend comes from it."""
 
 import errno
 import os
@@ -16,30 +16,34 @@ from testbed.stand_in import StandIn
 class Moody(StandIn):
     """It does what a row's text says, and notes each row that it decodes in `diary`."""
 
-    def __init__(self, *arguments, diary, step_seconds=0.0, bad_node=None, hurry=None):
+    def __init__(self, job, *, diary, step_seconds=0.0, bad_node=None, hurry=None):
         """`bad_node` is "all", or a file with a node's id. Once the file `hurry` exists, steps take no time."""
         import ray
 
-        super().__init__(*arguments, step_seconds)
+        super().__init__(job, step_seconds)
         self.diary, self.bad_node, self.hurry = diary, bad_node, hurry
         self.node = ray.get_runtime_context().get_node_id()
 
-    def see(self, texts):
+    def step(self):
         if self.hurry and self.hurry.exists():
-            self._step_seconds = 0
+            self.step_seconds = 0
         if self.bad_node == "all" or (
             self.bad_node and self.bad_node.exists() and self.bad_node.read_text() == self.node
         ):
             raise RuntimeError("the device has fallen off the bus")
-        for text in texts:
-            mark = self.diary.with_name(text)
-            if text.startswith("poison"):
-                os._exit(1)
-            if text.endswith("once") and not mark.exists():
-                mark.touch()
-                time.sleep(3600) if text.startswith("hang") else os._exit(1)
+        return super().step()
+
+    def answer(self, request):
+        text = request.messages[-1]["content"]
+        mark = self.diary.with_name(text)
+        if text.startswith("poison"):
+            os._exit(1)
+        if text.endswith("once") and not mark.exists():
+            mark.touch()
+            time.sleep(3600) if text.startswith("hang") else os._exit(1)
         with self.diary.open("a") as file:
-            file.write("".join(f"{text}\n" for text in texts))
+            file.write(f"{text}\n")
+        return super().answer(request)
 
 
 class Shaky(AbstractFileSystem):

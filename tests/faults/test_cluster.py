@@ -16,7 +16,7 @@ import yaml
 from pipeline import Engine, JobError, RedraftError, status
 from pipeline.cluster.jobs import JobServer
 from pipeline.cluster.start import connect
-from pipeline.driver import bisect as isolation
+from pipeline.driver import bisect
 from testbed.loopback import Nodes
 
 from ..tables import sentences
@@ -75,10 +75,11 @@ def test_a_submitted_job_finishes_although_a_node_goes_and_another_comes(
         "limits": {"max_cut_fraction": 1},
     }
     (file := tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
-    leaving, _ = add_node(), add_node()
+    leaving = add_node()
 
     name = detached(submit, file)
-    wait_for(lambda: len(storage.glob(f"{out}/part-*")) >= 2, 400)
+    # It is the only node, so once it has stored a part, its worker has loaded and holds the next shard.
+    wait_for(lambda: storage.glob(f"{out}/part-*"), 400)
     nodes.kill(leaving)
     add_node()
     code, result, log = submit("--attach", name)
@@ -89,7 +90,7 @@ def test_a_submitted_job_finishes_although_a_node_goes_and_another_comes(
         80,
         1,
     ), log
-    assert status(out)["complete"]
+    assert "its node is gone" in log and status(out)["complete"]
     table = pq.read_table(out.removeprefix("s3://"), filesystem=storage)
     engine = Engine(
         {"name": llama, "dtype": "bfloat16"},
@@ -141,7 +142,7 @@ class TestDriver:
             stage.run({"workers": {"gpus": gpus, "wait_seconds": 1}})
 
     def test_a_row_that_takes_down_each_node_gets_an_error(self, stage, nodes, add_node, monkeypatch):
-        monkeypatch.setattr(isolation, "_EXCUSED_NODES", 1)
+        monkeypatch.setattr(bisect, "_EXCUSED_NODES", 1)
         stage.write("a", ["row", "hang once"])
         node, reached, lost = add_node(), stage.folder / "hang once", 0
         outcome = in_background(stage.run)

@@ -1,4 +1,4 @@
-"""The integer logic of isolation, hangs and limits, and the lease."""
+"""The integer logic of bisecting, hangs and limits, and the lease."""
 
 import json
 import random
@@ -16,49 +16,49 @@ from pipeline.driver.health import Watchdog
 from pipeline.driver.limits import RowLimits
 from pipeline.output import lease
 from pipeline.output.folder import OutputFolder
-from pipeline.output.stats import STATUSES
+from pipeline.output.stats import ShardStats
 
 
 @given(st.data(), st.integers(1, 3000))
-def test_exactly_the_poisoned_rows_are_convicted_after_few_deaths(data, count):
+def test_exactly_the_poisoned_rows_are_found_after_few_deaths(data, count):
     poisoned = data.draw(st.sets(st.integers(0, count - 1), min_size=1, max_size=3))
-    case = Bisection(count)
-    while not case.is_on_trial:
-        case.note_death(None, "died", had_worked=True)
+    bisection = Bisection(count)
+    while not bisection.is_active:
+        bisection.note_death((), "died", had_worked=True)
     while True:
-        groups = case.groups()
-        assert sorted([row for group in groups for row in group] + list(case.convicted)) == list(range(count))
+        groups = bisection.groups()
+        assert sorted([row for group in groups for row in group] + list(bisection.poison_rows)) == list(range(count))
         fatal = next((group for group in groups if poisoned.intersection(group)), None)
         if not fatal:
             break
-        case.note_death(fatal, "died", had_worked=True)
-        assert case.deaths <= 2 + 6 * len(poisoned)
-    assert set(case.convicted) == poisoned
+        bisection.note_death(fatal, "died", had_worked=True)
+        assert bisection.deaths <= 2 + 6 * len(poisoned)
+    assert set(bisection.poison_rows) == poisoned
 
 
-def test_a_worker_that_never_worked_convicts_nobody():
-    case = Bisection(3, deaths=2)
+def test_a_worker_that_never_worked_blames_no_row():
+    bisection = Bisection(3, deaths=2)
     for _ in range(20):
-        case.note_death(case.groups()[0], "died", had_worked=False)
-    assert not case.convicted
+        bisection.note_death(bisection.groups()[0], "died", had_worked=False)
+    assert not bisection.poison_rows
 
 
 @given(st.floats(0, 3000), st.floats(0.01, 500), st.lists(st.floats(0.1, 9), max_size=20))
 def test_a_slow_worker_is_never_taken_for_hung_and_a_silent_one_is(loading, first_step, slowdowns):
-    vigil, now = Watchdog("auto"), loading
-    vigil.watch(["worker"], 0)
-    assert not vigil.hung(now, knows_pace=True)
-    vigil.note_ready("worker", now)
-    vigil.note_answer("worker", now, first_step, has_progressed=True)
+    watchdog, now = Watchdog("auto"), loading
+    watchdog.watch(["worker"], 0)
+    assert not watchdog.hung(now, knows_pace=True)
+    watchdog.note_ready("worker", now)
+    watchdog.note_answer("worker", now, first_step, has_progressed=True)
     for step in (first_step * slowdown for slowdown in slowdowns):
         now += step
-        assert not vigil.hung(now, knows_pace=True)
-        vigil.note_answer("worker", now, step, has_progressed=True)
-    assert list(vigil.hung(now + max(60, loading, 90 * first_step) + 1, knows_pace=True)) == ["worker"]
+        assert not watchdog.hung(now, knows_pace=True)
+        watchdog.note_answer("worker", now, step, has_progressed=True)
+    assert list(watchdog.hung(now + max(60, loading, 90 * first_step) + 1, knows_pace=True)) == ["worker"]
 
 
 def shard(rows, failed):
-    return {"rows": rows, **{f"rows_{status}": failed * (status == "error") for status in STATUSES}}
+    return ShardStats(shard=0, rows_by_status={"ok": rows - failed, "error": failed})
 
 
 def test_a_few_failed_rows_fail_a_job_only_if_none_is_allowed():
@@ -74,7 +74,7 @@ def test_a_run_within_its_limit_is_never_stopped_early(seed, clustered):
     random.Random(seed).shuffle(failed)
     limits = RowLimits(Limits(), 100_000, [])
     for count in failed:
-        limits.add(shard(100, count), was_drawn=True)
+        limits.add(shard(100, count), is_random=True)
         assert not limits.foreseen_breach()
 
 

@@ -8,10 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
-from pipeline import JobError, RedraftError, export, retry, status, verify
+from pipeline import JobError, RedraftError, export, status, verify
 from pipeline.cli.main import main
 from pipeline.cluster.start import connect
-from pipeline.driver import health as strikes
+from pipeline.driver import health
 from pipeline.storage.listing import list_files
 
 from .conftest import capitals, in_background, rows, wait_for
@@ -55,7 +55,7 @@ def test_a_row_that_kills_its_worker_gets_an_error_and_the_others_their_text(sta
 
 
 def test_workers_that_fail_every_shard_end_the_run_and_no_row_is_blamed(stage, monkeypatch):
-    monkeypatch.setattr(strikes, "_MOST_STRIKES", 4)
+    monkeypatch.setattr(health, "_MOST_FAILURES", 4)
     stage.write("a", rows(4))
     stage.behave(bad_node="all")
     with pytest.raises(RedraftError, match=r"keep failing.*fallen off the bus"):
@@ -182,17 +182,17 @@ def test_a_retry_replaces_only_its_rows_survives_a_failure_and_is_respected_by_m
     stage.run(job)
     stage.decoded()
     with pytest.raises(JobError, match=r"can't change output\.column"):
-        retry(out, {"output.column": "other"})
-    assert retry(out, flags=["refusal"])["rows_retried"] == 0
+        stage.retry(out, {"output.column": "other"})
+    assert stage.retry(out, flags=["refusal"])["rows_retried"] == 0
 
     (stage.out / "_fail").write_text(f"0 {errno.ENOSPC} {errno.ENOSPC}")
     with pytest.raises(RedraftError, match="No space left"):
-        retry(out, {"sampling.max_new_tokens": 99})
+        stage.retry(out, {"sampling.max_new_tokens": 99})
     assert status(out)["rows_by_status"] == {"ok": 8, "truncated": 4} and verify(out)["parts_awaiting_retry"] == 2
     with pytest.raises(JobError, match="await a retry"):
         export(out, stage.folder / "rows.csv")
     (stage.out / "_fail").unlink()
-    summary = retry(out, {"sampling.max_new_tokens": 99})
+    summary = stage.retry(out, {"sampling.max_new_tokens": 99})
 
     assert set(stage.decoded()) == set(texts[1::2]) and summary["rows_retried"] == 4
     assert summary["rows_by_status"] == {"ok": 12} and summary["complete"] and summary["output_tokens"] == 12

@@ -44,13 +44,13 @@ def test_padded_steps_give_the_tokens_of_generate(gpu_path, tiny_model, family, 
     drafted = decode(rewriter, texts, oracle_for(rewriter, texts, plain, depth=4, branches=0.5), rows=3)
     expected = [generate(folder, text, 8) for text in texts]
     assert [list(done.tokens) for done in plain] == [list(done.tokens) for done in drafted] == expected
-    assert rewriter.runner.replays_graphs and "failed" not in caplog.text
+    assert rewriter.backend.runner.replays_graphs and "failed" not in caplog.text
     assert sum(done.accepted_tokens for done in drafted) > 8
 
 
 def test_padding_writes_nothing_and_a_step_too_large_runs_without_a_graph(gpu_path, llama):
     rewriter = load(llama, device=DEVICE, workers=SMALL)
-    model, cache = rewriter.model, rewriter.runner._cache
+    model, cache = rewriter.backend.model, rewriter.backend.runner._cache
     padded = PaddedSteps(model, cache, 2, 16, 16, 8, model.new_recorder())
     before = cache.keys.clone()
     for length in 3, 20:
@@ -65,7 +65,7 @@ def test_a_graph_that_replays_old_results_is_not_used(gpu_path, llama, monkeypat
     monkeypatch.setattr(assembly, "kernels_for", stale)
     rewriter = load(llama, device=DEVICE, workers=SMALL, max_new_tokens=3)
     assert list(decode(rewriter, ["Short."], rows=1)[0].tokens) == generate(llama, "Short.", 3)
-    assert not rewriter.runner.replays_graphs and "CUDA graphs failed their check" in caplog.text
+    assert not rewriter.backend.runner.replays_graphs and "CUDA graphs failed their check" in caplog.text
 
 
 @given(ROWS, st.sampled_from([1, 3, 8, 20]), st.integers(0, 9))
@@ -128,7 +128,7 @@ def test_the_kv_pool_keeps_to_free_memory_and_to_the_workers_share(monkeypatch, 
 def test_every_fast_path_passes_its_check_on_the_gpu(tiny_model, family, model, caplog):
     rewriter = load(tiny_model(family), device=DEVICE, model=model, workers=SMALL, temperature=1, max_new_tokens=8)
     assert all(done.status != "error" for done in decode(rewriter, TEXTS, rows=3, strategies="suffix"))
-    assert rewriter.runner.replays_graphs and "failed" not in caplog.text
+    assert rewriter.backend.runner.replays_graphs and "failed" not in caplog.text
 
 
 @needs_gpu

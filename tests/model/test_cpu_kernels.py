@@ -30,7 +30,7 @@ def test_attention_equals_the_reference(rows, scoring, heads):
 
 
 def test_logits_are_the_same_to_the_bit_however_a_row_is_cut_into_passes(tiny_model):
-    model, tokens = load(tiny_model("qwen2")).model, np.random.default_rng(0).integers(300, size=200)
+    model, tokens = load(tiny_model("qwen2")).backend.model, np.random.default_rng(0).integers(300, size=200)
 
     def logits(size):
         cache, pages = KVCache(model.shape, 13), np.arange(13)[None]

@@ -58,7 +58,7 @@ def test_gemma3_with_a_vision_tower_runs_as_a_text_model(tmp_path):
 def test_half_precision_picks_nearly_the_best_token(tiny_model, family, dtype, caplog):
     folder = tiny_model(family)
     rewriter = load(folder, model={"dtype": dtype}, max_new_tokens=12)
-    assert rewriter.model.shape.dtype == getattr(torch, dtype) and "failed" not in caplog.text
+    assert rewriter.backend.model.shape.dtype == getattr(torch, dtype) and "failed" not in caplog.text
     for text, done in zip(TEXTS, decode(rewriter, TEXTS, strategies="suffix"), strict=True):
         logits = stock(folder)[0](torch.tensor([[*chat_tokens(folder, text), *done.tokens[:-1]]])).logits[
             0, -done.output_tokens :
@@ -129,7 +129,7 @@ def test_a_wrong_attention_kernel_is_not_used(llama, monkeypatch, caplog):
     prepare = cpu.CpuAttention.__init__
     blind_to_trees = lambda self, cache, step: prepare(self, cache, step._replace(subtree_ends=step.subtree_ends + 99))  # noqa: E731
     monkeypatch.setattr(cpu.CpuAttention, "__init__", blind_to_trees)
-    assert load(llama).model.backend is not cpu.CpuAttention
+    assert load(llama).backend.model.backend is not cpu.CpuAttention
     assert "attention kernel failed its check" in caplog.text
 
 

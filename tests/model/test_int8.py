@@ -46,7 +46,7 @@ def test_a_model_picks_nearly_the_best_tokens_whatever_the_batch(tiny_model, fam
     folder = tiny_model(family)
     rewriter = load(folder, model={"quantize": "int8"}, max_new_tokens=30)
     alone = decode(rewriter, TEXTS, rows=1)
-    assert isinstance(rewriter.model.module.lm_head, int8.Int8Linear) and "failed" not in caplog.text
+    assert isinstance(rewriter.backend.model.module.lm_head, int8.Int8Linear) and "failed" not in caplog.text
     assert results(decode(rewriter, TEXTS, strategies="suffix", pass_tokens=29)) == results(alone)
     for text, done in zip(TEXTS, alone, strict=True):
         tokens = torch.tensor([[*chat_tokens(folder, text), *done.tokens[:-1]]])

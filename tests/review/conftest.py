@@ -3,15 +3,14 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from pipeline.cluster.placement import Layout
-from pipeline.driver.plan import prepare
-from pipeline.output.parts import footer_of, with_results
-from pipeline.output.stats import shard_statistics
+from pipeline.cluster.placement import WorkerLayout
+from pipeline.driver.plan import plan_run
+from pipeline.output.parts import with_results
+from pipeline.output.stats import ShardStats
 from pipeline.output.status import finished_statistics
 from pipeline.rewrite.completion import Completion
-from pipeline.storage.parquet import to_bytes
 
-from ..tables import sentences, write
+from ..tables import sentences, store_part, write
 
 MARKUP = '</div><script>document.title = "ran"</script><img src="x.png"> {{ 7 * 7 }} [red]a[/red] \x1b[2J\x9b\u202e'
 
@@ -41,8 +40,8 @@ class StoredRun:
         self.texts[5] += MARKUP
         self.texts[7] = "x" * 100_000
         self.input = write(Path(job.input.paths[0]) / "<b>a.parquet", id=range(40), text=self.texts)
-        prepared = prepare(job, restart=False)
-        self.folder, self.manifest = prepared.folder, prepared.manifest(Layout(2, 1, 0, 1))
+        run_plan = plan_run(job)
+        self.folder, self.manifest = run_plan.folder, run_plan.manifest(WorkerLayout(2, 1, 0, 1))
         self.folder.write_manifest(self.manifest)
         self.url = self.folder.url
 
@@ -52,10 +51,15 @@ class StoredRun:
             kept = pa.table({"id": rows, "text": [self.texts[row] for row in rows]}).select(self.manifest.kept.names)
             completions = [completion_of(row, self.texts[row]) for row in rows]
             table = with_results(kept, completions, [(self.input.name, row) for row in rows], "new", False)
-            facts = {"shard": shard, "worker": f"worker-{shard % 2}", "device": "cpu", "cache_version": None}
-            facts |= {"attempts": 1, "read_seconds": 0.1, "write_seconds": 0.1}
-            stats = shard_statistics(completions, 0.0, started_at=1.0 + shard, finished_at=3.0 + shard, **facts)
-            self.folder.part(shard).publish(to_bytes(table, footer_of(self.manifest.run_id, stats).copy))
+            stats = ShardStats(
+                shard=shard,
+                worker=f"worker-{shard % 2}",
+                device="cpu",
+                started_at=1.0 + shard,
+                finished_at=3.0 + shard,
+                seconds_by_phase={"read": 0.1, "write": 0.1},
+            )
+            store_part(self.folder, self.manifest, table, stats.with_rows(completions))
         if len(finished_statistics(self.folder, self.manifest)) == 4:
             self.folder.mark_complete()
         return self

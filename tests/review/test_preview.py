@@ -16,19 +16,17 @@ from pipeline.cluster.placement import WorkerResources
 from pipeline.commands.estimate import (
     Findings,
     Pace,
-    PendingWork,
     Round,
-    Row,
-    Size,
+    RowSize,
     estimate,
     scaled_output,
     steady_pace,
 )
-from pipeline.commands.preview import preview_job
-from pipeline.commands.preview_trial import Trial
+from pipeline.commands.preview import PreviewTask, PreviewWorker, SampledRow, preview_job
 from pipeline.input.sample import take_sample
 from pipeline.rewrite.completion import Completion
-from pipeline.worker.config import fresh_setup
+from pipeline.worker.config import resolve_job
+from pipeline.worker.loading import load_rewriter
 
 from ..tables import sentences, write
 from ..tiny import chat_tokens, generate, stock
@@ -59,14 +57,14 @@ def test_the_command_shows_what_a_run_would_write_and_writes_nothing(tmp_path, l
     assert [path.name for path in tmp_path.iterdir()] == ["a.parquet"]
 
 
-def test_a_trial_counts_pieces_and_rewrites_what_its_time_allows(tmp_path, job_with):
+def test_a_worker_counts_pieces_and_rewrites_what_its_time_allows(tmp_path, job_with):
     write(tmp_path / "in" / "a.parquet", text=["\n\n".join(sentences(3))] * 20)
     job = job_with({"chunking.max_tokens": 30, "workers.batch_size": 4})
     sample = take_sample(job, 20)
-    rows = list(map(Row, sample.rows, sample.sources))
-    trial = Trial(fresh_setup(job, sample.templates), WorkerResources("a", 1, 0, 0.1))
+    rows = list(map(SampledRow, sample.rows, sample.sources))
+    worker = PreviewWorker(resolve_job(job, sample.templates), load_rewriter, WorkerResources("a", 1, 0, 0.1))
 
-    hurried, brief, whole = (trial(PendingWork(rows, 3, seconds)) for seconds in (0, 1e-9, 1e6))
+    hurried, brief, whole = (worker(PreviewTask(rows, 3, seconds)) for seconds in (0, 1e-9, 1e6))
 
     assert [len(own.completions) for own in (hurried, brief, whole)] == [3, 3, 20]
     assert [len(prompts) for prompts in whole.prompts] == [3, 3, 3]
@@ -100,7 +98,7 @@ def test_the_output_estimate_is_unbiased_and_its_margin_holds():
 
 
 def test_a_sample_is_scaled_to_the_job():
-    sizes = [Size(1, 120, 100, False)] * 9 + [Size(0, 0, 0, True)]
+    sizes = [RowSize(1, 120, 100, False)] * 9 + [RowSize(0, 0, 0, True)]
     done = [Completion(text="", status="ok", tokens=(1,) * 80)] * 4
     findings = [Findings("cpu", sizes, done, [], Pace(720, 7.2, 90), [])]
 
@@ -114,7 +112,7 @@ def test_a_sample_is_scaled_to_the_job():
 
 def test_a_job_without_a_usable_row_takes_no_time():
     done = [Completion(text=None, status="too_long")]
-    guess = estimate([Findings("cpu", [Size(0, 0, 0, True)], done, [], steady_pace([Round([], 0, 0)]), [])], 9, 1)
+    guess = estimate([Findings("cpu", [RowSize(0, 0, 0, True)], done, [], steady_pace([Round([], 0, 0)]), [])], 9, 1)
     assert (guess["rows_too_long"], guess["output_tokens"], guess["hours"]) == (9, 0, 0)
 
 

@@ -1,35 +1,20 @@
 """What every cache command starts with."""
 
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from ...cache.store import Store
 from ...cache.versions import UnusableCache, Version
-from ...checkpoints.resolve import localise, pin
+from ...checkpoints.resolve import PinnedModel, pin
 from ...config.job import Job
-from ...config.sections import Model
 from ...driver.cache_hooks import store_of
 from ...errors import JobError, listing
 
 
-@dataclass(frozen=True)
-class PinnedModel:
-    """Small enough to send to a task."""
-
-    settings: Model
-    revision: str
-
-
 @cache
 def tokenizer_of(model: PinnedModel) -> Any:
-    from ...model.tokenizer import load_tokenizer  # imports torch
-
-    return load_tokenizer(localise(model.settings, model.revision, weights=False))
-
-
-def pinned_model(job: Job) -> PinnedModel:
-    return PinnedModel(job.model, pin(job.model, None).revision)
+    """Once for each process, which may run many tasks."""
+    return model.load_tokenizer()
 
 
 def open_store(job: Job, *, writes: bool = False) -> tuple[Store, PinnedModel]:
@@ -37,8 +22,8 @@ def open_store(job: Job, *, writes: bool = False) -> tuple[Store, PinnedModel]:
         raise JobError("The job has no cache. Set cache.url to a folder or bucket, and cache.domain to a name.")
     if writes and job.cache.read_only:
         raise JobError("The job has cache.read_only on. To change the cache, add --set cache.read_only=false.")
-    model = pinned_model(job)
-    return store_of(job, model.revision), model
+    model = pin(job.model)
+    return store_of(job.cache, model), model
 
 
 def required_version(store: Store) -> Version:

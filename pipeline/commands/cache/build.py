@@ -12,7 +12,7 @@ from ...cache.material import is_too_old, materials_in
 from ...cache.publish import Change, Draft, publish, segments_of
 from ...cache.store import Store
 from ...cache.versions import Version
-from ...cluster.spreading import Spread
+from ...cluster.executor import TaskMap
 from ...cluster.start import connect
 from ...config.job import Job, load_job
 from ...errors import JobError, listing
@@ -60,9 +60,9 @@ def build_cache(
         return force or bool(unwanted) or comparison is None or not comparison.is_worse
 
     with ExitStack() as stack:
-        spread = _ray_when_needed(stack, address)
-        gatherer = Gatherer(found_runs, files, model, store, spread)
-        version = publish(store, Change("build", gatherer.gather, compact=True, leave_out=unwanted), spread, approve)
+        task_map = _ray_when_needed(stack, address)
+        gatherer = Gatherer(found_runs, files, model, store, task_map)
+        version = publish(store, Change("build", gatherer.gather, compact=True, leave_out=unwanted), task_map, approve)
         draft, comparison = drafts[-1]
         standing = version or draft.base
         assert standing is not None
@@ -70,7 +70,9 @@ def build_cache(
         if aged_out:
             # How long text is kept is not for the replay to decide. A lower size limit is.
             settings = job.cache.model_copy(update={"max_mb": standing.limits.max_mb})
-            standing = publish(Store(settings, store.tokenizer), Change("ageing out", lambda _: []), spread) or standing
+            standing = (
+                publish(Store(settings, store.tokenizer), Change("ageing out", lambda _: []), task_map) or standing
+            )
     kept = {source.id for source in standing.sources}
     return {
         "cache": store.root.url,
@@ -108,17 +110,17 @@ def _comparison(store: Store, draft: Draft) -> Comparison | None:
     return compare(newest_last, current, segments_of(store, draft), store.settings.dynamic_mb)
 
 
-def _ray_when_needed(stack: ExitStack, address: str | None) -> Spread:
+def _ray_when_needed(stack: ExitStack, address: str | None) -> TaskMap:
     """A build that only compacts a small cache doesn't wait for Ray to start."""
 
     @cache
-    def start() -> Spread:
+    def start() -> TaskMap:
         cluster = stack.enter_context(connect(address))
-        from ...cluster.executor import spreading_over  # imports Ray, which must wait for `connect`
+        from ...cluster.executor import map_on  # imports Ray, which must wait for `connect`
 
-        return spreading_over(cluster)
+        return map_on(cluster)
 
-    def spread(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
+    def task_map(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
         return start()(function, calls) if calls else iter(())
 
-    return spread
+    return task_map

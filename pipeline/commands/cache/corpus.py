@@ -4,17 +4,17 @@ import codecs
 import hashlib
 import logging
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
+from ...checkpoints.resolve import PinnedModel
 from ...errors import JobError, listing
 from ...ngram.passages import BORDER, Passages
-from ...storage.files import locate, wrap_errors
+from ...storage.files import locate, map_in_threads, wrap_errors
 from ...storage.listing import Listed, list_files
-from .access import PinnedModel, tokenizer_of
+from .access import tokenizer_of
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +34,12 @@ def find_corpus(paths: Sequence[str]) -> list[CorpusFile]:
     """Each text once, however many files hold it."""
     files: dict[str, CorpusFile] = {}
     for path in paths:
-        with wrap_errors(JobError, f"read the corpus {path}"), ThreadPoolExecutor(8) as threads:
+        with wrap_errors(JobError, f"read the corpus {path}"):
             try:
                 listed = sorted(list_files(path), key=lambda file: file.name)
             except FileNotFoundError:
                 raise JobError(f"The corpus {path} doesn't exist, and matches no file.") from None
-            found = list(threads.map(_inspect, listed))
+            found = list(map_in_threads(_inspect, listed, at_once=8))
         others = listing((file.name for file, text in zip(listed, found, strict=True) if text is None), 5)
         if not any(found):
             raise JobError(

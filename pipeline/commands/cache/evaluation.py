@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...cache.fetch import open_segments
+from ...checkpoints.resolve import PinnedModel, pin
 from ...config.job import NOWHERE, Job
 from ...config.speculation import Speculation
 from ...drafting.registry import make_chain
@@ -13,7 +14,7 @@ from ...drafting.replay import LEAST_CHANCE, replay
 from ...errors import JobError, listing
 from ...ngram.levels import Levels
 from ...ngram.rows import KnownRow
-from .access import PinnedModel, open_store, pinned_model, refuse_other_tokenizers
+from .access import open_store, refuse_other_tokenizers
 from .runs import FinishedRun, find_runs, known_rows
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ def evaluate(job: Job, outputs: Sequence[str], most_rows: int) -> dict[str, Any]
     if not outputs and job.output.path == NOWHERE:
         raise JobError("Name a finished run to replay with --from OUTPUT.")
     runs = find_runs(outputs or [job.output.path])
-    store, model = open_store(job) if job.cache.url else (None, pinned_model(job))
+    store, model = open_store(job) if job.cache.url else (None, pin(job.model))
     version = store.chosen() if store else None
     if store and not version:
         refuse_other_tokenizers(store)

@@ -8,7 +8,7 @@ from ...cache.fetch import open_segments
 from ...cache.material import Material, lacking_shards, material_of
 from ...cache.publish import FULL, Change, publish
 from ...cache.versions import Source, Version
-from ...cluster.spreading import spread_here
+from ...cluster.executor import map_here
 from ...config.job import Job
 from ...errors import JobError, RedraftError
 from ...ngram.llamacpp import LONGEST_CONTEXT, read_cache, write_cache
@@ -35,7 +35,7 @@ def import_file(job: Job, url: str) -> dict[str, Any]:
     def gather(base: Version | None) -> list[Material]:
         return [material] if data and lacking_shards(base, source.id, [0]) else []
 
-    version = publish(store, Change(f"import {file.url}", gather), spread_here, lambda draft: bool(draft.added))
+    version = publish(store, Change(f"import {file.url}", gather), map_here, lambda draft: bool(draft.added))
     standing = version or store.newest()
     return {"cache": store.root.url, "published": version is not None, **(describe(standing) if standing else {})}
 

@@ -8,11 +8,11 @@ from typing import Any
 from ...cache.material import Material, is_too_old, lacking_shards, material_of
 from ...cache.store import Store
 from ...cache.versions import Source, Version, as_ranges
-from ...cluster.spreading import Spread
+from ...checkpoints.resolve import PinnedModel
+from ...cluster.executor import TaskMap
 from ...ngram.passages import Passages
 from ...ngram.rows import join_shards
 from ...ngram.segment import stored_bytes
-from .access import PinnedModel
 from .corpus import CorpusFile, tokenize_range
 from .runs import FinishedRun, tokenize_shard
 
@@ -24,9 +24,9 @@ _Call = tuple[Any, ...]  # a function, then its arguments
 class Gatherer:
     def __init__(
         self, runs: Sequence[FinishedRun], files: Sequence[CorpusFile], model: PinnedModel, store: Store,
-        spread: Spread,
+        task_map: TaskMap,
     ) -> None:  # fmt: skip
-        self._runs, self._files, self._model, self._store, self._spread = runs, files, model, store, spread
+        self._runs, self._files, self._model, self._store, self._spread = runs, files, model, store, task_map
         self.skipped: dict[str, str] = {}  # by label: why
 
     def gather(self, base: Version | None) -> list[Material]:
@@ -50,7 +50,7 @@ class Gatherer:
         now = time.time()
         for run in self._runs:
             shards = lacking_shards(base, run.manifest.run_id, run.shards)
-            written_at = max((stats["finished_at"] for stats in run.shards.values()), default=now)
+            written_at = max((stats.finished_at for stats in run.shards.values()), default=now)
             source = Source(
                 id=run.manifest.run_id, kind="run", label=run.url, written_at=written_at, shards=as_ranges(shards)
             )

@@ -8,22 +8,24 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ...checkpoints.resolve import PinnedModel
 from ...config.fields import PromptTemplates
 from ...config.sections import Prompt
 from ...errors import JobError, RedraftError
-from ...input.reader import ShardReader
+from ...input.reader import read_fields
 from ...ngram.passages import Passages
 from ...ngram.rows import KnownRow, shard_passages
 from ...output.folder import OutputFolder
-from ...output.manifest import Manifest, Settings
+from ...output.identity import Settings
+from ...output.manifest import FileRange, Manifest
 from ...output.parts import result_fields
 from ...output.stats import ShardStats
 from ...output.status import finished_statistics
+from ...rewrite.completion import SOUND
 from ...rewrite.prompts import PromptEncoder
 from ...storage.files import locate, wrap_errors
 from ...storage.schemas import field_paths, values_at
-from ...worker.messages import ShardTask
-from .access import PinnedModel, tokenizer_of
+from .access import tokenizer_of
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ class ShardOfRun:
     url: str
     settings: Settings
     fields: tuple[str, ...]
-    order: ShardTask
+    number: int
+    ranges: tuple[FileRange, ...]
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,8 @@ class FinishedRun:
     shards: dict[int, ShardStats]
 
     def shard(self, number: int) -> ShardOfRun:
-        spans = tuple((self.manifest.files[file], start, stop) for file, start, stop in self.manifest.shards[number])
-        return ShardOfRun(self.url, self.manifest.settings[0], self.manifest.fields, ShardTask(number, spans, 1))
+        ranges = self.manifest.ranges(self.manifest.shards[number])
+        return ShardOfRun(self.url, self.manifest.settings[0], self.manifest.fields, number, ranges)
 
 
 def find_runs(urls: Sequence[str]) -> list[FinishedRun]:
@@ -100,14 +103,14 @@ def known_rows(shard: ShardOfRun, model: PinnedModel) -> list[KnownRow]:
 
 def written_rows(shard: ShardOfRun) -> list[WrittenRow]:
     """The rows of the first settings that neither looped nor failed."""
-    table, column = OutputFolder(shard.url).read_part(shard.order.shard), shard.settings.decisive["output.column"]
+    table, column = OutputFolder(shard.url).read_part(shard.number), shard.settings.decisive["output.column"]
     names = [field.name for field in result_fields(column, shard.settings.decisive["prompt.thinking"])]
     results = table.select(names).rename_columns([name.removeprefix(column) for name in names]).to_pylist()
     fields = _fields(shard, table.drop_columns(names)) or [{} for _ in results]
     return [
         WrittenRow(own, row[""], row.get("_reasoning"), row["_status"], row["_flags"], row["_stats"])
         for own, row in zip(fields, results, strict=True)
-        if row["_status"] in ("ok", "truncated") and row[""] and not row["_source"]["settings"]
+        if row["_status"] in SOUND and row[""] and not row["_source"]["settings"]
     ]
 
 
@@ -117,7 +120,7 @@ def _fields(shard: ShardOfRun, table: pa.Table) -> list[dict[str, Any]]:
         columns = [[value for batch in table.to_batches() for value in values_at(batch, name)] for name in shard.fields]
         return [dict(zip(shard.fields, values, strict=True)) for values in zip(*columns, strict=True)]
     try:
-        return ShardReader(pa.schema([]), shard.fields).read(shard.order).fields
+        return read_fields(shard.ranges, shard.fields).fields
     except RedraftError:
         return []
 

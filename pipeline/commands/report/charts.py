@@ -29,9 +29,10 @@ def by_shard(shards: Mapping[int, ShardStats], planned: int, part: str, whole: s
     for shard, stats in sorted(shards.items()):
         groups[shard // size].append(stats)
     columns = [
-        Column(place, group[0]["shard"], group[-1]["shard"], value)
+        Column(place, group[0].shard, group[-1].shard, value)
         for place, group in groups.items()
-        if (value := ratio(sum(stats[part] for stats in group), sum(stats[whole] for stats in group))) is not None
+        if (value := ratio(sum(getattr(stats, part) for stats in group), sum(getattr(stats, whole) for stats in group)))
+        is not None
     ]
     return Chart(math.ceil(planned / size), _round_up(max((column.value for column in columns), default=0)), columns)
 

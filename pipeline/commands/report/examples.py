@@ -12,10 +12,10 @@ from ...errors import RedraftError
 from ...input.reader import ShardReader
 from ...output.folder import OutputFolder
 from ...output.manifest import Manifest
-from ...output.stats import STATUSES, ShardStats
+from ...output.stats import ShardStats
+from ...rewrite.completion import STATUSES
 from ...storage.files import wrap_errors
 from ...storage.schemas import field_paths, values_at
-from ...worker.messages import ShardTask
 from .diffs import Stretch, short_diff
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ def choose_examples(
             quotas[shard][topic] = -(-count // len(chosen))
     reader, found = _ExampleReader(manifest), defaultdict[Topic, list[Example]](list)
     for shard in sorted(quotas):  # which reads the input in ascending order too
-        part, is_counted = folder.read_part(shard), shards[shard].get("rows_by_flag") is not None
+        part, is_counted = folder.read_part(shard), shards[shard].rows_by_flag is not None
         wanted = {
             topic: evenly(rows, quotas[shard].get(topic, 0 if is_counted or topic.kind == "status" else count))
             for topic, rows in reader.rows_by_topic(part).items()
@@ -72,9 +72,9 @@ def _holders(shards: Mapping[int, ShardStats]) -> dict[Topic, list[int]]:
     holders = defaultdict(list)
     for shard, stats in sorted(shards.items()):
         for status in STATUSES:
-            if stats[f"rows_{status}"]:
+            if stats.rows_by_status.get(status):
                 holders[Topic("status", status)].append(shard)
-        for flag in stats.get("rows_by_flag") or ():
+        for flag in stats.rows_by_flag or ():
             holders[Topic("flag", flag)].append(shard)
     return holders
 
@@ -114,7 +114,7 @@ class _ExampleReader:
         if self._keeps_text:
             return values_at(batch, self._text)[0]
         with wrap_errors(RedraftError, f"read the input file {name}"):
-            return self._input.read(ShardTask(0, ((self._files[name], row, row + 1),), 1)).fields[0][self._text]
+            return self._input.read([(self._files[name], row, row + 1)]).fields[0][self._text]
 
 
 def as_text(value: Any) -> str:

@@ -10,15 +10,14 @@ from markupsafe import Markup
 
 from ...errors import counted
 from ...output.manifest import Manifest
-from ...output.stats import BREAKDOWNS, ShardStats
-from ...rewrite.completion import add_up
+from ...output.stats import BREAKDOWNS, PHASES, ShardStats
+from ...rewrite.completion import CUT, add_up
 from .charts import by_shard
 from .diffs import marked
 from .examples import Example, Topic
 from .timeline import timeline
 from .wording import duration, inert, share
 
-_PHASES = ("read", "draft", "forward", "verify", "write")
 _LONGEST_SETTING = 4000
 
 
@@ -29,19 +28,19 @@ def render(
     examples: Mapping[Topic, list[Example]],
 ) -> str:
     every, planned = shards.values(), len(manifest.shards)
-    ended = max((stats["finished_at"] for stats in every), default=None)
+    ended = max((stats.finished_at for stats in every), default=None)
     return _template().render(
         run=summary,
         name=summary["output"].rstrip("/").rpartition("/")[2],
         model=manifest.job["model"]["name"],
-        devices=sorted({stats["device"].partition(":")[0] for stats in every}),
+        devices=sorted({stats.device.partition(":")[0] for stats in every}),
         ended=ended and datetime.fromtimestamp(ended, UTC),
-        counts_flags=all(stats.get("rows_by_flag") is not None for stats in every),
+        counts_flags=all(stats.rows_by_flag is not None for stats in every),
         timeline=timeline(every),
         speed=by_shard(shards, planned, "output_tokens", "seconds"),
         acceptance=by_shard(shards, planned, "accepted_tokens", "drafted_tokens"),
-        drafts={name: add_up(stats[name] for stats in every) for name in BREAKDOWNS},
-        phases={phase: sum(stats[f"{phase}_seconds"] for stats in every) for phase in _PHASES},
+        drafts={name: add_up(getattr(stats, name) for stats in every) for name in BREAKDOWNS},
+        phases={phase: sum(stats.seconds_by_phase.get(phase, 0.0) for stats in every) for phase in PHASES},
         settings=_settings(manifest),
         examples=examples,
     )
@@ -56,6 +55,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
         finalize=lambda value: inert(value) if isinstance(value, str) and not isinstance(value, Markup) else value,
     )
+    environment.globals["cut_statuses"] = CUT
     environment.filters |= {
         "brief": lambda count: f"{count:,}" if count < 10**7 else f"{count / 10**6:,.0f} M",
         "counted": counted,

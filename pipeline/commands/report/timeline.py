@@ -43,13 +43,13 @@ class Timeline(NamedTuple):
 def timeline(shards: Collection[ShardStats]) -> Timeline:
     """Time in which no shard was held is cut out: a run may have been resumed days later."""
     bars, pauses = defaultdict[str, list[Bar]](list), []
-    origin, end = min((stats["started_at"] for stats in shards), default=0.0), 0.0
-    for stats in sorted(shards, key=lambda stats: stats["started_at"]):
-        if (idle := stats["started_at"] - origin - end) > 0:
+    origin, end = min((stats.started_at for stats in shards), default=0.0), 0.0
+    for stats in sorted(shards, key=lambda stats: stats.started_at):
+        if (idle := stats.started_at - origin - end) > 0:
             pauses.append(Pause(end, idle))
             origin += idle
-        start, stop = stats["started_at"] - origin, max(stats["started_at"], stats["finished_at"]) - origin
-        bars[stats["worker"]].append(Bar(start, stop, stats["shard"], 1, stats["rows"], stats["attempts"] > 1))
+        start, stop = stats.started_at - origin, max(stats.started_at, stats.finished_at) - origin
+        bars[stats.worker].append(Bar(start, stop, stats.shard, 1, stats.rows, stats.attempts > 1))
         end = max(end, stop)
     groups = list(_in_groups(sorted(bars, key=lambda name: (len(name), name)), _MOST_LANES))
     lanes = [

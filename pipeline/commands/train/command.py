@@ -7,11 +7,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ...checkpoints.resolve import localise
+from ...checkpoints.resolve import pin
 from ...config.job import NOWHERE, Job, load_job
 from ...errors import JobError
 from ...storage.files import is_within, locate
-from ..cache.access import pinned_model
 from ..cache.runs import find_runs
 
 log = logging.getLogger(__name__)
@@ -33,7 +32,7 @@ def train_draft(
         raise JobError("Name the finished runs to learn from, each with --from OUTPUT.")
     if min(epochs, rows) < 1:
         raise JobError(f"--epochs and --rows must be at least 1; got {epochs} and {rows}.")
-    finished, model = find_runs([os.fspath(run) for run in runs] or [job.output.path]), pinned_model(job)
+    finished, model = find_runs([os.fspath(run) for run in runs] or [job.output.path]), pin(job.model)
     for run in finished:
         if is_within(locate(os.fspath(to)), locate(run.url)):
             raise JobError(f"--to lies in the output {run.url}, whose readers would trip over it. Choose a new folder.")
@@ -48,7 +47,7 @@ def train_draft(
     from .teacher import Teacher
     from .trainer import Trainer
 
-    checkpoint = Checkpoint(localise(model.settings, model.revision))
+    checkpoint = Checkpoint(model.local_settings())
     known, left_out = sample_rows(finished, checkpoint, rows)
     digest = hashlib.sha256(b"".join(row.prompt.tobytes() + row.output.tobytes() for row in known)).hexdigest()
     recipe = {"model": model.revision, "rows": digest, "epochs": epochs, "temperature": job.sampling.temperature}

@@ -10,7 +10,6 @@ from ...config.job import EngineSettings
 from ...documents.splitting import SplitDocument
 from ...model.loading import Checkpoint
 from ...ngram.rows import KnownRow
-from ...output.identity import in_full
 from ...rewrite.pieces import RowSplitter, SplitRow
 from ...rewrite.prompts import THINK_CLOSE, THINK_OPEN, PromptEncoder
 from ..cache.runs import ShardOfRun, WrittenRow, written_rows
@@ -32,7 +31,7 @@ class ShardRecovery:
 
     def __init__(self, shard: ShardOfRun, checkpoint: Checkpoint, left_out: Counter[str]) -> None:
         self._shard, self._tokenizer, self._left_out = shard, checkpoint.tokenizer, left_out
-        decisive = in_full(shard.settings)
+        decisive = shard.settings.decisive
         settings = _engine_settings(decisive, checkpoint.name)
         prompt, context = settings.prompt, decisive["model.max_context"]
         templates = PromptTemplates.parse(prompt.system, prompt.user, shard.fields, shard.fields[0])
@@ -58,11 +57,11 @@ class ShardRecovery:
             self._left_out[SOURCE_KEPT] += 1
             return []
         prompt_tokens = sum(len(piece.prompt) for piece in row.pieces)
-        was_cut = row.layout or "input_truncated" in result.flags
+        was_cut = row.document or "input_truncated" in result.flags
         if row.refusal or (was_cut and prompt_tokens != result.stats["prompt_tokens"]):
             self._left_out[NO_PROMPT] += 1
             return []
-        rewrites = unjoin(row.layout, result.text) if row.layout else [Rewrite(result.text, result.status == "ok")]
+        rewrites = unjoin(row.document, result.text) if row.document else [Rewrite(result.text, result.status == "ok")]
         outputs = [self._tokens(rewrite, result.reasoning) if rewrite else [] for rewrite in rewrites]
         if result.reasoning and [len(output) for output in outputs] != [result.stats["output_tokens"]]:
             self._left_out[NO_REASONING] += 1
@@ -84,18 +83,18 @@ class ShardRecovery:
         return self._tokenizer.encode(written, add_special_tokens=False) + ending
 
 
-def unjoin(layout: SplitDocument, joined: str) -> list[Rewrite | None]:
+def unjoin(document: SplitDocument, joined: str) -> list[Rewrite | None]:
     """Each piece's rewrite as far as it is certain, since a rewrite may hold a separator too."""
-    if not layout.pieces:
+    if not document.pieces:
         return []
-    first, *between, last = layout.separators
+    first, *between, last = document.separators
     text = joined.removeprefix(first).removesuffix(last)
     earliest, latest, start, stop = [], [len(text)], 0, len(text)
     for ahead, behind in zip(between, reversed(between), strict=True):
         earliest.append(end := text.find(ahead, start))
         latest.insert(0, stop := text.rfind(behind, 0, stop))
         if min(end, stop) < 0:
-            return [None] * len(layout.pieces)
+            return [None] * len(document.pieces)
         start = end + len(ahead)
     rewrites: list[Rewrite | None] = []
     start, is_certain = 0, True

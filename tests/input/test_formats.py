@@ -1,4 +1,4 @@
-"""Input in other formats than parquet, from the survey to a shard's rows."""
+"""Input in other formats than parquet, from their discovery to a shard's rows."""
 
 import bz2
 import csv
@@ -20,16 +20,15 @@ from hypothesis import strategies as st
 from pipeline import Job, JobError, RedraftError
 from pipeline.cluster.placement import WorkerLayout
 from pipeline.config.cells import MOST_ROW_BYTES
-from pipeline.driver import run as driver
-from pipeline.driver.plan import prepare
-from pipeline.input import discovery as survey
+from pipeline.driver.plan import plan_run
+from pipeline.driver.run import store_plan
+from pipeline.input import discovery
 from pipeline.input import reader as reading
 from pipeline.input.reader import ShardReader
 from pipeline.input.sample import take_sample
 from pipeline.output.folder import OutputFolder
 from pipeline.output.manifest import encode_schema
-from pipeline.storage.parquet import to_bytes
-from pipeline.worker.messages import ShardTask
+from pipeline.storage.parquet import ParquetBuffer
 
 from ..conftest import SHARED
 from ..tables import sentences, write
@@ -48,15 +47,15 @@ def put(folder, files):
 
 def start(job):
     """What the driver does before it deals shards."""
-    prepared = prepare(job, restart=False)
-    with prepared.folder.leased() as lease:
-        driver.store_plan(prepared, prepared.manifest(WorkerLayout(1, 1, 0, 1)), lease)
-    return prepared.folder.read_manifest()
+    run_plan = plan_run(job)
+    with run_plan.folder.leased() as lease:
+        store_plan(run_plan, run_plan.manifest(WorkerLayout(1, 1, 0, 1)), lease)
+    return run_plan.folder.read_manifest()
 
 
 def read(manifest):
     spans = tuple((manifest.files[file], start, stop) for shard in manifest.shards for file, start, stop in shard)
-    return ShardReader(manifest.kept, manifest.fields).read(ShardTask(0, spans, 1))
+    return ShardReader(manifest.kept, manifest.fields).read(spans)
 
 
 def packs(tmp_path):
@@ -195,7 +194,7 @@ def test_a_row_over_the_limit_is_too_long_and_never_held_whole(tmp_path, rows_of
     ):
         results.append(rows_of(files))
         tracemalloc.start()
-        survey.discover_input(job_with())
+        discovery.discover_input(job_with())
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         assert peak < len(huge) * 0.6
@@ -234,7 +233,10 @@ def test_categories_of_several_files_fit_one_part_and_keep_their_order(tmp_path,
         write(tmp_path / "in" / f"{own[0]}.parquet", text=sentences(100), kind=kinds)
     kept = read(start(job_with())).kept
     assert kept["kind"].chunk(0).dictionary.to_pylist() == names[0]
-    assert pq.read_table(pa.BufferReader(to_bytes(kept, dict)))["kind"].to_pylist() == names[0][::-1] + names[1][::-1]
+    assert (
+        pq.read_table(pa.BufferReader(ParquetBuffer(kept).finish({})))["kind"].to_pylist()
+        == names[0][::-1] + names[1][::-1]
+    )
 
 
 @pytest.mark.parametrize(
@@ -255,7 +257,7 @@ def test_nested_categories_of_several_files_fit_one_part(tmp_path, job_with, nes
         )
         write(tmp_path / "in" / f"{file}.parquet", text=sentences(100), nested=nested)
         values += nested.to_pylist()
-    part = to_bytes(read(start(job_with())).kept, dict)
+    part = ParquetBuffer(read(start(job_with())).kept).finish({})
     assert pq.read_table(pa.BufferReader(part))["nested"].to_pylist() == values
 
 
@@ -284,7 +286,7 @@ def test_a_missing_input_says_how_its_path_was_read(tmp_path):
         ({"input.paths": "$DATA/in"}, r"write \$\{DATA\}"),
     ):
         with pytest.raises(JobError, match=ending):
-            survey.discover_input(Job.load(tmp_path / "job.yaml", overrides))
+            discovery.discover_input(Job.load(tmp_path / "job.yaml", overrides))
 
 
 def test_hive_folders_are_columns_of_text(tmp_path, job_with):
@@ -308,7 +310,7 @@ def test_a_run_without_partition_columns_takes_new_partitions(tmp_path, job_with
 def test_strays_beside_parquet_stay_out_unless_typed(tmp_path, job_with):
     write(tmp_path / "in" / "000_0", text=["x"])
     put(tmp_path / "in", {"a.csv": CSV, "b.jsonl": JSONL, "notes.md": "Text."})
-    names = lambda *paths: [file.name for file in survey.discover_input(job_with({"input.paths": paths}))]  # noqa: E731
+    names = lambda *paths: [file.name for file in discovery.discover_input(job_with({"input.paths": paths}))]  # noqa: E731
     assert names(tmp_path / "in") == names(tmp_path / "in" / "*") == ["000_0"]
     assert names(tmp_path / "in", tmp_path / "in" / "a.csv") == ["000_0", "a.csv"]
 
@@ -336,7 +338,7 @@ class TestStaging:
         return [row["text"].decode() for row in read(manifest).fields]
 
     def test_planning_and_sampling_write_nothing(self, tmp_path, job_with):
-        prepare(job_with(), restart=False).manifest(WorkerLayout(1, 1, 0, 1))
+        plan_run(job_with()).manifest(WorkerLayout(1, 1, 0, 1))
         sample = take_sample(job_with(), 5, None)
         assert [row["text"].decode() for row in sample.rows] == [f"Text {int(name[:3])}." for name, _ in sample.sources]
         assert not (tmp_path / "out").exists()
@@ -351,7 +353,7 @@ class TestStaging:
         start(job_with())
         put(tmp_path / "in", {"new.md": "New.", "stray.csv": CSV})
         opened = []
-        for module, name in (survey, "scan"), (reading, "read_batches"):
+        for module, name in (discovery, "scan"), (reading, "read_batches"):
             real = getattr(module, name)
             monkeypatch.setattr(module, name, lambda file, *rest, real=real: opened.append(file) or real(file, *rest))
         assert self.texts(start(job_with()))[-2:] == ["Text 199.", "New."]
@@ -375,8 +377,8 @@ class TestStaging:
         start(job_with({"output.path": tmp_path / "first"}))
         (tmp_path / "first").rename(tmp_path / "out")
         assert start(job_with()).files[0].staged.url == str(packs(tmp_path)[0])
-        prepared = prepare(job_with(), restart=True)
-        prepared.folder.discard(prepared.earlier)
+        run_plan = plan_run(job_with(), restart=True)
+        run_plan.folder.discard(run_plan.earlier)
         assert not packs(tmp_path)
 
 
@@ -397,10 +399,10 @@ def test_a_huge_parquet_cell_is_held_once_and_only_if_it_is_kept(tmp_path, job_w
     manifest = start(job_with())
     for kept, copies in (manifest.kept, 1), (manifest.kept.remove(1), 0):
         before, reader = pa.total_allocated_bytes(), ShardReader(kept, manifest.fields)
-        rows = reader.read(ShardTask(0, ((manifest.files[0], 0, 3),), 1))
+        rows = reader.read([(manifest.files[0], 0, 3)])
         assert round((pa.total_allocated_bytes() - before) / MOST_ROW_BYTES) == copies
-        assert reader.read(ShardTask(1, ((manifest.files[0], 3, 4),), 1)).fields == [{"text": b"c"}]
-        part = pq.ParquetFile(pa.BufferReader(to_bytes(rows.kept, dict)))
+        assert reader.read([(manifest.files[0], 3, 4)]).fields == [{"text": b"c"}]
+        part = pq.ParquetFile(pa.BufferReader(ParquetBuffer(rows.kept).finish({})))
         assert part.read() == rows.kept
         columns = map(part.metadata.row_group(0).column, range(len(kept)))
         assert [column.path_in_schema for column in columns if column.has_dictionary_page] == ["id"]

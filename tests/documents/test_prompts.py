@@ -8,11 +8,9 @@ from hypothesis import strategies as st
 from pipeline import JobError
 from pipeline.config.fields import PromptTemplates
 from pipeline.config.job import EngineSettings
-from pipeline.engine.batch import FinishReason, Generation
-from pipeline.rewrite.codec import Bounds, RowCodec
+from pipeline.requests import BackendInfo, FinishReason, Generation
+from pipeline.rewrite.codec import RowCodec
 from pipeline.rewrite.outputs import OutputDecoder
-from pipeline.rewrite.pieces import RowSplitter
-from pipeline.rewrite.prompts import PromptEncoder
 
 from ..tiny import CHAT, TEXTS, make_tokenizer
 
@@ -22,24 +20,43 @@ ALWAYS_THINKING = CHAT + "<think>\n"
 
 
 def codec_for(tokenizer, user="Fix: {text}", *, stop=(), truncate=False, **prompt):
-    settings = EngineSettings(model={"name": "unused"}, prompt={"user": user, **prompt})
+    settings = EngineSettings(model={"name": "unused"}, prompt={"user": user, **prompt}, sampling={"stop": stop})
     templates = PromptTemplates.parse(settings.prompt.system, user, ["text", "more"], "text")
-    encoder = PromptEncoder(tokenizer, settings.prompt, templates, date(2020, 2, 29))
-    decoder = OutputDecoder(tokenizer, stop, reasons=encoder.reasons, starts_in_reasoning=encoder.starts_in_reasoning)
-    return RowCodec(
-        settings, RowSplitter(encoder, settings, 200, truncate=truncate), decoder, Bounds(1000, len(tokenizer))
-    )
+    return RowCodec(settings, templates, tokenizer, 200, today=date(2020, 2, 29), truncate=truncate)
+
+
+def encoded(codec, text, more=""):
+    backend = BackendInfo(batch_size=1, max_request_tokens=1000, vocabulary=10**6)
+    return codec.encode([{"text": text, "more": more}], [("", 0)], backend)
 
 
 def prompt_of(codec, text, more=""):
-    return codec.prepare([{"text": text, "more": more}], [("", 0)]).requests[0].prompt.tolist()
+    return encoded(codec, text, more).requests[0].prompt.tolist()
 
 
 def completed(codec, tokenizer, output, text="x"):
     tokens = [*tokenizer.encode(output, add_special_tokens=False), 1]
-    work = codec.prepare([{"text": text}], [("", 0)])
-    work.record(Generation(0, np.array(tokens), FinishReason.END_TOKEN, 1, [], [[0, 0]] * 3, [0] * 3, 0, 0))
-    return codec.complete(work, [])[0]
+    group = encoded(codec, text)
+    group.record(Generation(group.requests[0].id, np.array(tokens), FinishReason.END_TOKEN, steps=1))
+    return codec.decode(group)[0]
+
+
+def test_a_request_has_its_prompt_as_messages_too_with_the_document_as_it_is():
+    document = "An <|end|> of {text}."
+    [request] = encoded(codec_for(make_tokenizer(), system="Be brief."), document).requests
+    assert request.messages == [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": f"Fix: {document}"},
+    ]
+
+
+def test_a_backends_text_loses_its_reasoning_and_ends_at_a_stop_string_as_tokens_do():
+    codec = codec_for(make_tokenizer(ALWAYS_THINKING, THINK), thinking=True, stop=["STOP"])
+    group = encoded(codec, "x")
+    text = "Hm.\n</think>\n\nDone.STOP And more."
+    group.record(Generation(group.requests[0].id, np.zeros(9, np.int32), FinishReason.STOP_STRING, text))
+    [done] = codec.decode(group)
+    assert (done.reasoning, done.text, done.status, done.output_tokens) == ("Hm.", "Done.", "ok", 9)
 
 
 @pytest.mark.parametrize("pieces", ["bytes", "spaces"])
@@ -99,7 +116,7 @@ def test_a_template_that_refuses_a_system_message_is_explained():
 def test_a_truncated_document_keeps_its_start_the_prompts_end_and_room_to_answer():
     tokenizer = make_tokenizer()
     codec, text = codec_for(tokenizer, "{text} Now fix it.", truncate=True), TEXTS[0] * 500
-    [request] = codec.prepare([{"text": text}], [("", 0)]).requests
+    [request] = encoded(codec, text).requests
     prompt = tokenizer.decode(request.prompt)
     assert TEXTS[0] in prompt and prompt.endswith(" Now fix it.<|end|>\n<|turn|>assistant\n")
     assert "input_truncated" in completed(codec, tokenizer, "a", text).flags and request.max_new_tokens > 80

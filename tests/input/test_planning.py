@@ -11,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import JobError, status
-from pipeline.cluster.placement import Node, WorkerLayout, choose_layout
+from pipeline.cluster.placement import WorkerLayout, choose_layout
+from pipeline.cluster.start import Node
 from pipeline.config.sections import Workers
-from pipeline.driver.plan import prepare
+from pipeline.driver.plan import plan_run
 from pipeline.input.discovery import discover_input
 from pipeline.input.sharding import cut_shards
 from pipeline.output.manifest import Span
@@ -27,13 +28,13 @@ ONE_WORKER = WorkerLayout(1, 1, 0, 1)
 
 
 def plan(job):
-    return prepare(job, restart=False).manifest(ONE_WORKER)
+    return plan_run(job).manifest(ONE_WORKER)
 
 
 def store_plan(job):
-    prepared = prepare(job, restart=False)
-    manifest = prepared.manifest(ONE_WORKER)
-    prepared.folder.write_manifest(manifest)
+    run_plan = plan_run(job)
+    manifest = run_plan.manifest(ONE_WORKER)
+    run_plan.folder.write_manifest(manifest)
     return manifest
 
 
@@ -145,7 +146,7 @@ def test_an_output_that_is_not_ours_is_refused(tmp_path, job_with):
         (tmp_path / "out" / "part-00000000.parquet", "is a file"),
     ):
         with pytest.raises(JobError, match=message):
-            prepare(job_with({"output.path": output}), restart=True)
+            plan_run(job_with({"output.path": output}), restart=True)
 
 
 class TestResuming:
@@ -262,6 +263,51 @@ def test_a_common_type_that_would_lose_values_is_refused_before_any_work(tmp_pat
     assert plan(job_with()).rows == 2
     write(tmp_path / "in" / "a.parquet", text=["x"], id=large)
     with pytest.raises(JobError, match=r"'id(\.n)?'.*can't hold.*a\.parquet"):
+        plan(job_with())
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("sampling.presence_penalty", 0.5), ("input.on_too_long", "truncate"), ("checks.negation", True)],
+)
+def test_a_run_from_before_a_key_existed_resumes_only_with_its_default(tmp_path, job_with, key, value):
+    write(tmp_path / "in" / "a.parquet", text=["x"])
+    store_plan(job_with())
+    file = tmp_path / "out" / "_redraft" / "manifest.json"
+    stored = json.loads(file.read_text())
+    del stored["settings"][0]["decisive"][key]
+    file.write_text(json.dumps(stored))
+
+    for _ in range(2):  # the second time, the manifest has been written again
+        with pytest.raises(JobError, match=f"{key}: was .*, now {value!r}"):
+            plan(job_with({key: value}))
+        assert store_plan(job_with()).run_id == stored["run_id"]
+
+
+def test_a_default_check_that_came_later_stays_off_but_one_that_was_turned_off_must_be_so_again(tmp_path, job_with):
+    write(tmp_path / "in" / "a.parquet", text=["x"])
+    store_plan(job_with({"checks.urls": False}))
+    file = tmp_path / "out" / "_redraft" / "manifest.json"
+    stored = json.loads(file.read_text())
+    del stored["settings"][0]["decisive"]["checks.dates"]
+    file.write_text(json.dumps(stored))
+
+    for _ in range(2):
+        with pytest.raises(JobError, match=r"differ:\n  checks.urls: was False, now True\nChoose"):
+            plan(job_with())
+        job = job_with({"checks.urls": False})
+        checks = plan_run(job).resolve(store_plan(job), 0).job.checks
+        assert (checks.dates, checks.numbers) == (False, True)
+
+
+def test_a_run_with_a_key_that_this_release_lacks_is_refused(tmp_path, job_with):
+    write(tmp_path / "in" / "a.parquet", text=["x"])
+    store_plan(job_with())
+    file = tmp_path / "out" / "_redraft" / "manifest.json"
+    stored = json.loads(file.read_text())
+    stored["settings"][0]["decisive"]["sampling.novelty"] = 2
+    file.write_text(json.dumps(stored))
+    with pytest.raises(JobError, match=r"sampling\.novelty: was 2"):
         plan(job_with())
 
 

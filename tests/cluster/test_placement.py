@@ -3,10 +3,9 @@ from contextlib import suppress
 
 import psutil
 import pytest
-
-from pipeline.cluster.demand import ResourceRequest
 from pipeline.cluster.oneshot import call_workers
-from pipeline.cluster.placement import WorkerLayout, choose_layout
+
+from pipeline.cluster.placement import ResourceRequest, WorkerLayout, choose_layout
 from pipeline.cluster.start import connect
 from pipeline.config.sections import Workers
 

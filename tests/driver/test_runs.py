@@ -11,9 +11,9 @@ import torch
 from click.testing import CliRunner
 
 from pipeline import JobError, RedraftError, retry, run, status, verify
+from pipeline.backends import native
 from pipeline.cli.main import main
 from pipeline.cluster.start import connect
-from pipeline.commands import ties
 from pipeline.model.runner import Runner
 
 from ..tables import sentences, write
@@ -190,5 +190,5 @@ def test_recompute_respects_a_retry_and_tells_a_wrong_text_from_a_near_tie(tmp_p
     with_noise(0.1)
     with pytest.raises(RedraftError, match="comes out differently"):
         verify(out, recompute=100)
-    monkeypatch.setitem(ties._ROUNDING, torch.float32, 0.25)
+    monkeypatch.setitem(native._ROUNDING, torch.float32, 0.25)
     assert verify(out, recompute=100)["recomputed"]["near_tie"] > 0

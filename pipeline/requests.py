@@ -1,0 +1,141 @@
+"""The seam between rows and engines: a `Request` goes into a `Backend`, and a `Generation` comes out.
+
+Above it, `rewrite/` turns rows into requests and generations into results. Below it, each module in `backends/`
+only generates. Every command reaches a model through this protocol.
+"""
+
+import hashlib
+import json
+import resource
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+
+from .errors import JobError
+
+if TYPE_CHECKING:
+    from .config.speculation import Speculation
+    from .ngram.passages import Passages
+
+Message = Mapping[str, str]  # a turn of a chat: its "role" and its "content"
+
+
+@dataclass(frozen=True)
+class Request:
+    """One prompt to complete. A row gives one request, or one for each of its pieces."""
+
+    id: int
+    prompt: np.ndarray  # int32 tokens, with the chat template applied
+    max_new_tokens: int
+    key: int = 0  # from `row_key`
+    messages: Sequence[Message] = ()  # the same prompt, for a backend that applies the chat template itself
+
+
+def row_key(seed: int, file: str, row: int, piece: int = 0) -> int:
+    """The 64 bits that seed a request's random draws.
+
+    This is a stored format: another value would change the text of a resumed run. Whatever else comes to tell
+    requests apart, such as a variant or a sample, may join the hashed list only where it isn't the first.
+    """
+    identity = json.dumps([seed, file, row, piece]).encode()
+    return int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest(), "little")
+
+
+class FinishReason(IntEnum):
+    RUNNING = 0
+    END_TOKEN = 1
+    STOP_STRING = 2
+    LIMIT = 3
+    LOOP = 4
+    NOT_A_NUMBER = 5  # the model's scores overflowed
+
+
+# Outputs that ended like this are worth drafting from.
+SOUND_FINISHES = (FinishReason.END_TOKEN, FinishReason.STOP_STRING, FinishReason.LIMIT)
+
+
+@dataclass(frozen=True)
+class Generation:
+    """What a backend made of one request. The fields after `text` only feed the statistics."""
+
+    id: int  # the request's
+    tokens: np.ndarray  # after END_TOKEN and NOT_A_NUMBER, the last one only marks the end
+    finish_reason: FinishReason
+    text: str | None = None  # from a backend that returns text; otherwise `tokens` are decoded
+    steps: int = 0  # forward passes that gave it a token
+    first_token_seconds: float = 0.0
+    generation_seconds: float = 0.0
+    drafted_by_strategy: Mapping[str, int] = field(default_factory=dict)
+    accepted_by_strategy: Mapping[str, int] = field(default_factory=dict)
+    drafted_by_level: Mapping[str, int] = field(default_factory=dict)
+    accepted_by_level: Mapping[str, int] = field(default_factory=dict)
+    seconds_by_phase: Mapping[str, float] = field(default_factory=dict)  # its share of draft, forward and verify
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendInfo:
+    """What callers need to know about a loaded backend."""
+
+    batch_size: int  # requests that it wants in flight
+    max_request_tokens: int  # the longest prompt and output together that its memory holds
+    vocabulary: int
+    device: str = "cpu"  # as the statistics name it, such as cuda:3
+    device_name: str = "cpu"  # as a person does, such as NVIDIA H100
+    threads: int = 1
+    prefix_tokens: int = 0  # leading tokens that all prompts share, and that it computes only once
+    kv_cache_tokens: int = sys.maxsize  # of all requests in flight
+    step_tokens: int = sys.maxsize  # that one forward pass takes
+    cache_version: int | None = None  # of the domain's n-gram cache, if it drafts from one
+    learns: bool = False  # whether `learn` has any effect
+
+
+def peak_host_memory() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else 1024 * peak
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendStats:
+    """Since the backend was loaded or reconfigured."""
+
+    peak_memory_bytes: int = field(default_factory=peak_host_memory)
+    strategy_notes: Mapping[str, str] = field(default_factory=dict)
+    pauses_by_strategy: Mapping[str, int] = field(default_factory=dict)
+
+
+class Backend(Protocol):
+    """Generates for many requests at once.
+
+    A backend subclasses this, sets `info`, and implements `add`, `step` and `clear`. The other methods have defaults
+    for one that can do no more. All but `stats` are called from one thread.
+    """
+
+    info: BackendInfo
+
+    def add(self, requests: Sequence[Request]) -> None:
+        """Queue requests, however many there are. They start in this order."""
+
+    def step(self) -> list[Generation]:
+        """Work for a moment, and return the requests that have finished. It is called while any is unfinished."""
+
+    def clear(self) -> None:
+        """Abandon the unfinished requests."""
+
+    def stats(self) -> BackendStats:
+        return BackendStats()
+
+    def learn(self, outputs: "Passages") -> None:
+        """Take in what other workers have written, to draft from it."""
+        return
+
+    def reconfigure(self, speculation: "Speculation", batch_size: int) -> None:
+        """Go on with other speed settings, and forget what earlier outputs have taught. For `redraft bench`."""
+        raise JobError("This backend can't change its speed settings once it is loaded, so they can't be compared.")
+
+    def near_ties(self, request: Request, output: Sequence[int]) -> set[int]:
+        """The tokens that rounding alone could make it choose after `output`. For `redraft verify`, while idle."""
+        return set()
