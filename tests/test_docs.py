@@ -1,10 +1,11 @@
-"""The manual's examples: all of them parse, and those on the quick start's data run."""
+"""The manual covers every key and command. Its examples parse, and those on the quick start's data run."""
 
 import re
 import shlex
 import shutil
 from pathlib import Path
 
+import click
 import pyarrow.parquet as pq
 import pytest
 import yaml
@@ -20,10 +21,11 @@ from .tiny import generate, stock
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = "\n".join(page.read_text() for page in PAGES)
 
 
-def blocks(language):
-    return [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+def blocks(language, pages=PAGES):
+    return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
 
 
 COMMANDS = [command for block in blocks("sh") for command in re.findall(r"(?:^|&& )redraft (.*)", block, re.MULTILINE)]
@@ -52,6 +54,20 @@ def test_a_piece_of_a_job_is_valid(block, tmp_path, monkeypatch):
     rest = {"input": {"paths": "in"}, "output": {"path": "out"}, "model": {"name": "a/b"}, "prompt": {"user": "{text}"}}
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(with_overrides(rest, values)))
     assert Job.load(tmp_path / "job.yaml").model_fields_set >= values.keys()
+
+
+def test_every_job_key_is_documented():
+    sections = {name: field.annotation for name, field in Job.model_fields.items()}
+    keys = [f"{name}.{key}" for name, section in sections.items() for key in section.model_fields]
+    assert [key for key in keys if f"`{key}`" not in MANUAL] == []
+
+
+def test_every_command_and_option_is_documented():
+    for name, command in [*main.commands.items(), *main.commands["cache"].commands.items()]:
+        assert re.search(rf"`(redraft )?{name}\b", MANUAL), name
+        for option in command.params:
+            if isinstance(option, click.Option) and not option.hidden:
+                assert re.search(rf"{option.opts[0]}(?![\w-])", MANUAL), (name, option.opts[0])
 
 
 def test_every_link_leads_somewhere():
@@ -83,6 +99,6 @@ def test_the_quick_start_and_what_follows_it_run(tmp_path, monkeypatch, llama):
         Path("job.yaml").write_text(
             Path("jobs/quickstart.yaml").read_text().replace("data/", "jobs/data/").replace("../", "")
         )
-        [example] = blocks("python")
+        [example] = blocks("python", [ROOT / "docs" / "jobs.md"])
         exec(example.replace(SMOL, str(llama)), names := {})
         assert names["summary"]["complete"] and names["completion"].status
