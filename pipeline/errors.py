@@ -1,7 +1,8 @@
 """Errors that a user can act on, and helpers to word them."""
 
 import difflib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -23,6 +24,17 @@ class Unfinished(RedraftError):
     def __init__(self, message: str, result: Mapping[str, Any] | None = None) -> None:
         super().__init__(message)
         self.result = dict(result or {})
+
+
+@contextmanager
+def wrap_errors(kind: type[RedraftError], action: str) -> Iterator[None]:
+    """Words any failure of storage for the user. Drivers raise more than OSError, as when credentials are missing."""
+    try:
+        yield
+    except RedraftError:
+        raise
+    except Exception as error:
+        raise kind(f"Can't {action}: {brief(error)}") from error
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

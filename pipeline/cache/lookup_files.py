@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from ..config.sections import Cache, Model
-from ..errors import JobError, RedraftError
+from ..errors import JobError, RedraftError, wrap_errors
 from ..model.traits import Traits
 from ..ngram.llamacpp import LONGEST_CONTEXT, read_cache, write_cache
 from ..ngram.passages import Passages
 from ..ngram.segment import Segment, encode_segment
-from ..storage.files import locate, wrap_errors
+from ..storage.files import locate
 
 _ANY_VOCABULARY = 2**31 - 1
 _CHECKED_BYTES = 1 << 22  # so that the driver stays small

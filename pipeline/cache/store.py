@@ -10,8 +10,8 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from ..config.sections import Cache
-from ..errors import RedraftError, listing
-from ..storage.files import Location, locate, wrap_errors
+from ..errors import RedraftError, listing, wrap_errors
+from ..storage.files import Location, locate
 from .versions import FORMAT, Limits, NewerFormat, PinnedVersion, SegmentEntry, StoredFile, UnusableCache, Version
 
 _VERSION = re.compile(r"(\d{8})\.json")

@@ -9,7 +9,6 @@ from functools import cached_property
 
 from ..config.sections import Cache
 from ..config.speculation import Speculation
-from ..drafting.assistants import settings_beside
 from ..errors import JobError
 from ..model.eagle.design import Design, is_head
 from ..model.eagle.fitting import head_misfit, plainly_named, refusing_head, require_shapes
@@ -23,7 +22,7 @@ _LONGEST_HEADER = 1 << 20
 def pin_drafters(target: PinnedModel, speculations: Sequence[Speculation], cache: Cache) -> dict[str, PinnedModel]:
     """By name. They decide no text, so a run doesn't store them. A lookup file that doesn't suit is refused too."""
     named = {(part.name, part.model) for own in speculations for part in own.parts() if part.model}
-    drafters = {name: pin(settings_beside(target.settings, name)) for name in sorted({name for _, name in named})}
+    drafters = {name: pin(target.settings.for_drafter(name)) for name in sorted({name for _, name in named})}
     target_traits = _TraitsReader(target)
     for strategy, name in sorted(named):
         if strategy == "eagle3":

@@ -16,14 +16,14 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from ..errors import JobError, RedraftError, counted, known_names
+from ..errors import JobError, RedraftError, counted, known_names, wrap_errors
 from ..output.folder import OutputFolder, open_run
 from ..output.manifest import Manifest, PlannedFile
 from ..output.parts import sources_of
 from ..output.pending import pending_work
 from ..output.status import finished_statistics
 from ..rewrite.completion import STATUSES
-from ..storage.files import Location, is_within, locate, map_in_threads, wrap_errors
+from ..storage.files import Location, is_within, locate, map_in_threads
 from ..storage.formats import format_of, uncompressed
 from ..storage.schemas import python_value
 from ..storage.spooling import spooled

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, get_args
 import pyarrow as pa
 
 from ..config.job import Job
-from ..errors import JobError, RedraftError, Unfinished, listing
+from ..errors import JobError, RedraftError, Unfinished, listing, wrap_errors
 from ..input.discovery import discover_input
 from ..input.sharding import pair_files
 from ..output.folder import OutputFolder, UnsoundPart, open_run, part_name, stats_in_footer
@@ -20,7 +20,7 @@ from ..output.manifest import Manifest
 from ..output.parts import result_fields, sources_of
 from ..output.pending import outdated, pending_work, rows_of
 from ..output.status import take_inventory
-from ..storage.files import map_in_threads, wrap_errors
+from ..storage.files import map_in_threads
 from .recompute import StoredRow, Verdict, recompute_rows
 
 log = logging.getLogger(__name__)

@@ -71,6 +71,10 @@ class Model(Section):
             return self.dtype
         return saved_as if on_gpu and saved_as in ("bfloat16", "float16") else "float32"
 
+    def for_drafter(self, name: str) -> Self:
+        """A model that drafts for this one takes its precision, and keeps its own context."""
+        return self.model_copy(update={"name": name, "revision": None, "max_context": "auto"})
+
 
 class Prompt(Section):
     system: Text | None = None

@@ -3,17 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from ..config.sections import Model
-
 if TYPE_CHECKING:
     from ..model.packed import PackedModel
 
 LEAST_PAGES = 16  # beyond the prefix: a few megabytes, so that short rows are drafted however tight memory is
-
-
-def settings_beside(target: Model, name: str) -> Model:
-    """A model that drafts takes the target's precision, and keeps its own context."""
-    return target.model_copy(update={"name": name, "revision": None, "max_context": "auto"})
 
 
 class DraftLimits(NamedTuple):

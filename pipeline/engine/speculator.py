@@ -8,7 +8,7 @@ import torch
 
 from ..config.sections import Model
 from ..config.speculation import Speculation
-from ..drafting.assistants import Assistant, DraftLimits, settings_beside
+from ..drafting.assistants import Assistant, DraftLimits
 from ..drafting.chain import Chain
 from ..drafting.registry import ModelKey, drafter_class, make_chain, models_of
 from ..errors import JobError
@@ -48,7 +48,7 @@ class Speculator:
         self._is_named = models_of(speculations)
         self._assistants: dict[ModelKey, Assistant] = {
             (name, model): drafter_class(name).assistant(
-                draft_models.get(model) or settings_beside(target.settings, model), target
+                draft_models.get(model) or target.settings.for_drafter(model), target
             )
             for name, model in self._is_named
             if model

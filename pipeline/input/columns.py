@@ -9,9 +9,9 @@ import pyarrow as pa
 from ..config.cells import matching
 from ..config.fields import PromptTemplates
 from ..config.job import Job
-from ..errors import JobError, listing, suggest
+from ..errors import JobError, listing, suggest, wrap_errors
 from ..output.parts import result_fields
-from ..storage.files import locate, wrap_errors
+from ..storage.files import locate
 from ..storage.parquet import extremes, read_footer
 from ..storage.schemas import common_type, field_paths, holds_text, is_string, respelled, with_room
 from .discovery import InputFile

@@ -8,9 +8,9 @@ from typing import Any
 import pyarrow as pa
 
 from ..config.cells import MOST_ROW_BYTES, Unusable
-from ..errors import RedraftError
+from ..errors import RedraftError, wrap_errors
 from ..output.manifest import FileRange, PlannedFile
-from ..storage.files import Location, locate, wrap_errors
+from ..storage.files import Location, locate
 from ..storage.parquet import RangeReader, read_footer
 from ..storage.ranges import Ranges
 from ..storage.retrying import with_retries

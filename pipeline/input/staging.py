@@ -10,9 +10,9 @@ from itertools import chain, groupby
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..errors import JobError, RedraftError, counted
+from ..errors import JobError, RedraftError, counted, wrap_errors
 from ..output.manifest import PlannedFile, Staged
-from ..storage.files import Location, locate, map_in_threads, wrap_errors
+from ..storage.files import Location, locate, map_in_threads
 from ..storage.sources import BATCH_BYTES, FAULT
 from ..storage.spooling import spooled
 from .reader import source_batches

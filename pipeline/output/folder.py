@@ -10,8 +10,8 @@ from contextlib import AbstractContextManager, suppress
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..errors import JobError, RedraftError, listing
-from ..storage.files import Location, is_leftover, locate, wrap_errors
+from ..errors import JobError, RedraftError, listing, wrap_errors
+from ..storage.files import Location, is_leftover, locate
 from ..storage.parquet import NotParquet, ParquetBuffer, read_footer
 from .lease import Lease, leased
 from .manifest import FORMAT, Manifest

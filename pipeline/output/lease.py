@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from ..errors import JobError, RedraftError
-from ..storage.files import Location, locate, wrap_errors
+from ..errors import JobError, RedraftError, wrap_errors
+from ..storage.files import Location, locate
 from ..storage.retrying import with_retries
 
 log = logging.getLogger(__name__)

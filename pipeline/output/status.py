@@ -5,9 +5,9 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..errors import RedraftError
+from ..errors import RedraftError, wrap_errors
 from ..rewrite.completion import STATUSES, add_up
-from ..storage.files import map_in_threads, wrap_errors
+from ..storage.files import map_in_threads
 from .folder import OutputFolder, UnsoundPart, open_run, part_name
 from .manifest import Manifest
 from .pending import current

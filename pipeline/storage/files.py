@@ -15,7 +15,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from ..config.credentials import refuse_credentials
-from ..errors import JobError, RedraftError, brief
+from ..errors import JobError, brief
 from .backoff import with_backoff
 
 T = TypeVar("T")
@@ -170,17 +170,6 @@ def locate(url: str) -> Location:
 def is_within(inner: Location, folder: Location) -> bool:
     inner_url, folder_url = (os.path.realpath(place.path) if place.is_local else place.url for place in (inner, folder))
     return f"{inner_url}/".startswith(f"{folder_url.rstrip('/')}/")
-
-
-@contextmanager
-def wrap_errors(kind: type[RedraftError], action: str) -> Iterator[None]:
-    """Words any failure of storage for the user. Drivers raise more than OSError, as when credentials are missing."""
-    try:
-        yield
-    except RedraftError:
-        raise
-    except Exception as error:
-        raise kind(f"Can't {action}: {brief(error)}") from error
 
 
 def map_in_threads(work: Callable[[T], R], items: Iterable[T], *, at_once: int = 512) -> Iterator[R]:

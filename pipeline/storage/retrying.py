@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..errors import RedraftError
+from ..errors import RedraftError, wrap_errors
 from .backoff import with_backoff
-from .files import wrap_errors
 
 T = TypeVar("T")
 _PATIENCE_SECONDS = 180

@@ -3,8 +3,8 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from pipeline.cluster.oneshot import call_workers
 
+from pipeline.cluster.executor import call_workers
 from pipeline.cluster.placement import ResourceRequest, WorkerLayout, choose_layout
 from pipeline.cluster.start import connect
 from pipeline.config.sections import Workers

@@ -51,7 +51,7 @@ def test_a_request_has_its_prompt_as_messages_too_with_the_document_as_it_is():
 
 
 def test_a_backends_text_loses_its_reasoning_and_ends_at_a_stop_string_as_tokens_do():
-    codec = codec_for(make_tokenizer(ALWAYS_THINKING, THINK), thinking=True, stop=["STOP"])
+    codec = codec_for(make_tokenizer(ALWAYS_THINKING, added=THINK), thinking=True, stop=["STOP"])
     group = encoded(codec, "x")
     text = "Hm.\n</think>\n\nDone.STOP And more."
     group.record(Generation(group.requests[0].id, np.zeros(9, np.int32), FinishReason.STOP_STRING, text))

@@ -10,9 +10,9 @@ from itertools import pairwise
 import numpy as np
 
 from ...checkpoints.resolve import PinnedModel
-from ...errors import JobError, listing
+from ...errors import JobError, listing, wrap_errors
 from ...ngram.passages import BORDER, Passages
-from ...storage.files import locate, map_in_threads, wrap_errors
+from ...storage.files import locate, map_in_threads
 from ...storage.listing import Listed, list_files
 from .access import tokenizer_of
 

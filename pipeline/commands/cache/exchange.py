@@ -10,9 +10,9 @@ from ...cache.publish import FULL, Change, publish
 from ...cache.versions import Source, Version
 from ...cluster.executor import map_here
 from ...config.job import Job
-from ...errors import JobError, RedraftError
+from ...errors import JobError, RedraftError, wrap_errors
 from ...ngram.llamacpp import LONGEST_CONTEXT, read_cache, write_cache
-from ...storage.files import locate, wrap_errors
+from ...storage.files import locate
 from .access import describe, open_store, required_version, tokenizer_of
 
 

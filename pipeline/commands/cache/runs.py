@@ -11,7 +11,7 @@ import pyarrow as pa
 from ...checkpoints.resolve import PinnedModel
 from ...config.fields import PromptTemplates
 from ...config.sections import Prompt
-from ...errors import JobError, RedraftError
+from ...errors import JobError, RedraftError, wrap_errors
 from ...input.reader import read_fields
 from ...ngram.passages import Passages
 from ...ngram.rows import KnownRow, shard_passages
@@ -23,7 +23,7 @@ from ...output.stats import ShardStats
 from ...output.status import finished_statistics
 from ...rewrite.completion import SOUND
 from ...rewrite.prompts import PromptEncoder
-from ...storage.files import locate, wrap_errors
+from ...storage.files import locate
 from ...storage.schemas import field_paths, values_at
 from .access import tokenizer_of
 

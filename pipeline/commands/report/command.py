@@ -3,10 +3,10 @@
 import os
 from typing import Any
 
-from ...errors import JobError
+from ...errors import JobError, wrap_errors
 from ...output.folder import open_run
 from ...output.status import finished_statistics, summarise
-from ...storage.files import Location, locate, wrap_errors
+from ...storage.files import Location, locate
 from .examples import choose_examples
 from .page import render
 

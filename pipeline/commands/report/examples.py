@@ -8,13 +8,12 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import pyarrow as pa
 
 from ...config.cells import folded
-from ...errors import RedraftError
+from ...errors import RedraftError, wrap_errors
 from ...input.reader import ShardReader
 from ...output.folder import OutputFolder
 from ...output.manifest import Manifest
 from ...output.stats import ShardStats
 from ...rewrite.completion import STATUSES
-from ...storage.files import wrap_errors
 from ...storage.schemas import field_paths, values_at
 from .diffs import Stretch, short_diff
 

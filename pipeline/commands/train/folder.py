@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 
 from ...checkpoints.resolve import TRAINING_CHECKPOINT
-from ...errors import JobError, RedraftError, listing
-from ...storage.files import locate, wrap_errors
+from ...errors import JobError, RedraftError, listing, wrap_errors
+from ...storage.files import locate
 
 FORMAT = 1
 _CHECKPOINT, _WEIGHTS, _CONFIG = TRAINING_CHECKPOINT, "model.safetensors", "config.json"
