@@ -6,9 +6,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from pipeline.config.documents import Checks
 from pipeline.config.fields import PromptTemplates
-from pipeline.documents.checker import Checker
+from pipeline.config.sections import Checks
+from pipeline.documents.checks import Checker
 
 from .workloads import Workload, parser, show, show_header, workload
 

@@ -10,8 +10,7 @@ from statistics import median
 from typing import Any
 
 from pipeline import Completion, Engine
-from pipeline.config.speculation import Speculation
-from pipeline.config.strategies import REGISTRY
+from pipeline.config.speculation import REGISTRY, Speculation
 
 from .processes import alone
 from .workloads import Workload, parser, show, show_header, workload

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from pipeline.config.speculation import Speculation
-from pipeline.drafting.chain import Chain, Link
 from pipeline.drafting.guesses import new_guesses, offer, score
 from pipeline.drafting.protocol import NO_LEVEL, DraftPrices, Drafts, History, Pass
 from pipeline.drafting.replay import LEAST_CHANCE, replay
+from pipeline.drafting.stack import Chain, Link
 from pipeline.ngram.rows import KnownRow
 
 from .workloads import parser, show, show_header, workload

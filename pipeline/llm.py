@@ -12,7 +12,7 @@ import torch
 from .backends.native import load_native
 from .config.fields import PromptTemplates
 from .config.job import EngineSettings
-from .config.remarks import remarks_on
+from .config.lint import remarks_on
 from .config.sections import Workers
 from .errors import JobError
 from .model.loading import local_device

@@ -10,8 +10,7 @@ from pipeline.commands.train.folder import HeadFolder
 from pipeline.commands.train.teacher import Teacher
 from pipeline.commands.train.trainer import Trainer
 from pipeline.config.sections import Model
-from pipeline.model.loading import Checkpoint
-from pipeline.model.tokenizer import fingerprint
+from pipeline.model.loading import Checkpoint, fingerprint
 from pipeline.ngram.rows import KnownRow
 
 from .tables import sentences

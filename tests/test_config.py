@@ -16,8 +16,8 @@ from pipeline import Job, JobError
 from pipeline.cli.llamacpp import llamacpp_flags
 from pipeline.cli.options import takes_job
 from pipeline.config.fields import Template
-from pipeline.config.reading import parse_assignment, with_overrides
-from pipeline.config.remarks import remarks_on
+from pipeline.config.job_file import parse_assignment, with_overrides
+from pipeline.config.lint import remarks_on
 from pipeline.config.schema import job_schema
 
 MINIMAL = {"input.paths": "in", "output.path": "out", "model.name": "org/model", "prompt.user": "{text}"}

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 from pipeline import Job
 from pipeline.cli.main import main
 from pipeline.cluster.start import connect
-from pipeline.config.reading import with_overrides
+from pipeline.config.job_file import with_overrides
 
 from .conftest import SMOL
 from .tiny import generate, stock

@@ -12,7 +12,7 @@ from pipeline import JobError
 from pipeline.cli.export import export as command
 from pipeline.cluster.placement import WorkerResources
 from pipeline.commands.export import export
-from pipeline.config.cells import MOST_ROW_BYTES
+from pipeline.config.fields import MOST_ROW_BYTES
 from pipeline.driver.plan import plan_run
 from pipeline.input.reader import ShardReader
 from pipeline.output.folder import OutputFolder

@@ -18,7 +18,7 @@ from pipeline.config.speculation import Speculation
 from pipeline.drafting.registry import make_chain
 from pipeline.drafting.replay import replay
 from pipeline.driver.plan import plan_run
-from pipeline.model.tokenizer import fingerprint
+from pipeline.model.loading import fingerprint
 from pipeline.ngram.levels import Levels
 from pipeline.ngram.passages import START
 from pipeline.ngram.rows import KnownRow, decode_shard, join_shards

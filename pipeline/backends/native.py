@@ -13,15 +13,14 @@ from ..config.fields import PromptTemplates
 from ..config.job import EngineSettings
 from ..config.sections import Model
 from ..config.speculation import Speculation
-from ..drafting.assistants import DraftLimits
-from ..drafting.chain import Chain
-from ..drafting.protocol import History
+from ..drafting.protocol import DraftLimits, History
+from ..drafting.stack import Chain
 from ..engine.capacity import choose_capacity
-from ..engine.endings import EndRules
+from ..engine.cost import probe_cost
 from ..engine.loop import DecodeLoop
-from ..engine.probing import probe_cost
 from ..engine.sampling import Sampler
 from ..engine.speculator import Caches, Speculator
+from ..engine.stopping import EndRules
 from ..model.assembly import assemble
 from ..model.loading import Checkpoint
 from ..model.runner import Runner

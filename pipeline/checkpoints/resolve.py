@@ -50,7 +50,7 @@ class PinnedModel:
         return self.settings.model_copy(update={"name": path})
 
     def load_tokenizer(self) -> Any:
-        from ..model.tokenizer import load_tokenizer  # imports torch
+        from ..model.loading import load_tokenizer  # imports torch
 
         return load_tokenizer(self.local_settings(weights=False))
 

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ..config.job import Job
-from ..config.strategies import strategy_name
+from ..config.speculation import strategy_name
 
 log = logging.getLogger(__name__)
 

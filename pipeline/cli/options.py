@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ..config.job import load_job
-from ..config.reading import parse_assignment
+from ..config.job_file import parse_assignment
 from .llamacpp import job_with_flags
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document on standard output.")

@@ -17,9 +17,8 @@ import yaml
 from ..cluster.executor import call_once
 from ..cluster.placement import WorkerResources
 from ..config.job import Job, load_job
-from ..config.remarks import remarks_on
-from ..config.speculation import Speculation
-from ..config.strategies import strategy_name
+from ..config.lint import remarks_on
+from ..config.speculation import Speculation, strategy_name
 from ..driver.cache_hooks import with_cache_version
 from ..errors import JobError, RedraftError, listing
 from ..input.sample import Sample, take_sample

@@ -23,10 +23,9 @@ from ..output.parts import sources_of
 from ..output.pending import pending_work
 from ..output.status import finished_statistics
 from ..rewrite.completion import STATUSES
-from ..storage.files import Location, is_within, locate, map_in_threads
+from ..storage.files import Location, is_within, locate, map_in_threads, spooled
 from ..storage.formats import format_of, uncompressed
 from ..storage.schemas import python_value
-from ..storage.spooling import spooled
 
 _MOST_NAMED = 20
 

@@ -11,7 +11,7 @@ from ..checkpoints.resolve import pin
 from ..cluster.placement import request_resources
 from ..cluster.start import connect
 from ..config.job import Job
-from ..documents.checker import FLAGS
+from ..documents.checks import FLAGS
 from ..driver.cache_hooks import with_cache_version
 from ..driver.driver import Driver, ShowProgress, show_nothing
 from ..errors import JobError, known_names, listing
@@ -25,7 +25,7 @@ from ..output.pending import count_rows, current, rows_of, spans_of
 from ..output.stats import ShardStats
 from ..output.status import take_inventory
 from ..rewrite.completion import CUT, FAILED, STATUSES
-from ..storage.retrying import with_retries
+from ..storage.retries import with_retries
 from ..worker.config import Loader, ResolvedJob, WorkerConfig, resolve_stored_job
 from ..worker.loading import load_rewriter
 

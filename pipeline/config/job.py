@@ -8,12 +8,23 @@ from typing import Any, Self
 
 from pydantic import PrivateAttr
 
-from .documents import Checks, Chunking
-from .reading import JobFile, read_job_file, resolved, with_overrides
-from .sections import PROMPT_FILES, Cache, Input, Limits, Model, Output, Prompt, Sampling, Workers
+from .job_file import JobFile, read_job_file, resolved, with_overrides
+from .sections import (
+    PROMPT_FILES,
+    Cache,
+    Checks,
+    Chunking,
+    Input,
+    Limits,
+    Model,
+    Output,
+    Prompt,
+    Sampling,
+    Section,
+    Workers,
+)
 from .speculation import Speculation
 from .validation import naming_lines, refusing_invalid, without_empty_sections
-from .values import Section
 
 NOWHERE = "memory://nowhere"
 _STAND_INS: dict[str, dict[str, Any]] = {

@@ -1,12 +1,48 @@
-"""The sections of a job, with each key's default and range."""
+"""The sections about whole documents: splitting long ones, and checking their rewrites."""
 
 import codecs
 import re
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+import regex
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
-from .values import Auto, Count, Fraction, Number, Section, Text, Texts, Whole
+from .fields import Template
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+def _whole(value: Any) -> Any:
+    """pydantic reads the text `1e6` as a number, but not as a whole one."""
+    return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d+", value) else _not_a_switch(value)
+
+
+def one_or_many(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _encodable(text: str) -> str:
+    text.encode()
+    return text
+
+
+Auto = Literal["auto"]
+Whole = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**63)]
+Count = Annotated[int, BeforeValidator(_whole), Field(ge=1, lt=2**31)]
+Number = Annotated[float, BeforeValidator(_not_a_switch), Field(allow_inf_nan=False)]
+Fraction = Annotated[Number, Field(ge=0, le=1)]
+Text = Annotated[str, Field(min_length=1), AfterValidator(_encodable)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(one_or_many)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
 
 Format = Literal["parquet", "jsonl", "csv", "tsv", "text"]
 # Keys that are read into others before validation, so that a run stores its prompt and not a path.
@@ -148,3 +184,74 @@ class Limits(Section):
     max_failed_fraction: Fraction = 0.01
     max_cut_fraction: Fraction = 0.25
     max_worker_hours: Annotated[Number, Field(gt=0)] | None = None
+
+
+Block = Literal["code_fences", "front_matter"]
+
+_OWN_BRACES = re.compile(r"(?<=\\[pPN])\{[^{}]*\}|(?<!\{)\{[\d,]+\}")  # of a regular expression: \p{Lu}, x{2,4}
+_FIELD = re.compile(r"(?<!\\[pPN])(?<!\\)\{[^\W\d][^{}\\]*\}")
+_SWITCHES = ("numbers", "dates", "urls", "emails", "preamble", "refusal")
+
+
+def _in_one_order(blocks: tuple[Block, ...]) -> tuple[Block, ...]:
+    return tuple(sorted(set(blocks)))
+
+
+class Chunking(Section):
+    max_tokens: Count | None = None
+    on_failure: Literal["keep_source", "fail"] = "keep_source"
+    pass_through: Annotated[tuple[Block, ...], BeforeValidator(one_or_many), AfterValidator(_in_one_order)] = (
+        "code_fences",
+        "front_matter",
+    )
+
+
+def _compilable(patterns: tuple[str, ...]) -> tuple[str, ...]:
+    for pattern in patterns:
+        try:
+            regex.compile(_FIELD.sub("(?:x)", pattern))
+        except (regex.error, RecursionError) as error:
+            raise ValueError(
+                f"must be regular expressions ({error}; put a backslash before a sign that is meant as typed)"
+            ) from None
+    return patterns
+
+
+Patterns = Annotated[Texts, AfterValidator(_compilable)]
+
+
+class Checks(Section):
+    min_length_ratio: Fraction | None = 0.5
+    max_length_ratio: Annotated[Number, Field(ge=1)] | None = 2.0
+    numbers: bool = True
+    dates: bool = True
+    urls: bool = True
+    emails: bool = True
+    preamble: bool = True
+    refusal: bool = True
+    negation: bool = False
+    unchanged: bool = False
+    max_changed: Fraction | None = None
+    required: Patterns = ()
+    forbidden: Patterns = ()
+    parses: Literal["python", "json"] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _off_is_none_of_them(cls, values: Any) -> Any:
+        if values is False or values == "off":
+            return {"min_length_ratio": None, "max_length_ratio": None, **dict.fromkeys(_SWITCHES, False)}
+        return values
+
+    def patterns(self, key: Literal["required", "forbidden"], columns: Collection[str]) -> list[Template]:
+        """Raises JobError for a field that isn't among `columns`."""
+        escaped = (_OWN_BRACES.sub(r"{\g<0>}", pattern) for pattern in getattr(self, key))
+        return [Template.parse(pattern, columns, f"checks.{key}") for pattern in escaped]
+
+    def fields(self, columns: Collection[str]) -> tuple[str, ...]:
+        """The fields that the patterns use."""
+        patterns = self.patterns("required", columns) + self.patterns("forbidden", columns)
+        return tuple(name for pattern in patterns for name in pattern.fields)
+
+
+NO_CHECKS = Checks.model_validate(False)

@@ -9,9 +9,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from ..errors import JobError, suggest
-from . import documents, sections
+from . import sections
+from .sections import Section
 from .speculation import Speculation, Strategy
-from .values import Section
 
 _SECTIONS: dict[str, type[Section]] = {
     "input": sections.Input,
@@ -21,8 +21,8 @@ _SECTIONS: dict[str, type[Section]] = {
     "sampling": sections.Sampling,
     "speculation": Speculation,
     "cache": sections.Cache,
-    "chunking": documents.Chunking,
-    "checks": documents.Checks,
+    "chunking": sections.Chunking,
+    "checks": sections.Checks,
     "workers": sections.Workers,
     "limits": sections.Limits,
 }

@@ -12,9 +12,8 @@ from ..model.packed import PackedModel
 from ..model.runner import Runner
 from ..model.step import PAGE, Step, pages_for, runs, step_of
 from ..model.traits import draft_misfit
-from .assistants import LEAST_PAGES, DraftLimits
 from .pages import Pages
-from .protocol import History, Pass, Resources
+from .protocol import LEAST_PAGES, DraftLimits, History, Pass, Resources
 from .trees import PassCost, TreeDrafter
 
 

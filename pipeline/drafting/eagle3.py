@@ -17,9 +17,8 @@ from ..model.loading import Checkpoint
 from ..model.packed import PackedModel
 from ..model.step import PAGE, Step, pages_for, runs, step_of
 from ..model.transfer import to_index
-from .assistants import LEAST_PAGES, DraftLimits
 from .pages import Pages
-from .protocol import History, Kept, Pass, Resources
+from .protocol import LEAST_PAGES, DraftLimits, History, Kept, Pass, Resources
 from .trees import PassCost, TreeDrafter
 
 

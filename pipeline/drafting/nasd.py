@@ -8,7 +8,7 @@ import numpy as np
 from ..compiling import hot
 from ..config.speculation import Settled
 from ..model.step import runs
-from ..ngram.context import repeats_end
+from ..ngram.matches import repeats_end
 from .guesses import Guesses, new_guesses, offer, score
 from .protocol import CONTEXT, NO_LEVEL, DraftPrices, Drafts, History, Pass, Resources, widened
 from .votes import TOTAL, clear, new_votes, vote

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..compiling import hot
 from ..config.speculation import Settled
-from ..ngram.context import repeats_end
+from ..ngram.matches import repeats_end
 from .guesses import COPY_PRIORS, Guesses, copy_guess, new_guesses, offer, score, went_wrong
 from .protocol import DraftPrices, Drafts, History, Pass, Resources, widened
 

@@ -4,13 +4,10 @@ from collections.abc import Iterable, Mapping
 from importlib import import_module
 from typing import Any
 
-from ..config.speculation import Settled, Speculation
-from ..config.strategies import REGISTRY
+from ..config.speculation import REGISTRY, Settled, Speculation
 from ..ngram.levels import Levels
-from .auto import AutoSelector
-from .chain import Chain, Link
-from .pausing import Pausing
 from .protocol import Resources
+from .stack import AutoSelector, Chain, Link, Pausing
 
 ModelKey = tuple[str, str | None]  # a strategy, and the model that it drafts with
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..ngram.rows import KnownRow
-from .chain import Chain
 from .protocol import LEVELS, DraftPrices, Drafts, History
+from .stack import Chain
 
 LEAST_CHANCE = 0.25  # about what pays in a small batch
 

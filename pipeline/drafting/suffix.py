@@ -11,7 +11,6 @@ import numpy as np
 
 from ..compiling import hot
 from ..config.speculation import Settled
-from ..ngram.context import find_in_context
 from ..ngram.dynamic import Dynamic, find_in_dynamic
 from ..ngram.matches import (
     FOLLOWER,
@@ -20,6 +19,7 @@ from ..ngram.matches import (
     TOKEN,
     address_of,
     extend_matches,
+    find_in_context,
     match_length,
     word_at,
 )

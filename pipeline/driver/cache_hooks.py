@@ -32,7 +32,7 @@ _SHARDS_REMEMBERED = 64
 
 
 def store_of(settings: Cache, model: PinnedModel) -> Store:
-    from ..model.tokenizer import fingerprint  # imports torch
+    from ..model.loading import fingerprint  # imports torch
 
     return Store(settings, fingerprint(model.load_tokenizer()))
 

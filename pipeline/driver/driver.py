@@ -15,7 +15,7 @@ from ..output.lease import Lease
 from ..output.manifest import Manifest
 from ..output.pending import PendingWork, pending_work
 from ..output.status import Inventory, summarise
-from ..storage.retrying import with_retries
+from ..storage.retries import with_retries
 from ..worker.config import WorkerConfig
 from ..worker.worker import Worker
 from .limits import RowLimits

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from ..cluster.placement import WorkerLayout
 from ..config.job import Job
-from ..config.remarks import remarks_on
+from ..config.lint import remarks_on
 from ..errors import JobError, listing
 from ..input.columns import kept_schema, parse_prompts, require_exact_values
 from ..input.discovery import InputFile, discover_input

@@ -17,7 +17,7 @@ from ..output.lease import Lease
 from ..output.manifest import Manifest
 from ..output.pending import pending_work
 from ..output.status import summarise
-from ..storage.retrying import with_retries
+from ..storage.retries import with_retries
 from ..worker.config import Loader, WorkerConfig
 from ..worker.loading import load_rewriter
 from .cache_hooks import RunCache

@@ -10,20 +10,19 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from ..drafting.chain import Chain
 from ..drafting.protocol import DraftPrices, Drafts
+from ..drafting.stack import Chain
 from ..model.step import PAGE, Step, pages_for
 from ..requests import SOUND_FINISHES, FinishReason, Generation, Request
 from .batch import RunningBatch
 from .budget import DraftBudget, prune
 from .capacity import Capacity
 from .cost import StepCost, load_of
-from .endings import EndRules
-from .outcome import Outcome
 from .planning import Plan, plan_step
 from .sampling import Sampler
 from .scheduler import Schedule, Scheduler
-from .verification import commit, verify
+from .stopping import EndRules
+from .verification import Outcome, commit, verify
 
 log = logging.getLogger(__name__)
 

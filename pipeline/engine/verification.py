@@ -1,12 +1,15 @@
-"""Sample, then compare: a draft token is accepted when the target's own sample equals it."""
+"""What strategies may ask about the pass that has just been verified. Nothing is computed unless they do."""
 
 from typing import NamedTuple
 
 import numba
 import numpy as np
+import torch
 
 from ..compiling import hot
-from ..drafting.protocol import Drafts, History
+from ..drafting.protocol import Drafts, History, Kept
+from ..model.step import runs
+from ..model.transfer import to_index
 from .batch import Tally
 from .planning import Plan
 
@@ -77,3 +80,22 @@ def _count(tally: Tally, slot: int, strategy: int, level: int, column: int) -> N
     tally.by_strategy[slot, strategy, column] += 1
     if level >= 0:
         tally.by_level[slot, level, column] += 1
+
+
+class Outcome(NamedTuple):
+    plan: Plan
+    chunks: np.ndarray
+    paths: Paths
+    logits: torch.Tensor
+
+    def kept(self) -> Kept:
+        step, accepted = self.plan.step, np.maximum(self.paths.counts - 1, 0)
+        counts = self.chunks + accepted
+        indices = runs(step.row_starts[:-1], counts)
+        nodes = self.paths.samples[runs(self.plan.sample_starts[:-1] + 1, accepted)]
+        indices[runs(np.cumsum(counts) - accepted, accepted)] = step.sampled[nodes]
+        return Kept(counts, step.row_cached, indices)
+
+    def top_tokens(self, count: int) -> np.ndarray:
+        samples = self.paths.samples[runs(self.plan.sample_starts[:-1], self.paths.counts)]
+        return self.logits[to_index(samples, self.logits.device)].topk(count).indices.cpu().numpy()

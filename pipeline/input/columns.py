@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from ..config.cells import matching
-from ..config.fields import PromptTemplates
+from ..config.fields import PromptTemplates, matching
 from ..config.job import Job
 from ..errors import JobError, listing, suggest, wrap_errors
 from ..output.parts import result_fields

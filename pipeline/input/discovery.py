@@ -12,16 +12,16 @@ from threading import Lock
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..config.cells import folded
+from ..config.fields import folded
 from ..config.job import Job
 from ..config.sections import Format, Input
 from ..errors import JobError, brief, counted, listing
 from ..output.manifest import PlannedFile, Source, encode_schema
 from ..storage.files import is_within, locate, map_in_threads
 from ..storage.formats import Dialect, format_of
-from ..storage.lines import is_sound
 from ..storage.listing import Listed, list_files, partitions_of
 from ..storage.parquet import NotParquet, read_footer
+from ..storage.records import is_sound
 from ..storage.sources import scan
 
 log = logging.getLogger(__name__)

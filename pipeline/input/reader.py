@@ -7,13 +7,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..config.cells import MOST_ROW_BYTES, Unusable
+from ..config.fields import MOST_ROW_BYTES, Unusable
 from ..errors import RedraftError, wrap_errors
 from ..output.manifest import FileRange, PlannedFile
 from ..storage.files import Location, locate
-from ..storage.parquet import RangeReader, read_footer
-from ..storage.ranges import Ranges
-from ..storage.retrying import with_retries
+from ..storage.parquet import RangeReader, Ranges, read_footer
+from ..storage.retries import with_retries
 from ..storage.schemas import conform, values_at
 from ..storage.sources import FAULT, digest_of, read_batches
 

@@ -12,9 +12,8 @@ import pyarrow.parquet as pq
 
 from ..errors import JobError, RedraftError, counted, wrap_errors
 from ..output.manifest import PlannedFile, Staged
-from ..storage.files import Location, locate, map_in_threads
+from ..storage.files import Location, locate, map_in_threads, spooled
 from ..storage.sources import BATCH_BYTES, FAULT
-from ..storage.spooling import spooled
 from .reader import source_batches
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from ..checkpoints.resolve import PinnedModel, is_folder
-from ..config.documents import Chunking
 from ..config.job import Job, load_job
+from ..config.sections import Chunking
 from ..errors import JobError
 
 

@@ -20,7 +20,7 @@ import psutil
 
 from ..errors import JobError, RedraftError, wrap_errors
 from ..storage.files import Location, locate
-from ..storage.retrying import with_retries
+from ..storage.retries import with_retries
 
 log = logging.getLogger(__name__)
 

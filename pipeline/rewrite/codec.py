@@ -8,7 +8,7 @@ from typing import Any
 
 from ..config.fields import PromptTemplates
 from ..config.job import EngineSettings
-from ..documents.checker import FLAGS, Checker
+from ..documents.checks import FLAGS, Checker
 from ..documents.splitting import SplitDocument
 from ..errors import counted
 from ..requests import BackendInfo, FinishReason, Generation, Request, row_key

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..config.cells import MOST_ROW_BYTES, Unusable, oversized
+from ..config.fields import MOST_ROW_BYTES, Unusable, oversized
 from ..config.job import EngineSettings
 from ..documents.splitting import SplitDocument, split
 from ..errors import JobError

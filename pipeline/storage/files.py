@@ -1,7 +1,8 @@
-"""Files on any fsspec file system, published whole or not at all."""
+"""Publishing a file that is too large to hold in memory."""
 
 import os
 import re
+import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -9,14 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import IO, Any, BinaryIO, NamedTuple, TypeVar
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from ..config.credentials import refuse_credentials
+from ..config.job_file import refuse_credentials
 from ..errors import JobError, brief
-from .backoff import with_backoff
+from .retries import with_backoff
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -229,3 +230,16 @@ def _link_new(temporary: str, path: str) -> None:
         if os.path.exists(path):
             raise FileExistsError(path) from None
         os.replace(temporary, path)
+
+
+@contextmanager
+def spooled(target: Location) -> Iterator[IO[bytes]]:
+    """A local file to write to. It becomes `target` whole if the block ends well, and else never."""
+    if not target.is_local:
+        with tempfile.NamedTemporaryFile() as spool:
+            yield spool
+            spool.flush()
+            target.fs.put_file(spool.name, target.path)
+        return
+    with publishing_locally(target.path) as file:
+        yield file

@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..config.cells import MOST_ROW_BYTES, folded, matching, oversized
+from ..config.fields import MOST_ROW_BYTES, folded, matching, oversized
 
 
 def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:

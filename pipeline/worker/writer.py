@@ -15,7 +15,7 @@ from ..output.parts import footer_of, sources_of, with_results
 from ..output.stats import ShardStats
 from ..rewrite.completion import Completion
 from ..storage.parquet import ParquetBuffer
-from ..storage.retrying import with_retries
+from ..storage.retries import with_retries
 from .config import WorkerConfig
 from .messages import Receipt, ShardTask
 

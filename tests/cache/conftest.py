@@ -12,7 +12,7 @@ from pipeline.cache.versions import Source
 from pipeline.cli.main import main
 from pipeline.cluster.executor import map_here
 from pipeline.config.sections import Cache
-from pipeline.model.tokenizer import fingerprint
+from pipeline.model.loading import fingerprint
 from pipeline.ngram.passages import Passages, frame
 
 from ..tiny import stock

@@ -5,11 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.ngram.dynamic import add_passages, find_in_dynamic, new_dynamic
-from pipeline.ngram.index import padded, plan_ranges, sort_range
 from pipeline.ngram.matches import MOST_MATCHES, TOKEN
 from pipeline.ngram.passages import DEPTH, Passages, frame, write_pattern
 from pipeline.ngram.rows import KnownRow, held_out_rows, join_shards, shard_passages
-from pipeline.ngram.segment import Segment, address_table, encode_segment
+from pipeline.ngram.segment import Segment, address_table, encode_segment, padded, plan_ranges, sort_range
 from pipeline.ngram.static import find_in_static
 
 CORPORA = st.tuples(st.integers(0, 99), st.sampled_from([1, 2, 5, 50, 200_000]), st.sampled_from([1, 3, 40, 400]))

@@ -8,7 +8,7 @@ from pipeline import JobError
 from pipeline.config.fields import PromptTemplates
 from pipeline.config.job import EngineSettings
 from pipeline.documents import checks
-from pipeline.documents.checker import FLAGS, Checker
+from pipeline.documents.checks import FLAGS, Checker
 
 from ..tiny import TEXTS
 

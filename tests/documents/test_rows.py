@@ -10,8 +10,8 @@ import pytest
 
 from pipeline import Engine, Job, JobError, run, status
 from pipeline.checkpoints.resolve import PinnedModel
-from pipeline.config.cells import MOST_ROW_BYTES
-from pipeline.config.documents import NO_CHECKS
+from pipeline.config.fields import MOST_ROW_BYTES
+from pipeline.config.sections import NO_CHECKS
 from pipeline.driver.plan import plan_run
 from pipeline.output.folder import OutputFolder
 from pipeline.output.status import finished_statistics

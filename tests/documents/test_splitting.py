@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.config.documents import Chunking
 from pipeline.config.fields import PromptTemplates
-from pipeline.config.sections import Prompt
+from pipeline.config.sections import Chunking, Prompt
 from pipeline.documents.splitting import split
 from pipeline.rewrite.prompts import PromptEncoder
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from pipeline import Engine
 from pipeline.config.speculation import Speculation
-from pipeline.drafting.chain import Chain, Link
 from pipeline.drafting.protocol import NO_LEVEL
+from pipeline.drafting.stack import Chain, Link
 
 
 class Oracle:

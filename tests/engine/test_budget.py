@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from pipeline.drafting.protocol import empty_drafts
-from pipeline.engine import probing
+from pipeline.engine import cost as probing
 from pipeline.engine.budget import DraftBudget, prune
 from pipeline.engine.cost import Load, StepCost
 

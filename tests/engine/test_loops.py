@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.engine.endings import _longest_repetition, is_looping
+from pipeline.engine.stopping import _longest_repetition, is_looping
 
 from .harness import decode, load, oracle_for, results
 

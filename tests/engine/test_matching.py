@@ -17,7 +17,7 @@ from pipeline.cache import lookup_files
 from pipeline.cli.llamacpp import llamacpp_flags
 from pipeline.cli.main import main
 from pipeline.cli.options import list_option, takes_job
-from pipeline.config.remarks import remarks_on
+from pipeline.config.lint import remarks_on
 from pipeline.driver import run as driver
 from pipeline.driver.plan import plan_run
 from pipeline.worker.loading import load_rewriter

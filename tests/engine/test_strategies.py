@@ -15,8 +15,7 @@ from pipeline import Engine, JobError
 from pipeline.backends.native import load_native
 from pipeline.config.fields import PromptTemplates
 from pipeline.config.job import EngineSettings
-from pipeline.config.speculation import Speculation
-from pipeline.config.strategies import REGISTRY
+from pipeline.config.speculation import REGISTRY, Speculation
 from pipeline.drafting.protocol import DraftPrices
 from pipeline.drafting.trees import PassCost
 from pipeline.engine import speculator

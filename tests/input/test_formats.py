@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from pipeline import Job, JobError, RedraftError
 from pipeline.cluster.placement import WorkerLayout
-from pipeline.config.cells import MOST_ROW_BYTES
+from pipeline.config.fields import MOST_ROW_BYTES
 from pipeline.driver.plan import plan_run
 from pipeline.driver.run import store_plan
 from pipeline.input import discovery
@@ -184,8 +184,7 @@ def test_documents_keep_their_bytes_and_a_bad_one_fails_alone(rows_of):
 def test_a_row_over_the_limit_is_too_long_and_never_held_whole(tmp_path, rows_of, job_with, monkeypatch):
     write(tmp_path / "big.parquet", text=["a", "x" * (MOST_ROW_BYTES + 1), "b"])
     results = [rows_of({}, {"input.paths": [tmp_path / "big.parquet"]})]
-    for module in "lines", "records":
-        monkeypatch.setattr(f"pipeline.storage.{module}.MOST_ROW_BYTES", 1 << 16)
+    monkeypatch.setattr("pipeline.storage.records.MOST_ROW_BYTES", 1 << 16)
     huge = 'a ""quoted"" line,\n'.ljust(500) * 40_000
     for files in (
         {"a.csv": f'text\na\n"{huge}"\nb\n'},

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from ...config.cells import folded
+from ...config.fields import folded
 from ...errors import RedraftError, wrap_errors
 from ...input.reader import ShardReader
 from ...output.folder import OutputFolder

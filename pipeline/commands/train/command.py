@@ -40,8 +40,7 @@ def train_draft(
             log.warning(f"{run.url} was written by another model, so it teaches less about this one.")
 
     # These import torch, which a refusal shouldn't wait for.
-    from ...model.loading import Checkpoint, local_device
-    from ...model.tokenizer import fingerprint
+    from ...model.loading import Checkpoint, fingerprint, local_device
     from .folder import HeadFolder
     from .sample import sample_rows
     from .teacher import Teacher

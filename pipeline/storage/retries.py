@@ -1,4 +1,4 @@
-"""Which failures of storage may pass, and trying again after them."""
+"""Waiting out an outage of storage, once there is work to lose."""
 
 import errno
 import logging
@@ -10,10 +10,11 @@ from typing import TypeVar
 import pyarrow as pa
 import tenacity
 
-from ..errors import RedraftError, brief
+from ..errors import RedraftError, brief, wrap_errors
 from .formats import Malformed
 
 log = logging.getLogger(__name__)
+
 
 T = TypeVar("T")
 _is_repeating = ContextVar("is_repeating", default=False)
@@ -68,3 +69,12 @@ def _may_pass(error: BaseException) -> bool:
 def _root(error: BaseException) -> BaseException:
     """What the driver raised, before we worded it."""
     return _root(error.__cause__) if isinstance(error, RedraftError) and error.__cause__ else error
+
+
+_PATIENCE_SECONDS = 180
+
+
+def with_retries(action: str, attempt: Callable[[], T]) -> T:
+    """Repeat `attempt` with backoff. Raises RedraftError, in which `action` follows "Can't"."""
+    with wrap_errors(RedraftError, action):
+        return with_backoff(_PATIENCE_SECONDS, attempt, warns=True)
