@@ -1,1 +1,1 @@
-"""Run each as `python -m benchmarks.NAME` on an otherwise idle machine. docs/speed.md has the results."""
+"""Run each as `python -m benchmarks.NAME` on an otherwise idle machine. docs/measurements.md has the results."""

@@ -6,13 +6,14 @@ late, after the fault), or after (it is stored, and the answer comes after the f
 
 import argparse
 import io
+import itertools
 import random
 import sys
 import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -23,29 +24,39 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline import Job, run, verify
-from pipeline.driver import computing
+from pipeline import Job, verify
+from pipeline.driver.plan import plan_run
+from pipeline.driver.run import execute
 from testbed.loopback import Application, Nodes, s3_server
-from testbed.stand_in import StandIn, model_folder
+from testbed.stand_in import StandIn, load_stand_in, model_folder
 
-from .workloads import show, show_header
+from .common import show, show_header
 
-KINDS, MOMENTS = ("driver", "actor", "node", "storage"), ("before", "during", "after")
-_FAULTS_A_RUN, _SHARDS, _SHARD_ROWS = 5, 60, 8
+KINDS = "driver", "actor", "node", "storage"
+MOMENTS = "before", "during", "after"
+_FAULTS_A_RUN = 5
+_SHARDS = 60
+_SHARD_ROWS = 8
+_INPUT_FILES = 7
 _LATE_SECONDS = 4
+
+Fault = tuple[str, str]  # a kind and a moment
 
 
 class Saboteur:
     """Stands before the S3 server."""
 
     def __init__(self) -> None:
-        self.due: dict[int, tuple[str, str]] = {}  # by how many parts have arrived
-        self.arrived, self.fired = 0, Counter[tuple[str, str]]()
+        self.due: dict[int, Fault] = {}  # by how many parts have arrived
+        self.arrived = 0
+        self.fired = Counter[Fault]()
         self.driver: psutil.Popen | None = None
         self.nodes: Any = None
         self.workers: list[Any] = []
-        self._cut_until, self._lock, self._chance = 0.0, threading.Lock(), random.Random(0)
         self.firing = threading.Lock()
+        self._counting = threading.Lock()
+        self._cut_until = 0.0
+        self._chance = random.Random(0)
 
     def wrap(self, application: Application) -> Application:
         return partial(self._serve, application)
@@ -56,7 +67,7 @@ class Saboteur:
             return _unavailable(respond)
         if request["REQUEST_METHOD"] == "PUT" and "/part-" in request["PATH_INFO"]:
             request["wsgi.input"] = io.BytesIO(request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or -1)))
-            with self._lock:
+            with self._counting:
                 self.arrived += 1
                 fault = self.due.pop(self.arrived, None)
         if fault is None:
@@ -77,14 +88,21 @@ class Saboteur:
         if kind == "storage":
             self._cut_until = time.monotonic() + self._chance.uniform(1, 4)
         elif kind == "node":
-            while not self.workers:
-                time.sleep(0.1)
-            own = [node for node in self.workers if writer and _raylet(node) in [up.pid for up in writer.parents()]]
-            self.workers.remove(node := (own or self.workers)[0])
-            self.nodes.kill(node)
-        elif victim := self.driver if kind == "driver" else writer:
-            with suppress(psutil.NoSuchProcess):
-                victim.kill()
+            self._kill_node_of(writer)
+        else:
+            victim = self.driver if kind == "driver" else writer
+            if victim:
+                with suppress(psutil.NoSuchProcess):
+                    victim.kill()
+
+    def _kill_node_of(self, writer: psutil.Process | None) -> None:
+        """Or another node, if the writer is gone already."""
+        while not self.workers:
+            time.sleep(0.1)
+        ancestors = [parent.pid for parent in writer.parents()] if writer else []
+        node = next((node for node in self.workers if _raylet(node) in ancestors), self.workers[0])
+        self.workers.remove(node)
+        self.nodes.kill(node)
 
 
 def _unavailable(respond: Any) -> list[bytes]:
@@ -105,63 +123,80 @@ def _process_at(port: int) -> psutil.Process | None:
 
 
 def drive(file: str, address: str) -> None:
-    computing.make_decoder = partial(StandIn, step_seconds=0.02)
-    run(file, address=address)
+    load = partial(load_stand_in, backend=partial(StandIn, step_seconds=0.02))
+    execute(plan_run(Job.load(file)), address, load=load)
 
 
-def run_to_the_end(saboteur: Saboteur, job: Job, folder: Path) -> int:
+def run_to_the_end(saboteur: Saboteur, output: str, folder: Path) -> int:
     """Starts the driver again only if it was killed. Returns how often it was started."""
-    file, starts = folder / "job.yaml", 0
-    file.write_text(job.model_dump_json(exclude_unset=True))
+    values = {
+        "input.paths": "s3://faults/in",
+        "output.path": output,
+        "model.name": model_folder(folder),
+        "prompt.user": "{text}",
+        "speculation.strategies": "none",
+        "workers": {"shard_rows": _SHARD_ROWS, "batch_size": 4},
+    }
+    file = folder / "job.yaml"
+    file.write_text(Job.load(None, values).model_dump_json(exclude_unset=True))
     program = "import sys, benchmarks.faults as faults; faults.drive(*sys.argv[1:])"
+    command = [sys.executable, "-c", program, str(file), saboteur.nodes.address]
+    starts = 0
     while True:
-        command = [sys.executable, "-c", program, str(file), saboteur.nodes.address]
+        starts += 1
         with (folder / "log").open("w") as log:
-            saboteur.driver, starts = psutil.Popen(command, stderr=log), starts + 1
+            saboteur.driver = psutil.Popen(command, stderr=log)
         while saboteur.driver.poll() is None or saboteur.firing.locked():
-            saboteur.workers.extend(saboteur.nodes.add() for _ in range(2 - len(saboteur.workers)))
+            while len(saboteur.workers) < 2:
+                saboteur.workers.append(saboteur.nodes.add())
             time.sleep(0.1)
-        if saboteur.driver.returncode >= 0:
-            if saboteur.driver.returncode:
-                sys.exit(f"The driver failed by itself:\n{(folder / 'log').read_text()[-3000:]}")
+        if saboteur.driver.returncode == 0:
             return starts
+        if saboteur.driver.returncode > 0:
+            sys.exit(f"The driver failed by itself:\n{(folder / 'log').read_text()[-3000:]}")
+
+
+def write_input() -> None:
+    storage = fsspec.filesystem("s3", skip_instance_cache=True)
+    storage.mkdir("faults")
+    for file in range(_INPUT_FILES):
+        ids = range(file, _SHARDS * _SHARD_ROWS, _INPUT_FILES)
+        table = pa.table({"id": ids, "text": [f"row {row}" for row in ids]})
+        pq.write_table(table, f"faults/in/{file}.parquet", filesystem=storage)
 
 
 def rows_in(url: str) -> list[dict[str, Any]]:
-    return pq.read_table(
-        url.removeprefix("s3://"), filesystem=fsspec.filesystem("s3", use_listings_cache=False)
-    ).to_pylist()
+    storage = fsspec.filesystem("s3", use_listings_cache=False)
+    return pq.read_table(url.removeprefix("s3://"), filesystem=storage).to_pylist()
 
 
-def measure(runs: int, seed: int) -> tuple[Counter[tuple[str, str]], int]:
+def shuffled_faults(chance: random.Random) -> Iterator[Fault]:
+    """Each fault comes once before any comes again."""
+    faults = list(itertools.product(KINDS, MOMENTS))
+    while True:
+        yield from chance.sample(faults, len(faults))
+
+
+def measure(runs: int, seed: int) -> tuple[Counter[Fault], int]:
     """The faults that were set off, and the runs that ended with a clean run's rows."""
-    saboteur, chance, equal = Saboteur(), random.Random(seed), 0
+    saboteur = Saboteur()
+    chance = random.Random(seed)
+    faults = shuffled_faults(chance)
+    equal = 0
     with tempfile.TemporaryDirectory() as scratch, s3_server(saboteur.wrap), Nodes() as nodes:
-        saboteur.nodes, saboteur.workers = nodes, [nodes.add(), nodes.add()]
-        storage = fsspec.filesystem("s3", skip_instance_cache=True)
-        storage.mkdir("faults")
-        for name, ids in enumerate(range(at, _SHARDS * _SHARD_ROWS, 7) for at in range(7)):
-            table = pa.table({"id": ids, "text": [f"row {row}" for row in ids]})
-            pq.write_table(table, f"faults/in/{name}.parquet", filesystem=storage)
-        settings = {
-            "input.paths": "s3://faults/in",
-            "model.name": model_folder(Path(scratch)),
-            "prompt.user": "{text}",
-            "workers": {"shard_rows": _SHARD_ROWS, "batch_size": 4},
-        }
-        run_to_the_end(saboteur, Job.load(None, settings | {"output.path": "s3://faults/clean"}), Path(scratch))
-        clean, deck = rows_in("s3://faults/clean"), list[tuple[str, str]]()
+        saboteur.nodes = nodes
+        saboteur.workers = [nodes.add(), nodes.add()]
+        write_input()
+        run_to_the_end(saboteur, "s3://faults/clean", Path(scratch))
+        clean = rows_in("s3://faults/clean")
+        assert len(clean) == _SHARDS * _SHARD_ROWS
         for number in range(runs):
-            while len(deck) < _FAULTS_A_RUN:
-                deck += chance.sample(
-                    [(kind, moment) for kind in KINDS for moment in MOMENTS], len(KINDS) * len(MOMENTS)
-                )
-            arrivals = chance.sample(range(1, _SHARDS + 1), _FAULTS_A_RUN)
-            saboteur.arrived, saboteur.due = 0, {arrival: deck.pop() for arrival in arrivals}
+            saboteur.arrived = 0
+            saboteur.due = {arrival: next(faults) for arrival in chance.sample(range(1, _SHARDS + 1), _FAULTS_A_RUN)}
             output = f"s3://faults/run-{number}"
-            starts = run_to_the_end(saboteur, Job.load(None, settings | {"output.path": output}), Path(scratch))
+            starts = run_to_the_end(saboteur, output, Path(scratch))
             with saboteur.firing:
-                is_equal = rows_in(output) == clean and verify(output)["ok"] and len(clean) == _SHARDS * _SHARD_ROWS
+                is_equal = rows_in(output) == clean and verify(output)["ok"]
             equal += is_equal
             print(f"Run {number + 1}: {'equal' if is_equal else 'DIFFERENT'}, {starts} drivers", file=sys.stderr)
     return saboteur.fired, equal

@@ -1,16 +1,15 @@
 """How well the flags find the wrong answers, in the workloads that have right ones."""
 
-import argparse
-import json
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 from pipeline.config.fields import PromptTemplates
 from pipeline.config.sections import Checks
 from pipeline.documents.checks import Checker
+from testbed.workloads import Workload
 
-from .workloads import Workload, parser, show, show_header, workload
+from . import common
+from .common import show, show_header
 
 # For each workload, the column of right answers, and the checks that its prompt suggests.
 TASKS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -35,17 +34,6 @@ TASKS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def outputs_of(load: Workload, folder: Path | None) -> list[str]:
-    file = folder / f"{load.name}.json" if folder else None
-    if file and file.exists():
-        return json.loads(file.read_text())
-    texts = [done.text or "" for done in load.engine().generate(load.rows())]
-    if file:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps(texts))
-    return texts
-
-
 def is_right(output: str, answer: str) -> bool:
     """But for white space, quotation marks or a code fence around it."""
 
@@ -55,40 +43,39 @@ def is_right(output: str, answer: str) -> bool:
     return words(output) == words(answer)
 
 
-def flags_of(load: Workload, checks: Checks, outputs: list[str]) -> list[set[str]]:
-    rows = load.rows()
-    checker = Checker(checks, PromptTemplates.parse(None, load.prompt, rows[0], "text"))
+def flags_of(workload: Workload, checks: Checks, outputs: list[str]) -> list[set[str]]:
+    checker = Checker(checks, PromptTemplates.parse(None, workload.prompt, workload.fields, "text"))
     return [
         {*checker.piece_flags(row["text"], output, row), *checker.document_flags(output, row)}
-        for row, output in zip(rows, outputs, strict=True)
+        for row, output in zip(workload.rows, outputs, strict=True)
     ]
 
 
-def report(arguments: argparse.Namespace, name: str) -> None:
-    load, (column, suited) = workload(arguments, name), TASKS[name]
-    outputs, answers = outputs_of(load, arguments.outputs), [row[column] for row in load.rows()]
+def report(workload: Workload, model: str) -> None:
+    column, suited = TASKS[workload.name]
+    answers = [row[column] for row in workload.rows]
+    outputs = [done.text or "" for done in common.make_engine(workload, model).generate(workload.rows)]
     wrong = [not is_right(output, answer) for output, answer in zip(outputs, answers, strict=True)]
     for label, checks in ("default", Checks()), ("suited", Checks(**suited)):
-        flags = flags_of(load, checks, outputs)
-        flagged = sum(map(bool, flags))
+        flags = flags_of(workload, checks, outputs)
         found = sum(bool(row) and is_wrong for row, is_wrong in zip(flags, wrong, strict=True))
-        shares = (f"{found / whole:.2f}" if whole else "-" for whole in (flagged, sum(wrong)))
-        # The model is so seldom right that precision says little. The right answers show the false alarms.
-        alarms = sum(map(bool, flags_of(load, checks, answers)))
+        # A small model is seldom right, so false alarms are counted on the right answers, not on its outputs.
+        false_alarms = sum(map(bool, flags_of(workload, checks, answers)))
         commonest = Counter(flag for row in flags for flag in sorted(row)).most_common(3)
         listed = ", ".join(f"`{flag}` {count}" for flag, count in commonest)
-        show(f"`{name}`", label, f"{sum(wrong)} of {len(wrong)}", flagged, *shares, alarms, listed)
+        show(f"`{workload.name}`", label, f"{found} of {sum(wrong)}", f"{false_alarms} of {len(answers)}", listed)
 
 
 def main() -> None:
-    options = parser(__doc__, list(TASKS))
-    options.add_argument("--outputs", type=Path, help="where the model's outputs are, or are to be kept")
+    options = common.parser(__doc__, list(TASKS), is_timed=False)
+    options.add_argument("--rows", type=common.count, help="only the first so many of each workload")
     arguments = options.parse_args()
     if unknown := set(arguments.workloads) - TASKS.keys():
         options.error(f"{min(unknown)} has no right answers; choose among {', '.join(TASKS)}")
-    show_header("workload", "checks", "wrong", "flagged", "precision", "recall", "right answers flagged", "commonest")
-    for name in arguments.workloads:
-        report(arguments, name)
+    workloads = common.chosen_workloads(arguments, arguments.rows)
+    show_header("workload", "checks", "wrong outputs flagged", "right answers flagged", "commonest flags")
+    for workload in workloads:
+        report(workload, arguments.model)
 
 
 if __name__ == "__main__":

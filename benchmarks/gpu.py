@@ -23,8 +23,7 @@ from pipeline import Engine
 from pipeline.engine.sampling import greedy
 from pipeline.model.step import chain_step, pages_for
 
-from .processes import alone
-from .workloads import show, show_header
+from .common import backend_of, in_own_process, show, show_header
 
 KEYS = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
 SHAPES = {"1b": (2048, 8192, 16, 32, 8), "8b": (4096, 14336, 32, 32, 8), "toy": (64, 128, 2, 4, 2)}
@@ -102,33 +101,38 @@ def time_vllm(folder: str, prompts: Prompts, new_tokens: int) -> float:
 
 def step_times(folder: str, cached: int) -> list[list[str]]:
     """Milliseconds for a step in which each row verifies 1, 2, 4 or 8 tokens."""
-    rewriter, table = load(folder, 1)._rewriter, []
-    for rows in sorted({1, 8, 64, rewriter.capacity.rows}):
-        pages = np.arange(rows * pages_for(cached + 8)).reshape(rows, -1) % rewriter.runner.pages
-        table.append([str(rows)])
+    backend = backend_of(load(folder, 1))
+    table = []
+    for rows in sorted({1, 8, 64, backend.info.batch_size}):
+        pages = np.arange(rows * pages_for(cached + 8)).reshape(rows, -1) % backend.runner.pages
+        cells = [str(rows)]
         for tokens in 1, 2, 4, 8:
-            step, times = chain_step([[1] * tokens] * rows, [cached] * rows, pages), []
+            step = chain_step([[1] * tokens] * rows, [cached] * rows, pages)
+            times = []
             for _ in range(7):
                 started = time.perf_counter()
-                greedy(rewriter.runner.forward(step))
+                greedy(backend.runner.forward(step))
                 times.append(time.perf_counter() - started)
-            table[-1].append(f"{1e3 * median(times):.2f}")
+            cells.append(f"{1e3 * median(times):.2f}")
+        table.append(cells)
     return table
 
 
 def measure(arguments: argparse.Namespace, shape: str, folder: str) -> None:
-    words, random = alone(save_model, folder, shape), np.random.default_rng(0)
+    words = in_own_process(save_model, folder, shape)
+    random = np.random.default_rng(0)
     lengths = random.integers(arguments.tokens // 2, arguments.tokens * 2, arguments.rows)
     prompts = [random.integers(1, words, length).tolist() for length in lengths]
     engines = {"Redraft": time_redraft, "transformers": time_transformers}
-    engines |= {"vLLM": time_vllm} if importlib.util.find_spec("vllm") else {}
+    if importlib.util.find_spec("vllm"):
+        engines["vLLM"] = time_vllm
     print(f"\nLlama {shape}, random bfloat16 weights, {arguments.rows} rows, no speculation\n")
     show_header("engine", "output tokens a second")
     for name, timed in engines.items():
-        show(name, f"{alone(timed, folder, prompts, arguments.tokens):,.0f}")
+        show(name, f"{in_own_process(timed, folder, prompts, arguments.tokens):,.0f}")
     print(f"\nMilliseconds a step, with {2 * arguments.tokens} tokens cached in each row\n")
     show_header("rows", "1 token a row", "2", "4", "8")
-    for cells in alone(step_times, folder, 2 * arguments.tokens):
+    for cells in in_own_process(step_times, folder, 2 * arguments.tokens):
         show(*cells)
 
 

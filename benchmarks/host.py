@@ -1,17 +1,15 @@
 """Host work for a step with 512 rows in flight, with the model left out: its real outputs are replayed instead."""
 
-import tempfile
+import math
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
 
-from pipeline.backends.native import Rewriter
-from pipeline.commands.cache.access import pinned_model
-from pipeline.commands.cache.runs import find_runs, known_rows
+from pipeline import Engine
+from pipeline.backends.native import NativeBackend
 from pipeline.config.speculation import Speculation
 from pipeline.drafting.protocol import History
 from pipeline.engine.capacity import Capacity
@@ -22,8 +20,10 @@ from pipeline.model.gpu.layout import Layout
 from pipeline.model.step import Step
 from pipeline.ngram.rows import KnownRow
 from pipeline.requests import Request
+from testbed.workloads import Workload
 
-from .workloads import parser, show, show_header, workload
+from . import common
+from .common import show, show_header
 
 ROWS = 512
 # Enough for every row to get its turn in each step. With fewer, fewer rows would be worked on.
@@ -37,7 +37,8 @@ class GpuCost(StepCost):
     def __init__(self) -> None:
         super().__init__()
         for tokens in 1, 256, 1024, 8192:
-            self.add_probe(load := Load(tokens, tokens, 0, tokens), self._seconds(load))
+            load = Load(tokens, tokens, 0, tokens)
+            self.add_probe(load, self._seconds(load))
 
     def add_step(self, load: Load, seconds: float) -> None:
         super().add_step(load, self._seconds(load))
@@ -53,7 +54,8 @@ class Replay:
 
     def __init__(self, answers: np.ndarray) -> None:
         self._answers = answers  # [rows, positions], by a request's key
-        self.seconds, self.rows = 0.0, 0
+        self.seconds = 0.0
+        self.rows = 0  # summed over the steps
 
     def forward(self, step: Step) -> Any:
         Layout(len(step.tokens), len(step.sampled), ROWS, 4).pack(step)
@@ -72,61 +74,67 @@ class Replay:
         return drawn
 
 
-def enough(rows: Sequence[KnownRow], vocabulary: int) -> list[KnownRow]:
-    """Copies get other token ids past the prefix, or the dynamic level would know them by heart."""
+def real_rows(engine: Engine, workload: Workload) -> list[KnownRow]:
+    """Each prompt with the model's output. Rows that loop are left out, since they are too easy to draft."""
+    rewriter = engine._rewriter
+    group = rewriter.prepare(workload.rows, [("", at) for at in range(len(workload.rows))])
+    return [
+        KnownRow(request.prompt, rewriter.backend.info.prefix_tokens, np.array(done.tokens, np.int32))
+        for request, done in zip(group.requests, rewriter.run_alone(group), strict=True)
+        if done.status != "looping"
+    ]
+
+
+def with_copies(rows: Sequence[KnownRow], vocabulary: int) -> list[KnownRow]:
+    """Enough for eight batches. Copies get other token ids past the prefix, or the dynamic level would know them."""
 
     def shifted(tokens: np.ndarray, copy: int) -> np.ndarray:
-        return np.where(
-            tokens < _CONTROL_IDS, tokens, _CONTROL_IDS + (tokens + 101 * copy) % (vocabulary - _CONTROL_IDS)
-        )
+        others = _CONTROL_IDS + (tokens + 101 * copy) % (vocabulary - _CONTROL_IDS)
+        return np.where(tokens < _CONTROL_IDS, tokens, others)
 
     return [
         KnownRow(np.concatenate([prompt[:start], shifted(prompt[start:], copy)]), start, shifted(output, copy))
-        for copy in range(-(-8 * ROWS // len(rows)))
+        for copy in range(math.ceil(8 * ROWS / len(rows)))
         for prompt, start, output in rows
     ]
 
 
-def microseconds_a_row(rewriter: Rewriter, rows: Sequence[KnownRow], **speculation: Any) -> float:
+def microseconds_a_row(backend: NativeBackend, rows: Sequence[KnownRow], speculation: Speculation) -> float:
     longest = max(len(prompt) + len(output) for prompt, _, output in rows)
     answers = np.zeros((len(rows), longest + 1), np.int64)
     for at, (prompt, _, output) in enumerate(rows):
         answers[at, len(prompt) : len(prompt) + len(output)] = output
-    settings, cost = Speculation.model_validate(speculation), GpuCost()
     replay: Any = Replay(answers)
-    chain, capacity = (
-        rewriter.speculator.new_chain(settings, ROWS),
-        Capacity(ROWS, PASS_TOKENS, ROWS * (longest // 8 + 8)),
-    )
-    budget = cost if chain.names and settings.budget == "auto" else None
-    loop = DecodeLoop(replay, capacity, replay, rewriter.rules, chain, budget, rewriter.prefix, rewriter.max_context)
-    waiting = [Request(at, row.prompt, len(row.output), at) for at, row in enumerate(rows)]
-    loop.add(waiting)
-    left, started = len(waiting), time.perf_counter()
-    while left > ROWS:
-        left -= len(loop.step())
+    chain = backend.speculator.new_chain(speculation, ROWS)
+    capacity = Capacity(ROWS, PASS_TOKENS, ROWS * (longest // 8 + 8))
+    cost = GpuCost() if chain.names and speculation.budget == "auto" else None
+    loop = DecodeLoop(replay, capacity, replay, backend.rules, chain, cost, backend.prefix, backend.max_context)
+    loop.add([Request(at, row.prompt, len(row.output), key=at) for at, row in enumerate(rows)])
+
+    unfinished = len(rows)
+    started = time.perf_counter()
+    while unfinished > ROWS:  # only while the batch is full
+        unfinished -= len(loop.step())
     return 1e6 * (time.perf_counter() - started - replay.seconds) / replay.rows
 
 
 def main() -> None:
-    options = parser(__doc__, ["proofread", "explain", "history"])
-    options.add_argument("--history", type=Path, help="where the run of `history` is, or is to be kept")
+    options = common.parser(__doc__, ["proofread", "history"])
+    options.add_argument("--rows", type=common.count, help="only the first so many of each workload")
     arguments = options.parse_args()
-    show_header("workload", "auto", "every draft sent", "no speculation")
-    for name in arguments.workloads:
-        load = workload(arguments, name)
-        with tempfile.TemporaryDirectory() as folder:
-            output = arguments.history if name == "history" and arguments.history else Path(folder)
-            load.run(output=output)
-            [run], model = find_runs([str(output)]), pinned_model(load.job(output))
-            known = [row for shard in sorted(run.shards) for row in known_rows(run.shard(shard), model)]
-        engine = load.engine()
-        rows = enough(known, engine._rewriter.model.vocabulary)
-        times = (
-            median(microseconds_a_row(engine._rewriter, rows, **setting) for _ in range(arguments.repeats))
-            for setting in ({}, {"budget": "off"}, {"strategies": "none"})
-        )
-        show(name, *(f"{value:.2f} µs" for value in times))
+    workloads = common.chosen_workloads(arguments, arguments.rows)
+    settings = {"auto": {}, "every draft sent": {"budget": "off"}, "no speculation": {"strategies": "none"}}
+    show_header("workload", *settings)
+    for workload in workloads:
+        engine = common.make_engine(workload, arguments.model)
+        backend = common.backend_of(engine)
+        rows = with_copies(real_rows(engine, workload), backend.info.vocabulary)
+        cells = []
+        for section in settings.values():
+            speculation = Speculation.model_validate(section)
+            times = [microseconds_a_row(backend, rows, speculation) for _ in range(arguments.repeats)]
+            cells.append(f"{median(times):.2f} µs")
+        show(f"`{workload.name}`", *cells)
 
 
 if __name__ == "__main__":

@@ -1,99 +1,174 @@
-"""`redraft run` with its default settings beside llama.cpp and transformers, and beside the machine's limit."""
+"""`redraft run` at its default settings beside llama.cpp, transformers or OpenVINO, on the same rows and cores."""
 
 import argparse
-import os
-import shlex
-import subprocess
+import importlib.util
+import shutil
 import sys
 import tempfile
-import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import NamedTuple
 
-import torch
-import transformers
+from testbed.workloads import Workload
 
-from pipeline.model.linear import OneDnnLinear, PlainLinear, fastest_cpu_linear
+from . import common
+from .common import in_own_process, show, show_header, spread
+from .peer_engines import Task, Timed, make_task, run_llama_library, run_llama_server, run_openvino, run_transformers
 
-from .workloads import SIX, Workload, json_from, parser, show, show_header, spread, workload
+
+class Requirement(NamedTuple):
+    name: str  # of a module or a program
+    remedy: str
+    is_program: bool = False
+
+    def is_met(self) -> bool:
+        return bool(shutil.which(self.name) if self.is_program else importlib.util.find_spec(self.name))
+
+
+GGUF = Requirement("gguf", "Run `pip install gguf`.")
+LLAMA_LIBRARY = Requirement("llama_cpp", "Run `pip install llama-cpp-python`, which compiles it for this processor.")
+LLAMA_SERVER = Requirement(
+    "llama-server",
+    "Put llama.cpp's programs on the PATH. Build them for this processor, since a generic build is far slower.",
+    is_program=True,
+)
+OPENVINO = Requirement(
+    "openvino_genai",
+    "Run `pip install --no-deps openvino-genai==2026.4.1.0 openvino-tokenizers==2026.4.1.0 openvino==2026.4.1`. "
+    "That leaves out openvino-telemetry, which reports each import to its makers.",
+)
+
+
+@dataclass(frozen=True)
+class Peer:
+    run: Callable[[Task, int], Timed]
+    batch_size: int
+    description: str
+    needs: tuple[Requirement, ...] = ()
+
 
 PEERS = {
-    "llamalib": "llamalib --batch 8",
-    "hf": "hf --batch 32",
-    "hf-pld": "hf-pld",
-    "llama-server": "llamacpp --batch 8",
-    "llama-server-ngram": "llamacpp --batch 8 --flags '--spec-type ngram-simple'",
+    "llama.cpp": Peer(
+        run_llama_library,
+        8,  # its best on a CPU
+        "its library with float16 weights and no speculation",
+        (LLAMA_LIBRARY, GGUF),
+    ),
+    "llama-server": Peer(
+        run_llama_server, 8, "llama.cpp's server with float16 weights and no speculation", (LLAMA_SERVER, GGUF)
+    ),
+    "llama-server-ngram": Peer(
+        partial(run_llama_server, flags=["--spec-type", "ngram-simple"]),
+        8,
+        "llama.cpp's server with float16 weights and ngram-simple",
+        (LLAMA_SERVER, GGUF),
+    ),
+    "hf": Peer(run_transformers, 32, "transformers' generate in float32 with no speculation"),
+    "hf-pld": Peer(
+        partial(run_transformers, prompt_lookup_num_tokens=10),
+        1,  # it takes no more
+        "transformers' generate in float32 with prompt lookup",
+    ),
+    "openvino": Peer(run_openvino, 64, "OpenVINO GenAI with float16 weights and no speculation", (OPENVINO, GGUF)),
+    "openvino-lookup": Peer(
+        partial(run_openvino, lookup=True),
+        64,
+        "OpenVINO GenAI with float16 weights and prompt lookup",
+        (OPENVINO, GGUF),
+    ),
 }
 
 
-@torch.inference_mode()
-def peak_flops() -> float:
-    """The best that any of torch's products, or ours, reaches on large matrices."""
-    weight, inputs, best = torch.randn(3072, 1024), torch.randn(1536, 1024), 0.0
-    for make in PlainLinear, OneDnnLinear, fastest_cpu_linear():
-        layer = make(weight, None)
-        for _ in range(20):
-            started = time.perf_counter()
-            layer(inputs)
-            best = max(best, 2 * weight.numel() * len(inputs) / (time.perf_counter() - started))
-    return best
+class Measurement(NamedTuple):
+    tokens_per_second: float
+    rows_at_limit: int
 
 
-def needed_flops(load: Workload, summary: dict[str, Any]) -> float:
-    """Plain decoding's linear layers, with the prefix that all rows share computed once."""
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(load.model))
-    head = model.lm_head.weight.numel()
-    body = sum(layer.weight.numel() for layer in model.modules() if isinstance(layer, torch.nn.Linear)) - head
-    chats = [[{"role": "user", "content": load.prompt.format(**row)}] for row in load.rows(summary["rows"])]
-    prompts = transformers.AutoTokenizer.from_pretrained(load.model).apply_chat_template(chats, return_dict=False)
-    shared = len(os.path.commonprefix(prompts)) * (len(prompts) - 1)  # noqa: RUF071
-    computed = summary["prompt_tokens"] - shared + summary["output_tokens"] - summary["rows"]
-    return 2.0 * (body * computed + head * summary["output_tokens"])
+def measure_redraft(arguments: argparse.Namespace, workload: Workload) -> Measurement:
+    # No peer stops a row that repeats itself, so Redraft mustn't either, or they would write different tokens.
+    overrides: dict[str, object] = {"sampling.stop_loops": False}
+    if arguments.one_at_a_time:
+        overrides |= {"workers.count": 1, "workers.batch_size": 1}
+    with tempfile.TemporaryDirectory() as scratch:
+        summary = common.run_job(common.make_job(workload, arguments.model, Path(scratch), overrides), Path(scratch))
+    speed = summary["output_tokens"] / summary["generate_seconds"]
+    return Measurement(speed, summary["rows_by_status"].get("truncated", 0))
 
 
-def run_peer(arguments: argparse.Namespace, peer: str, load: Workload, gguf: Path) -> float:
-    script, (name, *options) = arguments.data / "peers" / "peers.py", shlex.split(PEERS[peer])
-    options += ["--model", load.model, "--gguf", str(gguf), "--server", arguments.server]
-    options += ["--rows", str(arguments.rows)] if arguments.rows else []
-    return json_from([sys.executable, str(script), name, str(load.path), *options])["tokens_per_s"]
+def measure_peer(arguments: argparse.Namespace, peer: Peer, task: Task) -> Measurement:
+    outputs, seconds = in_own_process(peer.run, task, rows_in_flight(arguments, peer))
+    at_limit = sum(len(output) >= task.max_new_tokens and output[-1] != task.end_token for output in outputs)
+    return Measurement(sum(map(len, outputs)) / seconds, at_limit)
 
 
-def compare(arguments: argparse.Namespace, load: Workload, gguf: Path, peak: float) -> None:
-    settings = {"input.limit": arguments.rows}
-    settings |= {"workers.count": 1, "workers.batch_size": 1} if arguments.one_at_a_time else {}
-    ours: list[float] = []
-    theirs: dict[str, list[float]] = {peer: [] for peer in arguments.peers}
+def rows_in_flight(arguments: argparse.Namespace, peer: Peer) -> int:
+    return 1 if arguments.one_at_a_time else peer.batch_size
+
+
+def compare(arguments: argparse.Namespace, workload: Workload, gguf: Path) -> None:
+    """Print a row of the table. The engines take turns, so that a machine that drifts favours none."""
+    task = make_task(workload, arguments.model, gguf)
+    ours = []
+    theirs: dict[str, list[Measurement]] = {name: [] for name in arguments.peers}
     for _ in range(arguments.repeats):
-        summary = load.run(settings)
-        ours.append(summary["tokens_per_second"])
-        for peer, speeds in theirs.items():
-            speeds.append(run_peer(arguments, peer, load, gguf))
-    limit = summary["output_tokens"] * peak / needed_flops(load, summary)
-    beside = [cell for speeds in theirs.values() for cell in (spread(speeds), f"{median(ours) / median(speeds):.2f}")]
-    show(load.name, spread(ours), *beside, f"{summary['tokens_per_step']:.1f}", f"{median(ours) / limit:.0%}")
+        ours.append(measure_redraft(arguments, workload))
+        for name, runs in theirs.items():
+            runs.append(measure_peer(arguments, PEERS[name], task))
+
+    cells = [spread(speeds(ours))]
+    for runs in theirs.values():
+        cells += [spread(speeds(runs)), f"{median(speeds(ours)) / median(speeds(runs)):.2f}"]
+    at_limit = " / ".join(str(runs[0].rows_at_limit) for runs in (ours, *theirs.values()))
+    show(f"`{workload.name}`", len(workload.rows), *cells, at_limit)
+
+
+def speeds(runs: Sequence[Measurement]) -> list[float]:
+    return [run.tokens_per_second for run in runs]
+
+
+def describe(arguments: argparse.Namespace) -> None:
+    print(f"Output tokens a second with {arguments.model}, greedy, without loading.")
+    settings = "one worker with one row in flight" if arguments.one_at_a_time else "its default settings"
+    print(f"Redraft: {settings}, but with sampling.stop_loops off, because no peer stops loops.")
+    for name in arguments.peers:
+        print(f"{name}: {PEERS[name].description}; rows in flight: {rows_in_flight(arguments, PEERS[name])}.")
+    print()
+
+
+def write_model(model: str, gguf: Path) -> None:
+    from testbed.gguf_writer import write_gguf  # needs the gguf package
+
+    try:
+        write_gguf(model, gguf)
+    except ValueError as error:
+        sys.exit(str(error))
 
 
 def main() -> None:
-    options = parser(__doc__, SIX)
-    options.add_argument("--peers", nargs="+", choices=PEERS, default=["llamalib"])
-    options.add_argument("--rows", type=int)
-    options.add_argument("--one-at-a-time", action="store_true", help="one worker with one row in flight")
-    options.add_argument("--server", default="llama-server")
+    options = common.parser(__doc__, common.SIX_WORKLOADS)
+    options.add_argument("--peers", nargs="+", choices=PEERS, default=["llama.cpp"])
+    options.add_argument("--rows", type=common.count, help="only the first so many of each workload")
+    options.add_argument("--one-at-a-time", action="store_true", help="one row in flight, in every engine")
     arguments = options.parse_args()
-    loads = [workload(arguments, name) for name in arguments.workloads]
-    peak = peak_flops()
-    print(f"{arguments.model}, output tokens a second. The peak is {peak / 1e9:.0f} GFLOP/s.\n")
-    beside = [title for peer in arguments.peers for title in (peer, "ratio")]
-    show_header("workload", "Redraft", *beside, "tokens a step", "share of the limit")
-    with tempfile.TemporaryDirectory() as folder:
-        gguf = Path(folder, "model.gguf")
-        if any(peer.startswith("llama") for peer in arguments.peers):
-            script = arguments.data / "peers" / "to_gguf.py"
-            subprocess.run([sys.executable, script, arguments.model, gguf, "f16"], check=True, capture_output=True)
-        for load in loads:
-            compare(arguments, load, gguf, peak)
+    arguments.peers = list(dict.fromkeys(arguments.peers))
+    for name in arguments.peers:
+        for requirement in PEERS[name].needs:
+            if not requirement.is_met():
+                sys.exit(f"The peer {name} needs {requirement.name}. {requirement.remedy} Or compare with --peers hf.")
+    workloads = common.chosen_workloads(arguments, arguments.rows)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        gguf = Path(scratch, "model.gguf")
+        if any(GGUF in PEERS[name].needs for name in arguments.peers):
+            write_model(arguments.model, gguf)
+        describe(arguments)
+        beside = [title for name in arguments.peers for title in (name, "ratio")]
+        show_header("workload", "rows", "Redraft", *beside, "rows at the limit, by engine")
+        for workload in workloads:
+            compare(arguments, workload, gguf)
 
 
 if __name__ == "__main__":

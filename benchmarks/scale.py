@@ -3,9 +3,9 @@
 import argparse
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
@@ -14,12 +14,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pipeline import Job
-from pipeline.driver import computing
-from pipeline.driver.plan import prepare
+from pipeline.driver.driver import Progress
+from pipeline.driver.plan import plan_run
 from pipeline.driver.run import execute
-from testbed.stand_in import StandIn, model_folder
+from testbed.stand_in import load_stand_in, model_folder
 
-from .processes import alone
+from .common import in_own_process, show, show_header
 
 _MB = 2**20
 _LARGE_ROW = 4096
@@ -45,60 +45,70 @@ def write_large_file(folder: Path, size: int) -> None:
     pq.write_table(table, folder / "large.parquet", len(table), compression="none", use_dictionary=False)
 
 
-def drive(folder: Path, workers: dict[str, Any]) -> dict[str, Any]:
-    computing.make_decoder = StandIn
-    values = {"input.paths": folder / "in", "output.path": folder / "out", "prompt.user": "{text}", "workers": workers}
-    job, process = Job.load(None, values | {"model.name": model_folder(folder)}), psutil.Process()
-    read, started = process.io_counters().read_chars, time.perf_counter()
-    prepared = prepare(job, restart=False)
-    planning = {"plan_seconds": time.perf_counter() - started, "plan_bytes": process.io_counters().read_chars - read}
-    busy: list[float] = []
+def peak_memory() -> int:
+    """Not from getrusage, whose peak a process inherits from its parent."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
-    def note(progress: Any) -> None:
+
+def drive(folder: Path) -> dict[str, float]:
+    """Run the job on `folder`/in, and return the figures by their titles."""
+    values = {
+        "input.paths": folder / "in",
+        "output.path": folder / "out",
+        "model.name": model_folder(folder),
+        "prompt.user": "{text}",
+        "sampling.max_new_tokens": _LARGE_ROW,  # the stand-in counts characters
+        "speculation.strategies": "none",
+    }
+    job = Job.load(None, values)
+    read_before = psutil.Process().io_counters().read_chars
+    started = time.perf_counter()
+    plan = plan_run(job)
+    plan_seconds = time.perf_counter() - started
+    plan_bytes = psutil.Process().io_counters().read_chars - read_before
+
+    cpu_times = []  # of the driver, from when the first worker is ready
+
+    def note_cpu_time(progress: Progress) -> None:
         if progress.seconds is not None:
-            busy[1:] = [time.process_time()]
+            cpu_times.append(time.process_time())
 
-    summary = execute(prepared, None, dry_run=False, on_progress=note)
-    # Not getrusage, whose peak a process inherits from its parent.
-    peak = 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    summary = execute(plan, show_progress=note_cpu_time, load=load_stand_in)
+    driver_bytes = peak_memory()
+    assert summary["complete"] and summary["rows_by_status"]["ok"] == summary["rows"]
     stats = pq.read_table(folder / "out" / "_redraft" / "stats.parquet", columns=["peak_memory_bytes"])
-    assert summary["complete"] and summary["rows_done"] == summary["rows"]
-    sizes = {"driver_bytes": peak, "worker_bytes": pc.max(stats[0]).as_py(), "driver_seconds": busy[-1] - busy[0]}
-    return summary | planning | sizes
+    return {
+        "shards": summary["shards"],
+        "planning (s)": plan_seconds,
+        "read by it (MB)": plan_bytes / _MB,
+        "run (s)": summary["generate_seconds"],
+        "driver (MB)": driver_bytes / _MB,
+        "worker (MB)": pc.max(stats["peak_memory_bytes"]).as_py() / _MB,
+        "shards a second": summary["shards"] / summary["generate_seconds"],
+        "shards for each second of the driver's CPU": summary["shards"] / (cpu_times[-1] - cpu_times[0]),
+    }
 
 
 def main() -> None:
-    from .workloads import show, show_header  # imports torch, which the measured process must not
-
     options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--rows", nargs="*", type=int, default=[10**6, 10**7])
+    options.add_argument("--rows", nargs="*", type=int, default=[10**6, 10**7], help="in small files")
     options.add_argument("--files", type=int, default=10_000)
-    options.add_argument("--large-mb", nargs="*", type=int, default=[256, 2048])
+    options.add_argument("--large-mb", nargs="*", type=int, default=[256, 2048], help="of one file")
     arguments = options.parse_args()
-    cases: list[tuple[str, Any, tuple[int, ...]]] = [
-        *(
-            (f"{rows:,} rows in {arguments.files:,} files", write_small_files, (arguments.files, rows))
-            for rows in arguments.rows
-        ),
-        *((f"{size:,} MB in one row group", write_large_file, (size * _MB,)) for size in arguments.large_mb),
-    ]
-    titles = "input", "shards", "planning (s)", "read by it (MB)", "run (s)", "driver (MB)", "worker (MB)"
-    show_header(*titles, "shards a second", "for each second of the driver's CPU")
-    for label, write, sizes in cases:
+    inputs: dict[str, Callable[[Path], None]] = {}
+    for rows in arguments.rows:
+        label = f"{rows:,} rows in {arguments.files:,} files"
+        inputs[label] = partial(write_small_files, files=arguments.files, rows=rows)
+    for size in arguments.large_mb:
+        inputs[f"{size:,} MB in one row group"] = partial(write_large_file, size=size * _MB)
+
+    for number, (label, write) in enumerate(inputs.items()):
         with tempfile.TemporaryDirectory() as scratch:
-            alone(write, Path(scratch, "in"), *sizes)
-            result = alone(drive, Path(scratch), {})
-        figures = (
-            result["shards"],
-            result["plan_seconds"],
-            result["plan_bytes"] / _MB,
-            result["generate_seconds"],
-            result["driver_bytes"] / _MB,
-            result["worker_bytes"] / _MB,
-            result["shards"] / result["generate_seconds"],
-            result["shards"] / result["driver_seconds"],
-        )
-        show(label, *(f"{figure:,.{int(figure < 10)}f}" for figure in figures))
+            in_own_process(write, Path(scratch, "in"))
+            figures = in_own_process(drive, Path(scratch))
+        if number == 0:
+            show_header("input", *figures)
+        show(label, *(f"{figure:.1f}" if figure < 10 else f"{figure:,.0f}" for figure in figures.values()))
 
 
 if __name__ == "__main__":
