@@ -12,6 +12,7 @@ from pipeline.commands.bench import Run, figures
 from pipeline.input.sample import spread
 from pipeline.ngram.llamacpp import read_cache
 from pipeline.output.manifest import PlannedFile
+from pipeline.requests import BackendStats
 from pipeline.rewrite.completion import Completion
 from pipeline.rewrite.rewriter import Rewriter
 
@@ -85,7 +86,9 @@ def test_looping_rows_are_not_timed_even_where_the_job_lets_them_run(tmp_path, j
 
 def test_figures_are_medians_and_a_text_must_be_equal_in_every_repeat():
     def run(seconds, *texts):
-        return Run(seconds, [Completion(text=text, status="ok", tokens=(1,) * 6, steps=2) for text in texts], {}, {})
+        return Run(
+            seconds, [Completion(text=text, status="ok", tokens=(1,) * 6, steps=2) for text in texts], BackendStats()
+        )
 
     result = figures([run(1, "a", "b"), run(2, "a", "B"), run(12, "a", "b")], [run(6, "a", "b")] * 3, None)
     assert [result[key] for key in ("tokens_per_second", "tokens_per_second_min", "speedup")] == [6, 1, 3]
