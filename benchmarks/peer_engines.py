@@ -6,6 +6,7 @@ All get the same prompt tokens and decode greedily, until the end-of-text token 
 import importlib
 import json
 import logging
+import math
 import socket
 import subprocess
 import tempfile
@@ -104,7 +105,8 @@ class _LlamaContext:
         model = api.llama_model_load_from_file(str(task.gguf).encode(), api.llama_model_default_params())
         params = api.llama_context_default_params()
         params.n_seq_max = slots
-        params.n_ctx = params.n_batch = slots * (max(map(len, task.prompts)) + task.max_new_tokens)
+        longest = max(map(len, task.prompts)) + task.max_new_tokens
+        params.n_ctx = params.n_batch = slots * 256 * math.ceil(longest / 256)  # it allots a slot's cache by 256 tokens
         params.n_threads = params.n_threads_batch = torch.get_num_threads()
         self._context = api.llama_init_from_model(model, params)
         self._batch = api.llama_batch_init(params.n_batch, 0, 1)

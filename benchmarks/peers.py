@@ -6,7 +6,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -108,6 +108,15 @@ def rows_in_flight(arguments: argparse.Namespace, peer: Peer) -> int:
     return 1 if arguments.one_at_a_time else peer.batch_size
 
 
+def without_loops(workload: Workload, model: str) -> Workload:
+    """Repetition is easy to draft, so rows on which the model loops favour an engine that speculates."""
+    completions = common.make_engine(workload, model).generate(workload.rows)
+    rows = [row for row, done in zip(workload.rows, completions, strict=True) if done.status != "looping"]
+    if not rows:
+        sys.exit(f"The model loops on every row of {workload.name}. Raise --rows.")
+    return replace(workload, rows=rows)
+
+
 def compare(arguments: argparse.Namespace, workload: Workload, gguf: Path) -> None:
     """Print a row of the table. The engines take turns, so that a machine that drifts favours none."""
     task = make_task(workload, arguments.model, gguf)
@@ -152,6 +161,7 @@ def main() -> None:
     options.add_argument("--peers", nargs="+", choices=PEERS, default=["llama.cpp"])
     options.add_argument("--rows", type=common.count, help="only the first so many of each workload")
     options.add_argument("--one-at-a-time", action="store_true", help="one row in flight, in every engine")
+    options.add_argument("--without-loops", action="store_true", help="leave out the rows on which the model loops")
     arguments = options.parse_args()
     arguments.peers = list(dict.fromkeys(arguments.peers))
     for name in arguments.peers:
@@ -168,6 +178,8 @@ def main() -> None:
         beside = [title for name in arguments.peers for title in (name, "ratio")]
         show_header("workload", "rows", "Redraft", *beside, "rows at the limit, by engine")
         for workload in workloads:
+            if arguments.without_loops:
+                workload = in_own_process(without_loops, workload, arguments.model)
             compare(arguments, workload, gguf)
 
 
