@@ -8,10 +8,10 @@ if TYPE_CHECKING:
     from .commands.cache.build import build_cache
     from .commands.export import export
     from .commands.preview import preview_job
-    from .commands.report.command import write_report
+    from .commands.report.report import write_report
     from .commands.retry import retry
     from .commands.submit import submit
-    from .commands.train.command import train_draft
+    from .commands.train.train import train_draft
     from .commands.verify import verify
     from .config.job import Job
     from .driver.run import run
@@ -52,9 +52,9 @@ _MODULES = {
     "preview_job": ".commands.preview",
     "retry": ".commands.retry",
     "submit": ".commands.submit",
-    "train_draft": ".commands.train.command",
+    "train_draft": ".commands.train.train",
     "verify": ".commands.verify",
-    "write_report": ".commands.report.command",
+    "write_report": ".commands.report.report",
     "run": ".driver.run",
     "status": ".output.status",
 }

@@ -3,8 +3,9 @@
 import mmap
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,12 +13,68 @@ from ..cluster.executor import TaskMap
 from ..errors import RedraftError
 from ..ngram import arrays
 from ..ngram.passages import Passages
-from ..ngram.segment import Segment, encode_segment, padded, plan_ranges, sort_range
+from ..ngram.segment import Segment, encode_segment, padded, plan_ranges, sort_range, stored_bytes
 from ..storage.files import locate
 from .fetch import check, local_copy, open_segment
-from .material import SEGMENT_OVERHEAD, Material, is_too_old, lacking_shards, materials_in, newest_within
 from .store import Store
-from .versions import SegmentEntry, Source, StoredFile, Version
+from .versions import Limits, SegmentEntry, Source, StoredFile, Version
+
+SEGMENT_OVERHEAD = 1536  # the header, borders and alignment, at most
+
+
+class Material(NamedTuple):
+    source: Source
+    passages: Passages
+
+    @property
+    def size(self) -> float:
+        return float(stored_bytes(self.passages).sum())
+
+
+def material_of(source: Source, passages: Passages) -> Material:
+    counts = {"passages": len(passages.sizes), "tokens": int((passages.sizes - passages.leads).sum())}
+    return Material(source.model_copy(update=counts), passages)
+
+
+def materials_in(entry: SegmentEntry, segment: Segment) -> list[Material]:
+    tokens, *by_passage = segment.passages
+    materials, first, starts = [], 0, segment.passages.starts
+    for source in entry.sources:
+        end = first + source.passages
+        passages = Passages(tokens[starts[first] : starts[end]], *(array[first:end] for array in by_passage))
+        materials.append(Material(source, passages))
+        first = end
+    return materials
+
+
+def lacking_shards(version: Version | None, source_id: str, shards: Iterable[int]) -> list[int]:
+    """Those that the cache doesn't count yet, and may."""
+    if version and source_id in version.left_out:
+        return []
+    own = [source for source in version.sources if source.id == source_id] if version else []
+    return sorted(set(shards).difference(*(source.shard_numbers for source in own)))
+
+
+def is_too_old(source: Source, limits: Limits) -> bool:
+    return limits.max_age_days is not None and time.time() - source.written_at > limits.max_age_days * 86400
+
+
+def newest_within(materials: Sequence[Material], most_bytes: float) -> list[Material]:
+    """The oldest go first; one source may keep only its last passages. Returns them oldest first."""
+    kept, room = [], most_bytes - SEGMENT_OVERHEAD
+    for material in reversed(sorted(materials, key=lambda material: material.source.written_at)):  # noqa: C413
+        passages = material.passages
+        if material.size > room:
+            count = int(np.searchsorted(np.cumsum(stored_bytes(passages)[::-1]), room, side="right"))
+            if count:
+                kept.append(
+                    material_of(material.source, passages.cut(len(passages.sizes) - count, len(passages.sizes)))
+                )
+            break
+        kept.append(material)
+        room -= material.size
+    return kept[::-1]
+
 
 PLACES_A_TASK = 4_000_000  # about a second of sorting; a task's result passes through Ray's small object store
 

@@ -62,7 +62,7 @@ def show(job: Job, as_json: bool) -> None:
 @json_option
 def evaluate(job: Job, runs: tuple[str, ...], rows: int, as_json: bool) -> None:
     """Replay a finished run without the model, and show what each level gains."""
-    from ..commands.cache import evaluation
+    from ..commands.cache import evaluate as evaluation
 
     print_result(evaluation.evaluate(job, runs, rows), as_json, report.describe_evaluation)
 
@@ -97,7 +97,7 @@ def prune(job: Job, keep: int, release: tuple[str, ...], dry_run: bool, as_json:
 @json_option
 def import_file(job: Job, file: str, as_json: bool) -> None:
     """Add a llama.cpp n-gram cache file."""
-    from ..commands.cache import exchange
+    from ..commands.cache import manage as exchange
 
     print_result(exchange.import_file(job, file), as_json, report.describe_import)
 
@@ -109,6 +109,6 @@ def import_file(job: Job, file: str, as_json: bool) -> None:
 @json_option
 def export_file(job: Job, file: str, dynamic: bool, as_json: bool) -> None:
     """Write the cache as a llama.cpp n-gram cache file."""
-    from ..commands.cache import exchange
+    from ..commands.cache import manage as exchange
 
     print_result(exchange.export_file(job, file, dynamic=dynamic), as_json, report.describe_export)

@@ -16,7 +16,7 @@ from .terminal import print_result
 @json_option
 def report(output: str, html: str, examples: int, as_json: bool) -> None:
     """Write one self-contained page about a run, during or after it."""
-    from ..commands.report.command import write_report
+    from ..commands.report.report import write_report
 
     print_result(write_report(output, html, examples=examples), as_json, _describe)
 

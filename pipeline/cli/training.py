@@ -23,7 +23,7 @@ def train_draft(job: Job, as_json: bool, **options: Any) -> None:
 
     It runs in this process. If it is stopped, the same command goes on from its last checkpoint.
     """
-    from ..commands.train import command
+    from ..commands.train import train as command
 
     print_result(command.train_draft(job, **options), as_json, _describe)
 

@@ -111,8 +111,7 @@ class RunCache:
 
     def _contribute(self, shards: set[int], written_at: float) -> Version | None:
         """Publish the shards as one more segment. None if the cache has them all already."""
-        from ..cache.material import Material, lacking_shards, material_of
-        from ..cache.publish import Change, publish
+        from ..cache.publish import Change, Material, lacking_shards, material_of, publish
         from ..ngram.rows import join_shards
 
         store, url = self._store, self._folder.url

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from pipeline.cache.material import lacking_shards, material_of
-from pipeline.cache.publish import Change, publish
+from pipeline.cache.publish import Change, lacking_shards, material_of, publish
 from pipeline.cache.store import Store
 from pipeline.cache.versions import Source
 from pipeline.cli.main import main

@@ -12,7 +12,7 @@ import pytest
 from botocore.exceptions import NoCredentialsError
 
 from pipeline import Job, JobError
-from pipeline.commands.cache.gate import Comparison
+from pipeline.commands.cache.build import Comparison
 
 from ..tiny import make_tokenizer, save_model
 from .conftest import add, contents, names_in

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from pipeline import JobError, train_draft
 from pipeline.commands.cache.runs import find_runs
-from pipeline.commands.train.recovery import unjoin
-from pipeline.commands.train.sample import sample_rows
+from pipeline.commands.train.dataset import sample_rows, unjoin
 from pipeline.documents.splitting import SplitDocument
 from pipeline.driver.plan import plan_run
 from pipeline.input.reader import ShardReader

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from selenium import webdriver
 
-from pipeline.commands.report.command import write_report
+from pipeline.commands.report.report import write_report
 from pipeline.commands.report.wording import inert
 
 CHROMIUM, DRIVER = shutil.which("chromium"), shutil.which("chromedriver")

@@ -8,11 +8,9 @@ from click.testing import CliRunner
 from pipeline import JobError, status
 from pipeline.cli.main import main
 from pipeline.cli.run_report import describe_run
-from pipeline.commands.report.charts import by_shard
-from pipeline.commands.report.command import write_report
+from pipeline.commands.report.charts import by_shard, timeline
 from pipeline.commands.report.examples import choose_examples
-from pipeline.commands.report.page import render
-from pipeline.commands.report.timeline import timeline
+from pipeline.commands.report.report import render, write_report
 from pipeline.output.folder import OutputFolder
 from pipeline.output.status import finished_statistics
 

@@ -14,7 +14,7 @@ from ...errors import JobError, listing, wrap_errors
 from ...ngram.passages import BORDER, Passages
 from ...storage.files import locate, map_in_threads
 from ...storage.listing import Listed, list_files
-from .access import tokenizer_of
+from .manage import tokenizer_of
 
 log = logging.getLogger(__name__)
 

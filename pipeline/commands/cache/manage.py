@@ -1,21 +1,70 @@
-"""`redraft cache list`, `show`, `rollback` and `prune`."""
+"""`redraft cache import` and `export`, of llama.cpp's cache files."""
 
+import hashlib
 import logging
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from ...cache.fetch import open_segments
+from ...cache.publish import FULL, Change, Material, lacking_shards, material_of, publish
 from ...cache.store import Store, writing
-from ...cache.versions import NewerFormat, UnusableCache, Version
+from ...cache.versions import NewerFormat, Source, UnusableCache, Version
+from ...checkpoints.resolve import PinnedModel, pin
+from ...cluster.executor import map_here
 from ...config.job import Job
-from ...errors import JobError, RedraftError, listing
+from ...driver.cache_hooks import store_of
+from ...errors import JobError, RedraftError, listing, wrap_errors
+from ...ngram.llamacpp import LONGEST_CONTEXT, read_cache, write_cache
 from ...output.folder import OutputFolder
 from ...storage.files import locate
-from .access import describe, open_store, refuse_other_tokenizers, required_version
 
 log = logging.getLogger(__name__)
+
+
+@cache
+def tokenizer_of(model: PinnedModel) -> Any:
+    """Once for each process, which may run many tasks."""
+    return model.load_tokenizer()
+
+
+def open_store(job: Job, *, writes: bool = False) -> tuple[Store, PinnedModel]:
+    if job.cache.url is None:
+        raise JobError("The job has no cache. Set cache.url to a folder or bucket, and cache.domain to a name.")
+    if writes and job.cache.read_only:
+        raise JobError("The job has cache.read_only on. To change the cache, add --set cache.read_only=false.")
+    model = pin(job.model)
+    return store_of(job.cache, model), model
+
+
+def required_version(store: Store) -> Version:
+    if version := store.chosen():
+        return version
+    refuse_other_tokenizers(store)
+    raise JobError(f"There is no cache in {store.root.url} yet. Run the job, or `redraft cache build --from OUTPUT`.")
+
+
+def refuse_other_tokenizers(store: Store) -> None:
+    if others := store.other_tokenizers():
+        raise UnusableCache(
+            f"The domain has a cache only for another tokenizer: {listing(others)}. "
+            "Use the model that made it, or build one for this model with `redraft cache build --from OUTPUT`."
+        )
+
+
+def describe(version: Version) -> dict[str, Any]:
+    return {
+        "version": version.number,
+        "created_at": version.created_at,
+        "note": version.note,
+        "segments": len(version.segments),
+        "tokens": sum(source.tokens for source in version.sources),
+        "bytes": version.size,
+        **version.limits.model_dump(),
+    }
+
 
 _ABANDONED_SECONDS = 24 * 3600  # a command's pin or unlisted file this old belongs to one that was killed
 
@@ -173,3 +222,38 @@ def _unused_files(store: Store, removed: Sequence[Version | None], numbers: Sequ
         for name, (size, age) in files.items()
         if name not in used and (name in freed or age > _ABANDONED_SECONDS)
     }
+
+
+def import_file(job: Job, url: str) -> dict[str, Any]:
+    file = locate(url)
+    with wrap_errors(JobError, f"read {url}"):
+        data = file.read()
+    store, model = open_store(job, writes=True)
+    try:
+        passages = read_cache(data, len(tokenizer_of(model)))
+    except ValueError as error:
+        raise JobError(f"{url} is not a llama.cpp n-gram cache for this model: {error}.") from error
+    if current := store.newest():
+        open_segments(store.pinned(current))
+    source = Source(id=hashlib.sha256(data).hexdigest()[:32], kind="import", label=file.url, written_at=time.time())
+    material = material_of(source, passages)
+    if material.size > FULL * store.limits(current).most_bytes:
+        raise JobError(f"{url} would take {material.size / 2**20:,.1f} MB, more than fits. Raise cache.max_mb.")
+
+    def gather(base: Version | None) -> list[Material]:
+        return [material] if data and lacking_shards(base, source.id, [0]) else []
+
+    version = publish(store, Change(f"import {file.url}", gather), map_here, lambda draft: bool(draft.added))
+    standing = version or store.newest()
+    return {"cache": store.root.url, "published": version is not None, **(describe(standing) if standing else {})}
+
+
+def export_file(job: Job, url: str, *, dynamic: bool) -> dict[str, Any]:
+    store, _ = open_store(job)
+    version = required_version(store)
+    parts = [segment.passages for segment in open_segments(store.pinned(version))]
+    data, records = write_cache(parts, list(range(1, LONGEST_CONTEXT + 1)) if dynamic else [2])
+    file = locate(url)
+    with wrap_errors(RedraftError, f"write {url}"):
+        file.publish(data)
+    return {"version": version.number, "file": file.url, "records": records, "bytes": len(data)}

@@ -25,7 +25,7 @@ from ...rewrite.completion import SOUND
 from ...rewrite.prompts import PromptEncoder
 from ...storage.files import locate
 from ...storage.schemas import field_paths, values_at
-from .access import tokenizer_of
+from .manage import tokenizer_of
 
 
 @dataclass(frozen=True)

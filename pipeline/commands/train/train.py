@@ -41,8 +41,8 @@ def train_draft(
 
     # These import torch, which a refusal shouldn't wait for.
     from ...model.loading import Checkpoint, fingerprint, local_device
+    from .dataset import sample_rows
     from .folder import HeadFolder
-    from .sample import sample_rows
     from .teacher import Teacher
     from .trainer import Trainer
 

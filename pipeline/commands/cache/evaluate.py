@@ -14,7 +14,7 @@ from ...drafting.replay import LEAST_CHANCE, replay
 from ...errors import JobError, listing
 from ...ngram.levels import Levels
 from ...ngram.rows import KnownRow
-from .access import open_store, refuse_other_tokenizers
+from .manage import open_store, refuse_other_tokenizers
 from .runs import FinishedRun, find_runs, known_rows
 
 log = logging.getLogger(__name__)

@@ -1,6 +1,7 @@
 """A run's figures and examples as HTML."""
 
 import json
+import os
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
@@ -8,15 +9,49 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from ...errors import counted
+from ...errors import JobError, counted, wrap_errors
+from ...output.folder import open_run
 from ...output.manifest import Manifest
 from ...output.stats import BREAKDOWNS, PHASES, ShardStats
+from ...output.status import finished_statistics, summarise
 from ...rewrite.completion import CUT, add_up
-from .charts import by_shard
+from ...storage.files import Location, locate
+from .charts import by_shard, timeline
 from .diffs import marked
-from .examples import Example, Topic
-from .timeline import timeline
+from .examples import Example, Topic, choose_examples
 from .wording import duration, inert, share
+
+_MOST_EXAMPLES = 100
+
+
+def write_report(output: str | os.PathLike[str], html: str | os.PathLike[str], *, examples: int = 5) -> dict[str, Any]:
+    """Write one page about the run in `output`, and return what `redraft report --json` prints.
+
+    The page shows up to `examples` rows for each flag and status. With 0 it holds no document.
+    """
+    if not isinstance(examples, int) or not 0 <= examples <= _MOST_EXAMPLES:
+        raise JobError(f"--examples takes a whole number from 0 to {_MOST_EXAMPLES}; got {examples!r}.")
+    (folder, manifest), target = open_run(output), locate(os.fspath(html))
+    _require_harmless(target, locate(folder.url))
+    shards = finished_statistics(folder, manifest)
+    summary = summarise(folder, manifest, shards)
+    chosen = choose_examples(folder, manifest, shards, examples)
+    page = render(summary, manifest, shards, chosen).encode()
+    with wrap_errors(JobError, f"write the report to {target.url}"):
+        target.publish(page)
+    return {**summary, "html": target.url, "html_bytes": len(page), "examples": sum(map(len, chosen.values()))}
+
+
+def _require_harmless(target: Location, output: Location) -> None:
+    if not target.path.lower().endswith((".html", ".htm")):
+        raise JobError(f"--html takes a file name that ends in .html, such as report.html; got {target.url}.")
+    inner = target.url.removeprefix(f"{output.url}/")
+    if inner != target.url and not inner.startswith(("_", ".")):
+        raise JobError(
+            f"{target.url} lies in the output folder, which parquet readers could then no longer open. "
+            "Put it elsewhere, or name it _report.html."
+        )
+
 
 _LONGEST_SETTING = 4000
 
