@@ -1,4 +1,4 @@
-"""Bringing a version's segments to this machine: once, checked, and mapped so that its processes share them."""
+"""Opening a version's segments: downloaded and checksummed once a machine, then memory-mapped by its processes."""
 
 import hashlib
 import logging
@@ -13,18 +13,20 @@ from filelock import FileLock
 from ..errors import RedraftError
 from ..ngram.segment import Segment
 from ..storage.files import Location, locate, node_folder
-from .store import reaching
+from .store import reading
 from .versions import PinnedVersion, StoredFile, UnusableCache, damaged
 
 log = logging.getLogger(__name__)
 
-_UNUSED_SECONDS = 3 * 24 * 3600  # after which a machine drops its copy
+_UNUSED_SECONDS = 3 * 24 * 3600  # a machine deletes a copy that it hasn't used for this long
 
 
 def open_static(pinned: PinnedVersion | None) -> tuple[list[Segment], int | None]:
-    """The segments and the version's number, or none of either with a warning."""
+    """The static level's segments and its version's number. An unusable cache only gives a warning."""
+    if pinned is None:
+        return [], None
     try:
-        return (open_segments(pinned), pinned.version.number) if pinned else ([], None)
+        return open_segments(pinned), pinned.version.number
     except RedraftError as error:
         log.warning(f"{error} Going on without the cache.")
         return [], None
@@ -46,33 +48,35 @@ def open_segment(folder: str, entry: StoredFile, tokenizer: str) -> Segment:
     return segment
 
 
-def check(pinned: PinnedVersion) -> None:
+def check_segments(pinned: PinnedVersion) -> None:
     """Raise UnusableCache for the damage that can be found without a download."""
     folder = locate(pinned.folder)
     if folder.is_local:
         open_segments(pinned)
     for entry in pinned.version.segments:
-        with reaching(folder):
-            _require_size(folder.join(entry.name), entry)
+        with reading(folder):
+            _check_size(folder.join(entry.name), entry)
 
 
 @contextmanager
 def local_copy(file: Location, entry: StoredFile) -> Iterator[Path]:
-    """A path with the checked content. It may be removed after the block, so open or map it within."""
-    with reaching(file):
+    """Yields a local path whose checksum is right. It may be removed after the block, so open or map it within."""
+    with reading(file):
         folder = node_folder("segments")
         with FileLock(folder / "lock"):
-            _require_size(file, entry)
-            path, receipt = Path(file.path) if file.is_local else folder / entry.name, folder / f"{entry.name}.checked"
-            if not (path.exists() and receipt.exists() and receipt.read_text() == _stamps(file, path)):
-                _drop_unused(folder)
-                _fetch(file, entry, path)
-                receipt.write_text(_stamps(file, path))
-            receipt.touch()
+            _check_size(file, entry)
+            path = Path(file.path) if file.is_local else folder / entry.name
+            # The marker saves hashing the file again, for as long as neither it nor its original changes.
+            marker = folder / f"{entry.name}.checked"
+            if not (path.exists() and marker.exists() and marker.read_text() == _stamps(file, path)):
+                _delete_unused(folder)
+                _fetch_and_verify(file, entry, path)
+                marker.write_text(_stamps(file, path))
+            marker.touch()
             yield path
 
 
-def _require_size(file: Location, entry: StoredFile) -> None:
+def _check_size(file: Location, entry: StoredFile) -> None:
     try:
         size = file.size()
     except FileNotFoundError:
@@ -81,7 +85,7 @@ def _require_size(file: Location, entry: StoredFile) -> None:
         raise damaged(file.url, f"it has {size:,} bytes instead of {entry.size:,}")
 
 
-def _fetch(file: Location, entry: StoredFile, path: Path) -> None:
+def _fetch_and_verify(file: Location, entry: StoredFile, path: Path) -> None:
     if not file.is_local:
         path.unlink(missing_ok=True)  # never written in place: others may have it mapped
         file.fs.get_file(file.path, str(path))
@@ -95,9 +99,10 @@ def _stamps(file: Location, path: Path) -> str:
     return f"{file.url} {file.stamp()} {status.st_size} {status.st_ino} {status.st_ctime_ns}"
 
 
-def _drop_unused(folder: Path) -> None:
+def _delete_unused(folder: Path) -> None:
     for path in folder.glob("*.*"):
-        receipt = folder / f"{path.name}.checked"
+        marker = folder / f"{path.name}.checked"
         with suppress(OSError):
-            if time.time() - os.stat(receipt if receipt.exists() else path).st_mtime > _UNUSED_SECONDS:
+            last_used = os.stat(marker if marker.exists() else path).st_mtime
+            if time.time() - last_used > _UNUSED_SECONDS:
                 path.unlink()

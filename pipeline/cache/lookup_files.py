@@ -1,4 +1,4 @@
-"""llama.cpp's cache files as a job's own: read at its start, and the dynamic one written back at its end."""
+"""llama.cpp's n-gram cache files in a job: both are read at its start, and the dynamic one is updated at its end."""
 
 from collections.abc import Sequence
 
@@ -11,19 +11,20 @@ from ..ngram.segment import Segment, encode_segment
 from ..storage.files import locate
 
 _ANY_VOCABULARY = 2**31 - 1
-_CHECKED_BYTES = 1 << 22  # so that the driver stays small
+_DRIVER_CHECK_BYTES = 1 << 22  # so that the driver stays small
 
 
 def require_lookup_files(settings: Cache, model: Traits) -> None:
-    """Refuses a file by its start. Workers read all of it."""
+    """Refuse a bad file early. This checks only its start; workers read all of it."""
     vocabulary = max(len(model.token_ids), model.vocabulary)
-    for url, may_lack in (settings.lookup_static, False), (settings.lookup_dynamic, True):
-        if url:
-            _read(url, vocabulary, may_lack=may_lack, most_bytes=_CHECKED_BYTES)
+    if settings.lookup_static:
+        _read(settings.lookup_static, vocabulary, max_bytes=_DRIVER_CHECK_BYTES)
+    if settings.lookup_dynamic:
+        _read(settings.lookup_dynamic, vocabulary, missing_ok=True, max_bytes=_DRIVER_CHECK_BYTES)
 
 
 def read_lookup_files(settings: Cache, model: Model) -> tuple[list[Segment], list[Passages]]:
-    """What they add to the static level, and what the dynamic level starts with."""
+    """Returns the segments to add to the static level, and the passages that the dynamic level starts with."""
     from ..model.loading import Checkpoint  # imports torch, which the driver does without
 
     if not settings.lookup_static and not settings.lookup_dynamic:
@@ -35,23 +36,34 @@ def read_lookup_files(settings: Cache, model: Model) -> tuple[list[Segment], lis
         static.append(Segment.decode(encode_segment("", _read(settings.lookup_static, vocabulary))))
     dynamic = []
     if settings.lookup_dynamic:
-        dynamic.append(_read(settings.lookup_dynamic, vocabulary, may_lack=True))
+        dynamic.append(_read(settings.lookup_dynamic, vocabulary, missing_ok=True))
     return static, dynamic
 
 
 def add_to_lookup_file(url: str, outputs: Sequence[Passages]) -> None:
-    parts = [_read(url, _ANY_VOCABULARY, may_lack=True), *outputs]
+    parts = [_read(url, _ANY_VOCABULARY, missing_ok=True), *outputs]
     with wrap_errors(RedraftError, f"write {url}"):
-        locate(url).publish(write_cache(parts, list(range(1, LONGEST_CONTEXT + 1)))[0])
+        data, _ = write_cache(parts, list(range(1, LONGEST_CONTEXT + 1)))
+        locate(url).publish(data)
 
 
-def _read(url: str, vocabulary: int, *, may_lack: bool = False, most_bytes: int | None = None) -> Passages:
-    file, data, is_cut = locate(url), b"", False
-    with wrap_errors(JobError, f"read the lookup cache {url}"):
-        if not may_lack or file.exists():
-            is_cut = most_bytes is not None and file.size() > most_bytes
-            data = file.read_range(0, most_bytes) if is_cut and most_bytes else file.read()
+def parse_lookup_file(url: str, data: bytes, vocabulary: int, *, is_cut: bool = False) -> Passages:
+    """`is_cut` says that `data` is only the file's start."""
     try:
         return read_cache(data, vocabulary, is_cut=is_cut)
     except ValueError as error:
         raise JobError(f"{url} is not a llama.cpp n-gram cache for this model: {error}.") from error
+
+
+def _read(url: str, vocabulary: int, *, missing_ok: bool = False, max_bytes: int | None = None) -> Passages:
+    file = locate(url)
+    is_cut = False
+    with wrap_errors(JobError, f"read the lookup cache {url}"):
+        if missing_ok and not file.exists():
+            data = b""
+        elif max_bytes is not None and file.size() > max_bytes:
+            data = file.read_range(0, max_bytes)
+            is_cut = True
+        else:
+            data = file.read()
+    return parse_lookup_file(url, data, vocabulary, is_cut=is_cut)

@@ -1,4 +1,4 @@
-"""What a version of a cache consists of."""
+"""A cache version's file: its segments, their sources and the limits. The models' field names are a stored format."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ class UnusableCache(JobError):
 
 
 class NewerFormat(UnusableCache):
-    pass
+    """The file was written by a later release, so it must not be treated as damaged."""
 
 
 class _Stored(BaseModel):
@@ -26,15 +26,15 @@ class _Stored(BaseModel):
 
 
 class Source(_Stored):
-    """Where a stretch of a segment's passages came from."""
+    """The run or file that some consecutive passages of a segment came from."""
 
     id: str  # a run's id, or a hash of a file
     kind: Literal["run", "corpus", "import"]
     label: str  # the output folder or the file
     written_at: float
-    shards: tuple[tuple[int, int], ...] = ((0, 1),)  # ranges, for a run that joins in several goes
+    shards: tuple[tuple[int, int], ...] = ((0, 1),)  # ranges of shard numbers, since a run may be added in parts
     passages: int = 0
-    tokens: int = 0  # that can be looked up
+    tokens: int = 0  # those that are indexed
 
     @property
     def shard_numbers(self) -> set[int]:
@@ -42,13 +42,15 @@ class Source(_Stored):
 
 
 class StoredFile(_Stored):
+    """A file in the segments' folder."""
+
     name: str = Field(pattern=r"^[0-9a-f]{32}\.\w+$")
     size: int
     sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
 
 
 class SegmentEntry(StoredFile):
-    sources: tuple[Source, ...]
+    sources: tuple[Source, ...]  # in the order of their passages
 
 
 class Limits(_Stored):
@@ -56,7 +58,7 @@ class Limits(_Stored):
     max_age_days: float | None
 
     @property
-    def most_bytes(self) -> float:
+    def max_bytes(self) -> float:
         return self.max_mb * 2**20
 
 
@@ -69,7 +71,7 @@ class Version(_Stored):
     segments: tuple[SegmentEntry, ...]
     limits: Limits
     left_out: tuple[str, ...]  # ids of sources that may not come back
-    lineage: tuple[str, ...]  # a random id for this version and each of the last before it, newest first
+    lineage: tuple[str, ...]  # the random ids of this version and its recent ancestors, newest first
 
     @classmethod
     def from_bytes(cls, data: bytes, url: str) -> Self:
@@ -114,10 +116,13 @@ def damaged(url: str, how: str) -> UnusableCache:
 
 
 def as_ranges(numbers: Iterable[int]) -> tuple[tuple[int, int], ...]:
+    """Consecutive numbers as (start, stop) pairs."""
     ranges: list[tuple[int, int]] = []
     for number in sorted(numbers):
-        start = ranges.pop()[0] if ranges and ranges[-1][1] == number else number
-        ranges.append((start, number + 1))
+        if ranges and ranges[-1][1] == number:
+            ranges[-1] = (ranges[-1][0], number + 1)
+        else:
+            ranges.append((number, number + 1))
     return tuple(ranges)
 
 

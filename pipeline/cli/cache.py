@@ -40,9 +40,9 @@ def build(job: Job, as_json: bool, **options: Any) -> None:
 @json_option
 def list_versions(job: Job, as_json: bool) -> None:
     """List the versions, and the runs that pin them."""
-    from ..commands.cache import manage as upkeep
+    from ..commands.cache import manage
 
-    print_result(upkeep.list_versions(job), as_json, report.describe_list)
+    print_result(manage.list_versions(job), as_json, report.describe_list)
 
 
 @cache.command()
@@ -50,9 +50,9 @@ def list_versions(job: Job, as_json: bool) -> None:
 @json_option
 def show(job: Job, as_json: bool) -> None:
     """Check the version that cache.version names, and list its sources."""
-    from ..commands.cache import manage as upkeep
+    from ..commands.cache import manage
 
-    print_result(upkeep.show(job), as_json, report.describe_show)
+    print_result(manage.show(job), as_json, report.describe_show)
 
 
 @cache.command()
@@ -73,9 +73,9 @@ def evaluate(job: Job, runs: tuple[str, ...], rows: int, as_json: bool) -> None:
 @json_option
 def rollback(job: Job, to: int | None, as_json: bool) -> None:
     """Publish an earlier version's content as the newest."""
-    from ..commands.cache import manage as upkeep
+    from ..commands.cache import manage
 
-    print_result(upkeep.rollback(job, to), as_json, report.describe_version)
+    print_result(manage.rollback(job, to), as_json, report.describe_version)
 
 
 @cache.command()
@@ -86,9 +86,9 @@ def rollback(job: Job, to: int | None, as_json: bool) -> None:
 @json_option
 def prune(job: Job, keep: int, release: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
     """Remove old versions, but none that an unfinished run has pinned."""
-    from ..commands.cache import manage as upkeep
+    from ..commands.cache import manage
 
-    print_result(upkeep.prune(job, keep, release, dry_run), as_json, report.describe_prune)
+    print_result(manage.prune(job, keep, release, dry_run), as_json, report.describe_prune)
 
 
 @cache.command("import")
@@ -97,9 +97,9 @@ def prune(job: Job, keep: int, release: tuple[str, ...], dry_run: bool, as_json:
 @json_option
 def import_file(job: Job, file: str, as_json: bool) -> None:
     """Add a llama.cpp n-gram cache file."""
-    from ..commands.cache import manage as exchange
+    from ..commands.cache import manage
 
-    print_result(exchange.import_file(job, file), as_json, report.describe_import)
+    print_result(manage.import_file(job, file), as_json, report.describe_import)
 
 
 @cache.command("export")
@@ -109,6 +109,6 @@ def import_file(job: Job, file: str, as_json: bool) -> None:
 @json_option
 def export_file(job: Job, file: str, dynamic: bool, as_json: bool) -> None:
     """Write the cache as a llama.cpp n-gram cache file."""
-    from ..commands.cache import manage as exchange
+    from ..commands.cache import manage
 
-    print_result(exchange.export_file(job, file, dynamic=dynamic), as_json, report.describe_export)
+    print_result(manage.export_file(job, file, dynamic=dynamic), as_json, report.describe_export)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import click
 
-from ..commands.report.wording import inert
+from ..commands.report.wording import escape_controls
 from ..config.job import Job
 from ..errors import RedraftError, Unfinished
 from . import terminal
@@ -54,7 +54,7 @@ class _Commands(click.Group):
 def _fail(message: str, exit_status: int, as_json: bool, result: dict[str, Any]) -> NoReturn:
     if "shards_done" in result and not as_json:
         terminal.print_result(result, as_json, describe_run)
-    terminal.errors.print(f"Error: {inert(message)}")
+    terminal.errors.print(f"Error: {escape_controls(message)}")
     if as_json:
         click.echo(json.dumps({"error": message, **result, "exit_status": exit_status}))
     sys.exit(exit_status)

@@ -6,7 +6,7 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from ..commands.report.wording import duration, inert
+from ..commands.report.wording import duration, escape_controls
 from ..config.job import Job
 from ..errors import counted
 from .options import address_option, json_option, takes_job
@@ -42,16 +42,16 @@ def preview(job: Job, as_json: bool, **options: Any) -> None:
 def show_rows(rows: list[dict[str, Any]], console: Console) -> None:
     for row in rows:
         verdict = ", ".join([row["status"], *row["flags"]])
-        heading = Text.assemble((inert(f"{row['file']}, row {row['row']}: "), "bold"))
+        heading = Text.assemble((escape_controls(f"{row['file']}, row {row['row']}: "), "bold"))
         console.print(heading.append(verdict, "green" if verdict == "ok" else "yellow"))
         if row["error"]:
-            console.print(Text(f"  {inert(row['error'])}"))
-        blocks = [("prompt", Text(inert(prompt), "dim")) for prompt in row.get("prompts", ())]
-        blocks += [("reasoning", Text(inert(row["reasoning"]), "dim"))] if row["reasoning"] else []
+            console.print(Text(f"  {escape_controls(row['error'])}"))
+        blocks = [("prompt", Text(escape_controls(prompt), "dim")) for prompt in row.get("prompts", ())]
+        blocks += [("reasoning", Text(escape_controls(row["reasoning"]), "dim"))] if row["reasoning"] else []
         if row["output"] is not None:
             blocks.append(("changes", _diff(row, in_colour=bool(console.color_system and not console.no_color))))
         elif row["source"].strip():
-            blocks.append(("source begins", Text(inert(row["source"][:_UNUSED_SOURCE]), "dim")))
+            blocks.append(("source begins", Text(escape_controls(row["source"][:_UNUSED_SOURCE]), "dim")))
         for title, text in blocks:
             if len(blocks) > 1 or title != "changes":
                 console.print(Text(f"  {title}"))
@@ -61,18 +61,18 @@ def show_rows(rows: list[dict[str, Any]], console: Console) -> None:
 
 
 def _diff(row: dict[str, Any], *, in_colour: bool) -> Text:
-    from ..commands.report.diffs import marked, short_diff
+    from ..commands.report.diffs import short_diff, show_line_breaks
 
     text = Text()
     for kind, before, after in short_diff(row["source"], row["output"], _MOST_CHARACTERS):
         if kind == "changed":
             for words, style, form in (before, "red strike", "[-%s-]"), (after, "green underline", "{+%s+}"):
                 if words:
-                    text.append(("%s" if in_colour else form) % inert(marked(words)), style)
+                    text.append(("%s" if in_colour else form) % escape_controls(show_line_breaks(words)), style)
         elif kind == "gap":
             text.append(f"\n[… {before} …]\n", "dim")
         else:
-            text.append(inert(before))
+            text.append(escape_controls(before))
     return text
 
 

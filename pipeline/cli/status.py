@@ -9,7 +9,7 @@ import click
 from rich.live import Live
 from rich.text import Text
 
-from ..commands.report.wording import inert
+from ..commands.report.wording import escape_controls
 from .options import json_option
 from .run_report import describe_run
 from .terminal import errors, print_result
@@ -34,7 +34,7 @@ def status(output: str, watch: bool, interval: float, as_json: bool) -> None:
         with _display() as show, suppress(KeyboardInterrupt):
             looks_left, reading_seconds = _CLOSING_LOOKS, 0.0
             while looks_left and not result["complete"]:
-                show(inert(describe_run(result)))
+                show(escape_controls(describe_run(result)))
                 time.sleep(max(interval, 4 * reading_seconds))  # a look at a large run reads thousands of footers
                 started = time.monotonic()
                 before, result = result, summary.status(output)

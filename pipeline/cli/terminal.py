@@ -13,7 +13,7 @@ import click
 from rich import progress as bars
 from rich.console import Console
 
-from ..commands.report.wording import inert
+from ..commands.report.wording import escape_controls
 from ..errors import JobError
 
 if TYPE_CHECKING:
@@ -28,13 +28,13 @@ errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_w
 class _LogLines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_warning = record.levelno >= logging.WARNING
-        message = inert(record.getMessage())
+        message = escape_controls(record.getMessage())
         errors.print(f"Warning: {message}" if is_warning else message, style="yellow" if is_warning else None)
 
 
 def print_result(result: dict[str, Any], as_json: bool, describe: Callable[[dict[str, Any]], str]) -> None:
     escape_unprintable()
-    click.echo(json.dumps(result, indent=2) if as_json else inert(describe(result)))
+    click.echo(json.dumps(result, indent=2) if as_json else escape_controls(describe(result)))
 
 
 def escape_unprintable() -> None:

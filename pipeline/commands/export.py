@@ -1,4 +1,4 @@
-"""Exports a run, one part at a time."""
+"""`redraft export`: a run's results as JSON Lines, CSV or a folder of documents. It holds one part at a time."""
 
 import base64
 import codecs
@@ -27,32 +27,132 @@ from ..storage.files import Location, is_within, locate, map_in_threads, spooled
 from ..storage.formats import format_of, uncompressed
 from ..storage.schemas import python_value
 
-_MOST_NAMED = 20
+_MAX_LISTED = 20  # rows of each kind that the result names
+_UNSUPPORTED_SUFFIXES = (".json", ".tsv", ".parquet", ".xlsx", ".xls", ".zip", ".txt", ".md", ".html", ".docx", ".pdf")
+# The start of a cell that a spreadsheet would run as a formula, unless the cell is a plain number.
+_FORMULA = re.compile(r"[\t\r\n]|[\s\0\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20]")
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+_IN_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
+
+def export(
+    output: str | os.PathLike[str],
+    to: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    status: Collection[str] = (),
+    partial: bool = False,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Write the run in `output` to `to`, and return what `redraft export --json` prints.
+
+    `format` is jsonl, csv or files, and by default follows the name. `status` keeps only rows with those statuses.
+    """
+    folder, manifest = open_run(output)
+    target = locate(os.fspath(to))
+    format = format or _format_for(os.fspath(to))
+    wanted = known_names("status", status, STATUSES) or STATUSES
+    if format not in ("jsonl", "csv", "files"):
+        raise JobError(f"The format must be jsonl, csv or files; got '{format}'.")
+    shards = finished_statistics(folder, manifest)
+    with wrap_errors(JobError, f"export {folder.url} to {target.url}"):
+        if len(shards) < len(manifest.shards) and not partial:
+            raise JobError(
+                f"The run in {output} has {len(shards):,} of its {counted(len(manifest.shards), 'shard')}. "
+                "Finish it, or export what it has with --partial."
+            )
+        waiting = pending_work(manifest.shards, manifest.amendments, shards)
+        if waiting and not partial:
+            raise JobError(
+                f"Rows in {counted(len(waiting), 'part')} of the run in {output} still await a retry. "
+                "Run its job to finish that, or export them as they are with --partial."
+            )
+        names = document_names(manifest.files) if format == "files" else {}
+        _require_free(target, format == "files", overwrite)
+        _require_safe(target, [target.join(name) for name in names.values()] or [target], folder, manifest)
+
+    column = manifest.settings[0].column
+    row_filter = RowFilter(column, wanted, manifest.files, needs_text=format == "files")
+    parts = (row_filter.apply(folder.read_part(shard)) for shard in shards)
+    with wrap_errors(RedraftError, f"write {target.url}"):
+        if format == "files":
+            write_documents(parts, column, manifest.files, names, target)
+        else:
+            write_table = write_csv if format == "csv" else write_json_lines
+            with spooled(target) as spool:
+                write_table(parts, spool)
+    return {"to": target.url, "format": format, **row_filter.summary(), "complete": not waiting}
+
+
+def _format_for(path: str) -> str:
+    if path == "-" or path.lower().endswith(_UNSUPPORTED_SUFFIXES) or uncompressed(path) != path:
+        raise JobError(f"Export writes a .jsonl file, a .csv file or a folder, not {path}. Rename it, or add --format.")
+    format = format_of(path)
+    return format if format in ("jsonl", "csv") else "files"
+
+
+def _require_free(target: Location, is_folder: bool, overwrite: bool) -> None:
+    if is_folder:
+        if target.fs.isfile(target.path):
+            raise JobError(f"{target.url} is a file. Choose another path.")
+        if not overwrite and target.names():
+            raise JobError(f"{target.url} holds files. Choose another, or add --overwrite.")
+    else:
+        if target.fs.isdir(target.path):
+            raise JobError(f"{target.url} is a folder. Choose another path.")
+        if not overwrite and target.fs.exists(target.path):
+            raise JobError(f"{target.url} exists. Choose another, or add --overwrite.")
+
+
+def _require_safe(target: Location, places: Collection[Location], folder: OutputFolder, manifest: Manifest) -> None:
+    """Refuse to write outside the target, into the output folder or over the input. Links are resolved first."""
+    output = locate(folder.url)
+    sources = {file.url if "://" in file.url else os.path.realpath(file.url) for file in manifest.files}
+    for place in places:
+        if not is_within(place, target):
+            raise JobError(f"A link leads {place.url} out of {target.url}. Remove it, or choose another folder.")
+        if is_within(place, output):
+            raise JobError(f"{place.url} lies in the output folder, whose readers would trip over it. Choose another.")
+        real_path = os.path.realpath(place.path) if place.is_local else place.url
+        if real_path in sources:
+            raise JobError(f"{place.url} is part of the run's input, which is never replaced. Choose another path.")
 
 
 class RowFilter:
-    def __init__(self, column: str, wanted: Collection[str], files: Sequence[PlannedFile], *, needs_text: bool) -> None:
-        self._column, self._wanted, self._needs_text = column, wanted, needs_text
-        self._documents = {file.name for file in files if file.format == "text"}
-        self._statuses, self._flags, self._counts = Counter[str](), Counter[str](), Counter[str]()
-        self._named: dict[str, list[dict[str, Any]]] = {"left_out": [], "flagged": [], "not_ok": []}
+    """Keeps the rows with a wanted status, and counts what it keeps and drops for the command's result."""
 
-    def rows_of(self, part: pa.Table) -> pa.Table:
-        statuses, flags = (part[f"{self._column}_{name}"].to_pylist() for name in ("status", "flags"))
-        has_text, stretches, start = part[self._column].is_valid().to_pylist(), [], 0
-        for at, (source, status, own) in enumerate(zip(sources_of(part, self._column), statuses, flags, strict=True)):
-            if status not in self._wanted or (self._needs_text and not has_text[at]):
-                self._note("left_out", source, status, own)
-                stretches += [part[start:at]] if at > start else []
-                start = at + 1
+    def __init__(self, column: str, wanted: Collection[str], files: Sequence[PlannedFile], *, needs_text: bool) -> None:
+        self._column = column
+        self._wanted = wanted
+        self._needs_text = needs_text
+        self._documents = {file.name for file in files if file.format == "text"}
+        self._statuses: Counter[str] = Counter()
+        self._flags: Counter[str] = Counter()
+        # The rows that need a look, by kind: how many there are, and the first few.
+        self._counts: Counter[str] = Counter()
+        self._listed: dict[str, list[dict[str, Any]]] = {"left_out": [], "flagged": [], "not_ok": []}
+
+    def apply(self, part: pa.Table) -> pa.Table:
+        sources = sources_of(part, self._column)
+        statuses = part[f"{self._column}_status"].to_pylist()
+        flags_by_row = part[f"{self._column}_flags"].to_pylist()
+        has_text = part[self._column].is_valid().to_pylist()
+        slices = []  # Arrow can't filter its view types, but it can slice them
+        start = 0
+        for row, (source, status, flags) in enumerate(zip(sources, statuses, flags_by_row, strict=True)):
+            if status not in self._wanted or (self._needs_text and not has_text[row]):
+                self._note("left_out", source, status, flags)
+                if row > start:
+                    slices.append(part[start:row])
+                start = row + 1
                 continue
             self._statuses[status] += 1
             if status != "ok":
-                self._note("not_ok", source, status, own)
-            if own:
-                self._flags.update(own)
-                self._note("flagged", source, status, own)
-        return pa.concat_tables([*stretches, part[start:]])  # by slices, since Arrow can't filter its view types
+                self._note("not_ok", source, status, flags)
+            if flags:
+                self._flags.update(flags)
+                self._note("flagged", source, status, flags)
+        return pa.concat_tables([*slices, part[start:]])
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -61,29 +161,32 @@ class RowFilter:
             "rows_flagged": self._counts["flagged"],
             "rows_by_flag": dict(self._flags.most_common()),
             "rows_left_out": self._counts["left_out"],
-            **{f"first_{kind}": rows for kind, rows in self._named.items()},
+            **{f"first_{kind}": rows for kind, rows in self._listed.items()},
         }
 
     def _note(self, kind: str, source: tuple[str, int], status: str, flags: list[str] | None) -> None:
         self._counts[kind] += 1
-        if self._counts[kind] <= _MOST_NAMED:
+        if self._counts[kind] <= _MAX_LISTED:
             file, row = source
             place = {"file": file, "row": None if file in self._documents else row}
-            self._named[kind].append({**place, "status": status, "flags": flags or []})
+            self._listed[kind].append({**place, "status": status, "flags": flags or []})
 
 
 def document_names(files: Sequence[PlannedFile]) -> dict[str, str]:
-    """By source: its document's path in the target or, for a table, that of the folder for its rows."""
+    """Each input file's path within the target. For a table, that is a folder with a file for each row."""
     sources: dict[str, str] = {}
-    for file in (file for file in files if file.planned_rows):
+    for file in files:
+        if not file.planned_rows:
+            continue
         # A source's name may be a whole URL, and an object's key may hold `..`.
         steps = [step for step in re.sub(r"^\w+://", "", uncompressed(file.name)).split("/") if step]
         name = "/".join("_" * len(step) if step in (".", "..") else step for step in steps)
         if sources.setdefault(name, file.name) != file.name:
             raise JobError(f"{sources[name]} and {file.name} would both be written to {name}. Export as JSON Lines.")
     for name, source in sources.items():
-        if clash := next((sources[str(above)] for above in PurePosixPath(name).parents if str(above) in sources), None):
-            raise JobError(f"{source} would be written within {clash}. Export as JSON Lines.")
+        for parent in PurePosixPath(name).parents:
+            if clash := sources.get(str(parent)):
+                raise JobError(f"{source} would be written within {clash}. Export as JSON Lines.")
     return {source: name for name, source in sources.items()}
 
 
@@ -95,15 +198,12 @@ def write_documents(
     def write(row: tuple[str, dict[str, str]]) -> None:
         text, source = row
         place = target.join(names[source["file"]])
-        (place if source["file"] in documents else place.join(f"{source['row']:08}.txt")).publish(text.encode())
+        if source["file"] not in documents:
+            place = place.join(f"{source['row']:08}.txt")
+        place.publish(text.encode())
 
     for part in parts:
         list(map_in_threads(write, zip(part[column].to_pylist(), part[f"{column}_source"].to_pylist(), strict=True)))
-
-
-_FORMULA = re.compile(r"[\t\r\n]|[\s\0\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20]")
-_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
-_IN_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 def write_json_lines(parts: Iterable[pa.Table], file: IO[bytes]) -> None:
@@ -116,16 +216,17 @@ def write_json_lines(parts: Iterable[pa.Table], file: IO[bytes]) -> None:
 def write_csv(parts: Iterable[pa.Table], file: IO[bytes]) -> None:
     """A struct becomes one column for each field. The byte order mark tells a spreadsheet that this is UTF-8."""
     writer = csv.writer(codecs.getwriter("utf-8-sig")(file), quoting=csv.QUOTE_NONNUMERIC)
-    for at, part in enumerate(parts):
+    for index, part in enumerate(parts):
         flat = part.flatten()
-        if not at:
+        if index == 0:
             writer.writerow(map(_cell, flat.column_names))
         writer.writerows(map(_cell, row) for row in _rows(flat))
 
 
 def _rows(part: pa.Table) -> Iterator[tuple[Any, ...]]:
     for batch in part.to_batches(256):
-        yield from zip(*([_plain(value) for value in _values(column)] for column in batch.columns), strict=True)
+        columns = [[_plain(value) for value in _values(column)] for column in batch.columns]
+        yield from zip(*columns, strict=True)
 
 
 def _values(column: pa.Array) -> list[Any]:
@@ -136,20 +237,23 @@ def _values(column: pa.Array) -> list[Any]:
 
 
 def _value(scalar: pa.Scalar) -> Any:
-    """Slowly, so that text that isn't UTF-8, or a time that Python can't hold, spoils nothing beside it."""
-    if scalar.is_valid and isinstance(scalar, pa.StructScalar):
+    """The slow path for a column with text that isn't UTF-8, or a time that Python can't hold. It spoils no other."""
+    if not scalar.is_valid:
+        return python_value(scalar)
+    if isinstance(scalar, pa.StructScalar):
         return {name: _value(inner) for name, inner in scalar.items()}
-    if scalar.is_valid and isinstance(scalar, pa.ListScalar):
+    if isinstance(scalar, pa.ListScalar):
         return _values(scalar.values)
-    if scalar.is_valid and isinstance(scalar, pa.DurationScalar):
+    if isinstance(scalar, pa.DurationScalar):
         return scalar.value / _IN_A_SECOND[scalar.type.unit]
-    if scalar.is_valid and isinstance(scalar, pa.TimestampScalar) and isinstance(text := python_value(scalar), str):
-        return re.sub(r"(?<=\d) ", "T", text)
-    return python_value(scalar)
+    value = python_value(scalar)
+    if isinstance(scalar, pa.TimestampScalar) and isinstance(value, str):
+        return re.sub(r"(?<=\d) ", "T", value)  # as ISO 8601 has it
+    return value
 
 
 def _plain(value: Any) -> Any:
-    """As JSON can hold it."""
+    """The value in a type that JSON has."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
@@ -178,81 +282,6 @@ def _json(value: Any) -> str:
 def _cell(value: Any) -> Any:
     if isinstance(value, list | dict | bool):
         return _json(value)
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
-
-
-_TABLE_WRITERS = {"jsonl": write_json_lines, "csv": write_csv}
-_OTHER_FILES = (".json", ".tsv", ".parquet", ".xlsx", ".xls", ".zip", ".txt", ".md", ".html", ".docx", ".pdf")
-
-
-def export(
-    output: str | os.PathLike[str],
-    to: str | os.PathLike[str],
-    *,
-    format: str | None = None,
-    status: Collection[str] = (),
-    partial: bool = False,
-    overwrite: bool = False,
-) -> dict[str, Any]:
-    """Write the run in `output` to `to`, and return what `redraft export --json` prints.
-
-    `format` is jsonl, csv or files, and by default follows the name. `status` keeps only rows with those statuses.
-    """
-    (folder, manifest), target = open_run(output), locate(os.fspath(to))
-    format = format or _format_for(os.fspath(to))
-    wanted = known_names("status", status, STATUSES) or STATUSES
-    if format not in (*_TABLE_WRITERS, "files"):
-        raise JobError(f"The format must be jsonl, csv or files; got '{format}'.")
-    shards = finished_statistics(folder, manifest)
-    with wrap_errors(JobError, f"export {folder.url} to {target.url}"):
-        if len(shards) < len(manifest.shards) and not partial:
-            raise JobError(
-                f"The run in {output} has {len(shards):,} of its {counted(len(manifest.shards), 'shard')}. "
-                "Finish it, or export what it has with --partial."
-            )
-        if (waiting := pending_work(manifest.shards, manifest.amendments, shards)) and not partial:
-            raise JobError(
-                f"Rows in {counted(len(waiting), 'part')} of the run in {output} still await a retry. "
-                "Run its job to finish that, or export them as they are with --partial."
-            )
-        names = document_names(manifest.files) if format == "files" else {}
-        _require_free(target, format == "files", overwrite)
-        _require_safe(target, [target.join(name) for name in names.values()] or [target], folder, manifest)
-
-    column = manifest.settings[0].decisive["output.column"]
-    sieve = RowFilter(column, wanted, manifest.files, needs_text=format == "files")
-    parts = (sieve.rows_of(folder.read_part(shard)) for shard in shards)
-    with wrap_errors(RedraftError, f"write {target.url}"):
-        if format == "files":
-            write_documents(parts, column, manifest.files, names, target)
-        else:
-            with spooled(target) as spool:
-                _TABLE_WRITERS[format](parts, spool)
-    return {"to": target.url, "format": format, **sieve.summary(), "complete": not waiting}
-
-
-def _format_for(path: str) -> str:
-    if path == "-" or path.lower().endswith(_OTHER_FILES) or uncompressed(path) != path:
-        raise JobError(f"Export writes a .jsonl file, a .csv file or a folder, not {path}. Rename it, or add --format.")
-    format = format_of(path)
-    return format if format in _TABLE_WRITERS else "files"
-
-
-def _require_free(target: Location, is_folder: bool, overwrite: bool) -> None:
-    if target.fs.isfile(target.path) if is_folder else target.fs.isdir(target.path):
-        raise JobError(f"{target.url} is a {'file' if is_folder else 'folder'}. Choose another path.")
-    if not overwrite and (target.names() if is_folder else target.fs.exists(target.path)):
-        raise JobError(f"{target.url} {'holds files' if is_folder else 'exists'}. Choose another, or add --overwrite.")
-
-
-def _require_safe(target: Location, places: Collection[Location], folder: OutputFolder, manifest: Manifest) -> None:
-    """Links in the target are followed, so it is the real places that count."""
-    output = locate(folder.url)
-    sources = {file.url if "://" in file.url else os.path.realpath(file.url) for file in manifest.files}
-    for place in places:
-        if not is_within(place, target):
-            raise JobError(f"A link leads {place.url} out of {target.url}. Remove it, or choose another folder.")
-        if is_within(place, output):
-            raise JobError(f"{place.url} lies in the output folder, whose readers would trip over it. Choose another.")
-        if (os.path.realpath(place.path) if place.is_local else place.url) in sources:
-            raise JobError(f"{place.url} is part of the run's input, which is never replaced. Choose another path.")
+    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
+        return f"'{value}"
+    return value

@@ -111,18 +111,18 @@ class RunCache:
 
     def _contribute(self, shards: set[int], written_at: float) -> Version | None:
         """Publish the shards as one more segment. None if the cache has them all already."""
-        from ..cache.publish import Change, Material, lacking_shards, material_of, publish
+        from ..cache.publish import Change, SourcePassages, missing_shards, publish
         from ..ngram.rows import join_shards
 
         store, url = self._store, self._folder.url
 
-        def gather(base: Version | None) -> list[Material]:
-            read = self._read_tokens(lacking_shards(base, self._run_id, shards), store.limits(base).most_bytes)
+        def additions(base: Version | None) -> list[SourcePassages]:
+            read = self._read_tokens(missing_shards(base, self._run_id, shards), store.limits(base).max_bytes)
             passages = join_shards([read[shard] for shard in sorted(read)])
             source = Source(id=self._run_id, kind="run", label=url, written_at=written_at, shards=as_ranges(read))
-            return [material_of(source, passages)] if len(passages.sizes) else []
+            return [SourcePassages.of(source, passages)] if len(passages.sizes) else []
 
-        return publish(store, Change(f"run {url}", gather), self._task_map, lambda draft: bool(draft.added))
+        return publish(store, Change(f"run {url}", additions), self._task_map, lambda pending: bool(pending.added))
 
     def _read_tokens(self, shards: list[int], most_bytes: float) -> dict[int, "Passages"]:
         """The last shards first. Those past `most_bytes` would be evicted at once, so they are taken as empty."""

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from pipeline.cache.publish import Change, lacking_shards, material_of, publish
+from pipeline.cache.publish import Change, SourcePassages, missing_shards, publish
 from pipeline.cache.store import Store
 from pipeline.cache.versions import Source
 from pipeline.cli.main import main
@@ -44,9 +44,11 @@ def contribution(name, rows=20, days_old=0, **options):
     random = np.random.default_rng(list(name.encode()))
     passages = Passages.of([frame(random.integers(300, size=6), random.integers(300, size=30)) for _ in range(rows)])
     source = Source(id=name, kind="run", label=f"/runs/{name}", written_at=time.time() - days_old * 86400)
-    return Change(
-        name, lambda base: [material_of(source, passages) for _ in lacking_shards(base, name, [0])], **options
-    )
+
+    def additions(base):
+        return [SourcePassages.of(source, passages)] if missing_shards(base, name, [0]) else []
+
+    return Change(name, additions, **options)
 
 
 def add(store, name, **options):

@@ -129,7 +129,8 @@ def test_a_missing_driver_names_its_extra(command, monkeypatch, url, module, ext
 
 def test_the_nightly_job_shares_its_cache_with_a_job():
     jobs = Path(__file__).parents[2] / "jobs"
-    nightly, daily = Job.load(jobs / "nightly.yaml"), Job.load(jobs / "cached.yaml")
+    nightly = Job.load(jobs / "nightly.yaml")
+    daily = Job.load(jobs / "cached.yaml")
     assert (nightly.cache.url, nightly.cache.domain, nightly.model) == (
         daily.cache.url,
         daily.cache.domain,
@@ -139,7 +140,8 @@ def test_the_nightly_job_shares_its_cache_with_a_job():
 
 def test_old_text_goes_even_when_the_new_version_is_turned_down(store_with, command, monkeypatch):
     store = store_with()
-    add(store, "old", days_old=40), add(store, "new")
+    add(store, "old", days_old=40)
+    add(store, "new")
     monkeypatch.setattr("pipeline.commands.cache.build.compare", lambda *_: Comparison(9, 3.0, 2.0, True))
     built = command("build", "--set=cache.max_age_days=30", "--set=cache.max_mb=0.001")
     assert (built["published"], built["removed"], names_in(store.newest())) == (False, ["/runs/old"], ["new"])

@@ -79,10 +79,11 @@ def test_a_build_from_runs_and_text_counts_each_once(tmp_path, cached, command, 
     (tmp_path / "text" / "wide.txt").write_text(TEXTS[4], encoding="utf-16")
     (tmp_path / "text" / "image.png").write_bytes(b"\x89PNG\0")
     shutil.copy(tmp_path / "text" / "a.txt", tmp_path / "text" / "copy.txt")
-    monkeypatch.setattr(indexing, "PLACES_A_TASK", 1000)
+    monkeypatch.setattr(indexing, "POSITIONS_PER_TASK", 1000)
     sources = {"runs": [tmp_path / "run", tmp_path / "r*"], "corpus": [tmp_path / "text"]}
 
-    built, again = build_cache(cached("unused"), **sources), build_cache(cached("unused"), **sources)
+    built = build_cache(cached("unused"), **sources)
+    again = build_cache(cached("unused"), **sources)
 
     assert sorted(Path(label).name for label in built["added"]) == ["a.txt", "run", "wide.txt"]
     assert again["tokens"] == built["tokens"] > 2000 and len(again["skipped"]) == 3
@@ -112,7 +113,8 @@ def test_a_resumed_job_keeps_its_pinned_version_and_prune_spares_it(tmp_path, ca
     job = cached("out", {"workers.shard_rows": 4, "workers.batch_size": 2})
     with pytest.raises(KeyboardInterrupt):
         execute(plan_run(job), show_progress=stop_midway)
-    add(store, "b"), command("build")
+    add(store, "b")
+    command("build")
     assert command("prune", "--keep=1")["kept"] == [1, 3]
 
     summary = run(job)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pipeline.cache.fetch import open_segments
-from pipeline.cache.publish import MOST_SEGMENTS, Change, publish
+from pipeline.cache.publish import MAX_SEGMENTS, Change, publish
 from pipeline.cluster.executor import map_here
 from pipeline.storage.files import Location
 
@@ -31,25 +31,26 @@ def test_writers_that_publish_at_once_lose_nothing_and_count_nothing_twice(store
     assert not store.pins()
 
 
-@pytest.mark.parametrize("rival", [contribution("rival"), contribution("rival", compact=True), contribution("slow")])
-def test_the_loser_of_a_race_builds_on_the_winner(store, rival):
+@pytest.mark.parametrize("winner", [contribution("winner"), contribution("winner", compact=True), contribution("slow")])
+def test_the_loser_of_a_race_builds_on_the_winner(store, winner):
     add(store, "first")
-    rivals = [rival]
+    waiting = [winner]
 
-    def overtaken(draft):
-        return not rivals or publish(store, rivals.pop(), map_here)
+    def overtaken(pending):
+        return not waiting or publish(store, waiting.pop(), map_here)
 
     version = publish(store, contribution("slow", compact=True), map_here, overtaken)
-    assert version.number == 3 and names_in(version) == sorted({"first", "slow", rival.note})
+    assert version.number == 3 and names_in(version) == sorted({"first", "slow", winner.note})
 
 
 def test_a_number_that_was_pruned_meanwhile_is_not_taken_again(store):
     add(store, "first")
     turns = iter([True, False])
 
-    def overtaken_and_pruned(draft):
+    def overtaken_and_pruned(pending):
         if next(turns, False):
-            add(store, "second"), add(store, "third")
+            add(store, "second")
+            add(store, "third")
             store.version_file(2).remove()
         return True
 
@@ -88,7 +89,8 @@ def test_a_build_that_dies_at_any_write_leaves_a_whole_version(store, monkeypatc
 
 
 def test_a_reader_sees_a_new_version_and_a_new_pin_at_once(store, store_with):
-    reader, holder = store_with(url=store.settings.url), uuid.uuid4().hex
+    reader = store_with(url=store.settings.url)
+    holder = uuid.uuid4().hex
     assert reader.newest() is None and not reader.pins()
     version = add(store, "first")
     store.pin(holder, 1, "somewhere")
@@ -99,13 +101,14 @@ def test_jobs_alone_keep_the_segments_few_and_the_size_within_the_domains_limit(
     add(store_with(max_mb=0.06), "run00")
     for number in range(1, 25):
         version = add(store_with(), f"run{number:02d}")
-        assert len(version.segments) <= MOST_SEGMENTS and version.size <= 0.06 * 2**20
+        assert len(version.segments) <= MAX_SEGMENTS and version.size <= 0.06 * 2**20
     kept = names_in(version)
     assert 6 <= len(kept) < 12 and kept == [f"run{number:02d}" for number in range(25 - len(kept), 25)]
 
 
-def test_old_material_ages_out(store_with):
-    add(store_with(), "old", days_old=40), add(store_with(), "new", days_old=20)
+def test_old_sources_age_out(store_with):
+    add(store_with(), "old", days_old=40)
+    add(store_with(), "new", days_old=20)
     assert names_in(publish(store_with(), COMPACT, map_here)) == ["new", "old"]
     assert names_in(publish(store_with(max_age_days=30), COMPACT, map_here)) == ["new"]
 

@@ -204,7 +204,7 @@ def test_a_trained_head_drafts_the_rows_that_it_learnt_from(tmp_path, llama):
 
 def test_a_stopped_training_ends_as_an_unbroken_one(tmp_path, llama, monkeypatch):
     whole, broken = train_head(tmp_path / "whole", llama, epochs=2), tmp_path / "broken"
-    learn = course.Student.learn
+    learn = course.Student.train_step
 
     def stopping(student, lessons, step, steps):
         if step == steps - 2:
@@ -212,7 +212,7 @@ def test_a_stopped_training_ends_as_an_unbroken_one(tmp_path, llama, monkeypatch
         return learn(student, lessons, step, steps)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(course.Student, "learn", stopping)
+        patch.setattr(course.Student, "train_step", stopping)
         train_head(broken, llama, epochs=2)
     with pytest.raises(JobError, match=r"other epochs.*--restart"):
         HeadFolder(str(broken), {"epochs": 3}, restart=False)

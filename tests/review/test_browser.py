@@ -7,7 +7,7 @@ import pytest
 from selenium import webdriver
 
 from pipeline.commands.report.report import write_report
-from pipeline.commands.report.wording import inert
+from pipeline.commands.report.wording import escape_controls
 
 CHROMIUM, DRIVER = shutil.which("chromium"), shutil.which("chromedriver")
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -63,7 +63,7 @@ def test_the_page_shows_the_run(browser, run):
 
 
 def test_documents_stay_text_and_nothing_is_fetched(browser, run):
-    assert find(browser, "#flag-numbers .before")[0].get_property("textContent") == inert(run.texts[5])
+    assert find(browser, "#flag-numbers .before")[0].get_property("textContent") == escape_controls(run.texts[5])
     assert texts(browser, "#flag-length .place") == ["<b>a.parquet, row 33"]
     assert not find(browser, "script, img, i, link, [src]") and browser.title == "out · Redraft report"
     assert not browser.execute_script("return performance.getEntriesByType('resource')")

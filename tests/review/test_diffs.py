@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.commands.report.diffs import short_diff, word_diff
-from pipeline.commands.report.wording import inert, share
+from pipeline.commands.report.wording import escape_controls, share
 
 texts = st.text() | st.lists(st.sampled_from(["a", "the", " ", "\n", "\r\n", ",", "日", "é"])).map("".join)
 
@@ -40,8 +40,8 @@ def test_a_long_document_shows_its_changes_and_stays_short():
 
 @given(st.text(st.characters()))
 def test_no_control_code_is_left(text):
-    assert all(unicodedata.category(sign) not in ("Cc", "Cs") or sign in "\t\n" for sign in inert(text))
-    assert inert(text) == text or not text.isprintable()
+    assert all(unicodedata.category(sign) not in ("Cc", "Cs") or sign in "\t\n" for sign in escape_controls(text))
+    assert escape_controls(text) == text or not text.isprintable()
 
 
 def test_a_share_is_never_rounded_to_none_or_all():

@@ -12,6 +12,7 @@ from pipeline.commands.report.charts import by_shard, timeline
 from pipeline.commands.report.examples import choose_examples
 from pipeline.commands.report.report import render, write_report
 from pipeline.output.folder import OutputFolder
+from pipeline.output.stats import ShardStats
 from pipeline.output.status import finished_statistics
 
 from ..test_stored import SAMPLES
@@ -95,11 +96,19 @@ def test_notes_pauses_and_flags_are_shown_where_present(planned):
 
 
 def test_charts_of_a_large_run_stay_small_and_lose_no_shard():
-    chance = random.Random(0)
+    rng = random.Random(0)
     starts = [shard + 86_400 * (shard >= 9000) for shard in range(20_000)]
     shards = {
-        shard: {"shard": shard, "worker": f"w{chance.randrange(300)}", "rows": 50, "attempts": 1 + (shard == 77)}
-        | {"started_at": start, "finished_at": start + 10, "output_tokens": 30, "seconds": 2}
+        shard: ShardStats(
+            shard=shard,
+            worker=f"w{rng.randrange(300)}",
+            rows_by_status={"ok": 50},
+            attempts=2 if shard == 77 else 1,
+            started_at=start,
+            finished_at=start + 10,
+            output_tokens=30,
+            seconds=2,
+        )
         for shard, start in enumerate(starts)
     }
     drawn = timeline(shards.values())
@@ -109,4 +118,4 @@ def test_charts_of_a_large_run_stay_small_and_lose_no_shard():
     assert (drawn.seconds, drawn.pauses) == (20_018, [(9009, 86_391)])
 
     chart = by_shard(shards, 40_000, "output_tokens", "seconds")
-    assert (chart.places, len(chart.columns), {column.value for column in chart.columns}) == (100, 50, {15})
+    assert (chart.slots, len(chart.columns), {column.value for column in chart.columns}) == (100, 50, {15})

@@ -1,8 +1,9 @@
-"""Is a new version worse than the current one, on rows that neither has seen?"""
+"""`redraft cache build`: add runs and text files, compact the cache, and publish it unless it drafts worse."""
 
 import logging
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache
@@ -11,14 +12,12 @@ from typing import Any, NamedTuple
 from ...cache.fetch import open_segments
 from ...cache.publish import (
     Change,
-    Draft,
-    Material,
-    is_too_old,
-    lacking_shards,
-    material_of,
-    materials_in,
+    PendingVersion,
+    SourcePassages,
+    is_expired,
+    missing_shards,
     publish,
-    segments_of,
+    split_by_source,
 )
 from ...cache.store import Store
 from ...cache.versions import Source, Version, as_ranges
@@ -42,8 +41,20 @@ from .runs import FinishedRun, find_runs, tokenize_shard
 
 log = logging.getLogger(__name__)
 
+_MAX_COMPARED_ROWS = 256
+_TOLERANCE = 0.02  # without it, noise and the slight loss from eviction would block every other nightly build
 
 Paths = Sequence[str | os.PathLike[str]]
+_Task = tuple[Any, ...]  # a function that returns Passages, then its arguments
+
+
+class Comparison(NamedTuple):
+    """How the current and the new version draft rows that neither has indexed."""
+
+    rows: int
+    current_tokens_per_step: float
+    new_tokens_per_step: float
+    is_worse: bool
 
 
 def build_cache(
@@ -57,7 +68,8 @@ def build_cache(
 ) -> dict[str, Any]:
     """Publish the next version of the job's cache, and return what `redraft cache build --json` prints."""
     job = job if isinstance(job, Job) else load_job(job, None, ["input", "output", "prompt"])
-    found_runs, files = find_runs(_urls(runs)), find_corpus(_urls(corpus))
+    found_runs = find_runs(_urls(runs))
+    files = find_corpus(_urls(corpus))
     for run in found_runs:
         if len(run.shards) < len(run.manifest.shards):
             log.warning(f"The run in {run.url} is unfinished. Its finished shards go in now; the rest can follow.")
@@ -66,50 +78,53 @@ def build_cache(
     if current is None and not found_runs and not files:
         raise JobError(f"There is nothing to build {store.root.url} from. Add --from OUTPUT or --corpus PATH.")
     unwanted = frozenset(source_id for name in _urls(leave_out) for source_id in _source_ids(current, name))
-    drafts: list[tuple[Draft, Comparison | None]] = []
+    attempts: list[tuple[PendingVersion, Comparison | None]] = []  # more than one after a lost race
 
-    def approve(draft: Draft) -> bool:
-        if draft.base is None and draft.data is None:
-            causes = listing(f"{label}: {why}" for label, why in gatherer.skipped.items())
+    def approve(pending: PendingVersion) -> bool:
+        if pending.base is None and pending.new_segment is None:
+            causes = listing(f"{label}: {reason}" for label, reason in loader.skipped.items())
             raise JobError(f"Nothing is left to build a cache from. {causes or 'No usable row fits cache.max_mb'}.")
-        comparison = _comparison(store, draft)
-        drafts.append((draft, comparison))
+        comparison = _compare_with_base(store, pending)
+        attempts.append((pending, comparison))
         return force or bool(unwanted) or comparison is None or not comparison.is_worse
 
     with ExitStack() as stack:
-        task_map = _ray_when_needed(stack, address)
-        gatherer = Gatherer(found_runs, files, model, store, task_map)
-        version = publish(store, Change("build", gatherer.gather, compact=True, leave_out=unwanted), task_map, approve)
-        draft, comparison = drafts[-1]
-        standing = version or draft.base
-        assert standing is not None
-        aged_out = any(is_too_old(source, store.limits(standing)) for source in standing.sources)
-        if aged_out:
-            # How long text is kept is not for the replay to decide. A lower size limit is.
-            settings = job.cache.model_copy(update={"max_mb": standing.limits.max_mb})
-            standing = (
-                publish(Store(settings, store.tokenizer), Change("ageing out", lambda _: []), task_map) or standing
-            )
-    kept = {source.id for source in standing.sources}
+        task_map = _lazy_task_map(stack, address)
+        loader = _SourceLoader(found_runs, files, model, store, task_map)
+        change = Change("build", loader.load_missing, compact=True, leave_out=unwanted)
+        published = publish(store, change, task_map, approve)
+        pending, comparison = attempts[-1]
+        newest = published or pending.base
+        assert newest is not None
+        has_expired = any(is_expired(source, store.limits(newest)) for source in newest.sources)
+        if has_expired:
+            newest = _remove_expired(store, newest, task_map)
+
+    kept = {source.id for source in newest.sources}
+    added = [source.label for source, _ in pending.added if source.id in kept]
+    old_sources = pending.base.sources if pending.base else []
     return {
         "cache": store.root.url,
-        "published": version is not None,
-        "only_aged_out": aged_out and version is None,
-        **describe(standing),
-        "added": [source.label for source, _ in draft.added if source.id in kept and version],
-        "removed": sorted({old.label for old in (draft.base.sources if draft.base else ()) if old.id not in kept}),
-        "skipped": gatherer.skipped,
+        "published": published is not None,
+        "only_aged_out": has_expired and published is None,
+        **describe(newest),
+        "added": added if published else [],
+        "removed": sorted({source.label for source in old_sources if source.id not in kept}),
+        "skipped": loader.skipped,
         "held_out": comparison._asdict() if comparison else None,
     }
 
 
 def _urls(paths: Paths) -> list[str]:
-    return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    if isinstance(paths, str | os.PathLike):
+        return [os.fspath(paths)]
+    return [os.fspath(path) for path in paths]
 
 
 def _source_ids(version: Version | None, name: str) -> set[str]:
     """`name` is a source's id, or its folder or file, which need not exist any more."""
-    url, sources = locate(name).url, version.sources if version else []
+    url = locate(name).url
+    sources = version.sources if version else []
     ids = {source.id for source in sources if source.id == name or f"{source.label}/".startswith(f"{url}/")}
     if manifest := OutputFolder(url).read_manifest():
         ids.add(manifest.run_id)
@@ -119,16 +134,14 @@ def _source_ids(version: Version | None, name: str) -> set[str]:
     return ids
 
 
-def _comparison(store: Store, draft: Draft) -> Comparison | None:
-    current = open_segments(store.pinned(draft.base)) if draft.base else []
-    entries, limits = draft.base.segments if draft.base else (), store.limits(draft.base)
-    old = [material for pair in zip(entries, current, strict=True) for material in materials_in(*pair)]
-    newest_last = [passages for source, passages in [*old, *draft.added] if not is_too_old(source, limits)]
-    return compare(newest_last, current, segments_of(store, draft), store.settings.dynamic_mb)
+def _remove_expired(store: Store, version: Version, task_map: TaskMap) -> Version:
+    """The age limit applies even to a build that was turned down. A lower size limit doesn't."""
+    settings = store.settings.model_copy(update={"max_mb": version.limits.max_mb})
+    return publish(Store(settings, store.tokenizer), Change("ageing out", lambda _: []), task_map) or version
 
 
-def _ray_when_needed(stack: ExitStack, address: str | None) -> TaskMap:
-    """A build that only compacts a small cache doesn't wait for Ray to start."""
+def _lazy_task_map(stack: ExitStack, address: str | None) -> TaskMap:
+    """Starts Ray at the first task, so that a build which only compacts a small cache doesn't wait for it."""
 
     @cache
     def start() -> TaskMap:
@@ -143,82 +156,107 @@ def _ray_when_needed(stack: ExitStack, address: str | None) -> TaskMap:
     return task_map
 
 
-_Call = tuple[Any, ...]  # a function, then its arguments
+class _SourceLoader:
+    """Tokenizes the runs and files that a build was given, as far as a version doesn't hold them yet."""
 
-
-class Gatherer:
     def __init__(
-        self, runs: Sequence[FinishedRun], files: Sequence[CorpusFile], model: PinnedModel, store: Store,
+        self,
+        runs: Sequence[FinishedRun],
+        files: Sequence[CorpusFile],
+        model: PinnedModel,
+        store: Store,
         task_map: TaskMap,
-    ) -> None:  # fmt: skip
-        self._runs, self._files, self._model, self._store, self._spread = runs, files, model, store, task_map
-        self.skipped: dict[str, str] = {}  # by label: why
+    ) -> None:
+        self._runs = runs
+        self._files = files
+        self._model = model
+        self._store = store
+        self._task_map = task_map
+        self.skipped: dict[str, str] = {}  # the reason, by the source's label
 
-    def gather(self, base: Version | None) -> list[Material]:
-        """Newest first, and no more than the size limit can hold."""
-        wanted = sorted(self._wanted(base), key=lambda entry: -entry[0].written_at)
-        calls = [(at, call) for at, (_, own) in enumerate(wanted) for call in reversed(own)]
-        parts: dict[int, list[Passages]] = {}
-        room = self._store.limits(base).most_bytes
-        if calls:
-            log.info(f"Tokenizing {len(wanted):,} sources in {len(calls):,} tasks")
-        for (at, _), passages in zip(calls, self._spread(_call, [call for _, call in calls]), strict=False):
-            parts.setdefault(at, []).append(Passages(*(array.copy() for array in passages)))  # out of Ray's store
-            room -= stored_bytes(passages).sum()
-            if room < 0:
+    def load_missing(self, base: Version | None) -> list[SourcePassages]:
+        """Goes from the newest text to the oldest, and stops at the size limit, since the rest would be evicted."""
+        planned = self._plan(base)
+        self.skipped = {}
+        for source, source_tasks in planned:
+            if reason := self._reason_to_skip(source, source_tasks, base):
+                self.skipped[source.label] = reason
+        wanted = [(source, source_tasks) for source, source_tasks in planned if source.label not in self.skipped]
+        wanted.sort(key=lambda entry: -entry[0].written_at)
+
+        tasks: list[_Task] = []
+        owners: list[int] = []  # for each task, an index into `wanted`
+        for index, (_, source_tasks) in enumerate(wanted):
+            tasks += reversed(source_tasks)
+            owners += [index] * len(source_tasks)
+        if tasks:
+            log.info(f"Tokenizing {len(wanted):,} sources in {len(tasks):,} tasks")
+
+        results: dict[int, list[Passages]] = defaultdict(list)
+        free_bytes = self._store.limits(base).max_bytes
+        for index, passages in zip(owners, self._task_map(_run_task, tasks), strict=False):
+            results[index].append(Passages(*(array.copy() for array in passages)))  # out of Ray's object store
+            free_bytes -= stored_bytes(passages).sum()
+            if free_bytes < 0:
                 break
-        materials = [material_of(wanted[at][0], join_shards(own[::-1])) for at, own in parts.items()]
-        return [material for material in materials if material.source.passages]
+        parts = [SourcePassages.of(wanted[index][0], join_shards(shards[::-1])) for index, shards in results.items()]
+        return [part for part in parts if part.source.passages]
 
-    def _wanted(self, base: Version | None) -> list[tuple[Source, list[_Call]]]:
-        wanted: list[tuple[Source, list[_Call]]] = []
+    def _plan(self, base: Version | None) -> list[tuple[Source, list[_Task]]]:
+        """Each source, with the tasks that tokenize what `base` lacks of it."""
+        planned: list[tuple[Source, list[_Task]]] = []
         now = time.time()
         for run in self._runs:
-            shards = lacking_shards(base, run.manifest.run_id, run.shards)
+            shards = missing_shards(base, run.manifest.run_id, run.shards)
             written_at = max((stats.finished_at for stats in run.shards.values()), default=now)
             source = Source(
                 id=run.manifest.run_id, kind="run", label=run.url, written_at=written_at, shards=as_ranges(shards)
             )
-            wanted.append((source, [(tokenize_shard, run.shard(shard), self._model) for shard in shards]))
+            planned.append((source, [(tokenize_shard, run.shard(shard), self._model) for shard in shards]))
         for file in self._files:
-            ranges = file.ranges if lacking_shards(base, file.id, [0]) else ()
+            ranges = file.ranges if missing_shards(base, file.id, [0]) else ()  # a file counts as one shard
             source = Source(id=file.id, kind="corpus", label=file.url, written_at=now)
-            wanted.append((source, [(tokenize_range, file, start, stop, self._model) for start, stop in ranges]))
-        self.skipped = {source.label: why for source, calls in wanted if (why := self._why_not(source, calls, base))}
-        return [(source, calls) for source, calls in wanted if source.label not in self.skipped]
+            planned.append((source, [(tokenize_range, file, start, stop, self._model) for start, stop in ranges]))
+        return planned
 
-    def _why_not(self, source: Source, calls: list[_Call], base: Version | None) -> str | None:
+    def _reason_to_skip(self, source: Source, tasks: list[_Task], base: Version | None) -> str | None:
         if base and source.id in base.left_out:
             return "it was left out earlier"
-        if is_too_old(source, self._store.limits(base)):
+        if is_expired(source, self._store.limits(base)):
             return "it is older than cache.max_age_days"
-        return None if calls else "it has nothing that the cache lacks"
+        if not tasks:
+            return "it has nothing that the cache lacks"
+        return None
 
 
-def _call(function: Callable[..., Passages], *arguments: Any) -> Passages:
+def _run_task(function: Callable[..., Passages], *arguments: Any) -> Passages:
     return function(*arguments)
 
 
-_MOST_ROWS = 256
-_TOLERANCE = 0.02  # or chance, and the slight loss from evicting, would block every other night
-
-
-class Comparison(NamedTuple):
-    rows: int
-    current_tokens_per_step: float
-    new_tokens_per_step: float
-    is_worse: bool
+def _compare_with_base(store: Store, pending: PendingVersion) -> Comparison | None:
+    current: list[Segment] = []
+    parts: list[SourcePassages] = []
+    if pending.base:
+        current = open_segments(store.pinned(pending.base))
+        for entry, segment in zip(pending.base.segments, current, strict=True):
+            parts += split_by_source(entry, segment)
+    parts += pending.added
+    limits = store.limits(pending.base)
+    oldest_first = [part.passages for part in parts if not is_expired(part.source, limits)]
+    return compare(oldest_first, current, pending.open_segments(store), store.settings.dynamic_mb)
 
 
 def compare(
     passages: Sequence[Passages], current: Sequence[Segment], new: Sequence[Segment], dynamic_mb: float
 ) -> Comparison | None:
-    """On the last held-out rows of `passages`; None if there are none."""
-    rows = [row for part in passages for row in held_out_rows(part)][-_MOST_ROWS:]
+    """Replay the last held-out rows of `passages` against both versions. Returns None if there are none."""
+    rows = [row for part in passages for row in held_out_rows(part)][-_MAX_COMPARED_ROWS:]
     if not rows:
         return None
-    before, after = (
-        replay(make_chain(Speculation(), 1, Levels(dynamic_mb, static)), rows, LEAST_CHANCE).tokens_per_step
-        for static in (current, new)
-    )
-    return Comparison(len(rows), before, after, bool(current) and after < before * (1 - _TOLERANCE))
+
+    def tokens_per_step(static: Sequence[Segment]) -> float:
+        return replay(make_chain(Speculation(), 1, Levels(dynamic_mb, static)), rows, LEAST_CHANCE).tokens_per_step
+
+    before = tokens_per_step(current)
+    after = tokens_per_step(new)
+    return Comparison(len(rows), before, after, is_worse=bool(current) and after < before * (1 - _TOLERANCE))

@@ -1,8 +1,9 @@
-"""Reading a run's finished rows back as tokens."""
+"""Reading the rows of stored runs back, as text or as tokens. `redraft train-draft` uses this too."""
 
 import glob
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,6 @@ from ...rewrite.completion import SOUND
 from ...rewrite.prompts import PromptEncoder
 from ...storage.files import locate
 from ...storage.schemas import field_paths, values_at
-from .manage import tokenizer_of
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,24 @@ class ShardOfRun:
     number: int
     ranges: tuple[FileRange, ...]
 
+    def section(self, name: str) -> dict[str, Any]:
+        """The stored keys of one section of the run's job, such as `prompt`."""
+        prefix = f"{name}."
+        decisive = self.settings.decisive
+        return {key.removeprefix(prefix): value for key, value in decisive.items() if key.startswith(prefix)}
+
+    def prompt_encoder(self, tokenizer: Any) -> PromptEncoder:
+        """An encoder that makes prompts as the run did."""
+        stored = self.section("prompt")
+        prompt = Prompt(**{key: stored[key] for key in Prompt.model_fields})
+        templates = PromptTemplates.parse(prompt.system, prompt.user, self.fields, self.fields[0])
+        return PromptEncoder(tokenizer, prompt, templates, self.settings.date)
+
 
 @dataclass(frozen=True)
 class WrittenRow:
+    """A row of a part, with the input that its prompt was made from."""
+
     fields: dict[str, Any]  # of the prompt; empty if neither the part nor the input has them any more
     text: str
     reasoning: str | None
@@ -51,6 +66,8 @@ class WrittenRow:
 
 @dataclass(frozen=True)
 class FinishedRun:
+    """A stored run, with those of its shards that are finished."""
+
     url: str
     manifest: Manifest
     shards: dict[int, ShardStats]
@@ -61,7 +78,7 @@ class FinishedRun:
 
 
 def find_runs(urls: Sequence[str]) -> list[FinishedRun]:
-    """Each run once. A glob takes the runs among its matches."""
+    """Returns each run once. A glob's matches that aren't runs are ignored."""
     runs: dict[str, FinishedRun] = {}
     for url in urls:
         place = locate(url)
@@ -69,7 +86,8 @@ def find_runs(urls: Sequence[str]) -> list[FinishedRun]:
             is_glob = glob.has_magic(place.path) and not place.fs.exists(place.path)
             paths = sorted(place.fs.glob(place.path)) if is_glob else [place.path]
         folders = [OutputFolder(place.at(path).url) for path in paths]
-        found = [(folder, manifest) for folder in folders if (manifest := folder.read_manifest())]
+        manifests = [folder.read_manifest() for folder in folders]
+        found = [(folder, manifest) for folder, manifest in zip(folders, manifests, strict=True) if manifest]
         if not found:
             raise JobError(f"There is no Redraft run in {url}. Name a folder that was given as output.path.")
         for folder, manifest in found:
@@ -77,45 +95,51 @@ def find_runs(urls: Sequence[str]) -> list[FinishedRun]:
     return list(runs.values())
 
 
+@cache
+def cached_tokenizer(model: PinnedModel) -> Any:
+    """Loaded once in each process, which may run many tasks."""
+    return model.load_tokenizer()
+
+
 def tokenize_shard(shard: ShardOfRun, model: PinnedModel) -> Passages:
     return shard_passages(known_rows(shard, model))
 
 
 def known_rows(shard: ShardOfRun, model: PinnedModel) -> list[KnownRow]:
-    """Tokenizing a text again nearly always gives what was written. A split document is taken whole."""
-    decisive, tokenizer = shard.settings.decisive, tokenizer_of(model)
-    prompt = Prompt(**{key: decisive[f"prompt.{key}"] for key in Prompt.model_fields if f"prompt.{key}" in decisive})
-    templates = PromptTemplates.parse(prompt.system, prompt.user, shard.fields, shard.fields[0])
-    encoder = PromptEncoder(tokenizer, prompt, templates, shard.settings.date)
+    """Tokenize a shard's rows again, which nearly always gives the model's tokens. A split document is taken whole."""
+    tokenizer = cached_tokenizer(model)
+    encoder = shard.prompt_encoder(tokenizer)
     rows = [row for row in written_rows(shard) if "source_kept" not in row.flags]
     fields = [_as_text(row.fields) for row in rows if row.fields]
     prompts = encoder.encode(fields) if fields else [[] for _ in rows]
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    return [
-        KnownRow(
-            np.array(tokens, np.int32),
-            min(len(encoder.prefix), len(tokens)),
-            np.array(output + end * (row.status == "ok"), np.int32),
-        )
-        for row, tokens, output in zip(rows, prompts, encoder.encode_text([row.text for row in rows]), strict=True)
-    ]
+    outputs = encoder.encode_text([row.text for row in rows])
+    end_tokens = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    known = []
+    for row, prompt, output in zip(rows, prompts, outputs, strict=True):
+        if row.status == "ok":
+            output = output + end_tokens
+        source_start = min(len(encoder.prefix), len(prompt))
+        known.append(KnownRow(np.array(prompt, np.int32), source_start, np.array(output, np.int32)))
+    return known
 
 
 def written_rows(shard: ShardOfRun) -> list[WrittenRow]:
-    """The rows of the first settings that neither looped nor failed."""
-    table, column = OutputFolder(shard.url).read_part(shard.number), shard.settings.decisive["output.column"]
+    """The rows that neither looped nor failed, and were made with the run's first settings rather than a retry's."""
+    table = OutputFolder(shard.url).read_part(shard.number)
+    column = shard.settings.column
     names = [field.name for field in result_fields(column, shard.settings.decisive["prompt.thinking"])]
+    # The result columns are keyed by their suffix, so the text's key is empty.
     results = table.select(names).rename_columns([name.removeprefix(column) for name in names]).to_pylist()
-    fields = _fields(shard, table.drop_columns(names)) or [{} for _ in results]
+    inputs = _prompt_fields(shard, table.drop_columns(names)) or [{} for _ in results]
     return [
-        WrittenRow(own, row[""], row.get("_reasoning"), row["_status"], row["_flags"], row["_stats"])
-        for own, row in zip(fields, results, strict=True)
+        WrittenRow(fields, row[""], row.get("_reasoning"), row["_status"], row["_flags"], row["_stats"])
+        for fields, row in zip(inputs, results, strict=True)
         if row["_status"] in SOUND and row[""] and not row["_source"]["settings"]
     ]
 
 
-def _fields(shard: ShardOfRun, table: pa.Table) -> list[dict[str, Any]]:
-    """From the part, else from the input; none if that is gone."""
+def _prompt_fields(shard: ShardOfRun, table: pa.Table) -> list[dict[str, Any]]:
+    """Read from the part if it kept them, and otherwise from the input. Empty if the input is gone."""
     if set(shard.fields) <= field_paths(table.schema).keys():
         columns = [[value for batch in table.to_batches() for value in values_at(batch, name)] for name in shard.fields]
         return [dict(zip(shard.fields, values, strict=True)) for values in zip(*columns, strict=True)]

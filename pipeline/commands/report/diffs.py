@@ -7,73 +7,91 @@ from typing import Literal, NamedTuple
 
 from rapidfuzz.distance import Indel
 
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"  # each character counts as a word
-_WORD = re.compile(rf"(^(?=\s)|[^\W{_UNSPACED}]+|\S)(\s*)")
-_MOST_COMPARED = 40_000  # characters; the alignment's memory grows with their square
+# In these, each character counts as a word.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"  # scripts without spaces
+_WORD = re.compile(rf"(^(?=\s)|[^\W{_UNSPACED}]+|\S)(\s*)")  # a word, and the space after it
+_MAX_COMPARED = 40_000  # characters; the alignment's memory grows with their square
 _CONTEXT = 200  # characters that stay on each side of a fold
 
 
-class Stretch(NamedTuple):
+class DiffSpan(NamedTuple):
     kind: Literal["same", "changed", "gap"]
-    before: str  # for a gap, what was left out, in words
+    before: str  # for a gap, a note on what was left out
     after: str
 
 
-def word_diff(source: str, rewrite: str) -> list[Stretch]:
+def word_diff(source: str, rewrite: str) -> list[DiffSpan]:
     """The `before`s join to `source`, and the `after`s to `rewrite`."""
-    stretches, space = [], ""
-    for is_same, group in groupby(_aligned(source, rewrite), lambda pair: pair[0] == pair[1]):
-        before, after = (space + "".join(side) for side in zip(*group, strict=True))
+    spans = []
+    space = ""  # carried over from the end of a change to the span after it
+    for is_same, group in groupby(_align_words(source, rewrite), lambda pair: pair[0] == pair[1]):
+        old_words, new_words = zip(*group, strict=True)
+        before = space + "".join(old_words)
+        after = space + "".join(new_words)
         # The space after a replaced word is no part of the change.
-        space = "" if is_same or _last_space(before) != _last_space(after) else _last_space(before)
-        stretches.append(
-            Stretch("same" if is_same else "changed", before.removesuffix(space), after.removesuffix(space))
-        )
-    return [*stretches, Stretch("same", space, space)] if space else stretches
+        space = ""
+        if not is_same and _trailing_space(before) == _trailing_space(after):
+            space = _trailing_space(before)
+        kind: Literal["same", "changed"] = "same" if is_same else "changed"
+        spans.append(DiffSpan(kind, before.removesuffix(space), after.removesuffix(space)))
+    if space:
+        spans.append(DiffSpan("same", space, space))
+    return spans
 
 
-def short_diff(source: str, rewrite: str, most: int) -> list[Stretch]:
-    """A diff for the eye: long unchanged stretches are folded, and each side ends after about `most` characters."""
-    source, rewrite = (text.replace("\r\n", "\n") for text in (source, rewrite))  # or each line would differ
-    shown, is_cut = [], max(len(source), len(rewrite)) > _MOST_COMPARED
-    for kind, before, after in _folded(word_diff(source[:_MOST_COMPARED], rewrite[:_MOST_COMPARED])):
-        if most > 0:
-            shown.append(Stretch(kind, before, after) if kind == "gap" else Stretch(kind, before[:most], after[:most]))
-        most -= max(len(before), len(after))
-    return [*shown, _gap("the rest is not shown")] if is_cut or most < 0 else shown
+def short_diff(source: str, rewrite: str, max_characters: int) -> list[DiffSpan]:
+    """A diff for display: long unchanged spans are folded, and each side ends after about `max_characters`."""
+    # With Windows line endings on one side, every line would differ.
+    source = source.replace("\r\n", "\n")
+    rewrite = rewrite.replace("\r\n", "\n")
+    shown = []
+    remaining = max_characters
+    for span in _fold_unchanged(word_diff(source[:_MAX_COMPARED], rewrite[:_MAX_COMPARED])):
+        if remaining > 0 and span.kind == "gap":
+            shown.append(span)
+        elif remaining > 0:
+            shown.append(DiffSpan(span.kind, span.before[:remaining], span.after[:remaining]))
+        remaining -= max(len(span.before), len(span.after))
+    if remaining < 0 or max(len(source), len(rewrite)) > _MAX_COMPARED:
+        shown.append(_gap("the rest is not shown"))
+    return shown
 
 
-def marked(change: str) -> str:
-    """A change of line breaks alone would be invisible."""
+def show_line_breaks(change: str) -> str:
+    """Mark the line breaks in a change of white space alone, which would otherwise be invisible."""
     return change.replace("\n", "↵\n") if change.isspace() else change
 
 
-def _aligned(source: str, rewrite: str) -> Iterator[tuple[str, str]]:
-    """Words are matched without their spaces, which would otherwise match anywhere."""
-    old, new = _WORD.findall(source), _WORD.findall(rewrite)
+def _align_words(source: str, rewrite: str) -> Iterator[tuple[str, str]]:
+    """Pairs of old and new text. Words are matched without their spaces, which would otherwise match anywhere."""
+    old = _WORD.findall(source)
+    new = _WORD.findall(rewrite)
     for block in Indel.opcodes([word for word, _ in old], [word for word, _ in new]):
-        left, right = old[block.src_start : block.src_end], new[block.dest_start : block.dest_end]
+        left = old[block.src_start : block.src_end]
+        right = new[block.dest_start : block.dest_end]
         if block.tag == "equal":
-            pairs = [pair for words in zip(left, right, strict=True) for pair in zip(*words, strict=True)]
+            pairs = []
+            for (old_word, old_space), (new_word, new_space) in zip(left, right, strict=True):
+                pairs += [(old_word, new_word), (old_space, new_space)]
         else:
-            pairs = [("".join(map("".join, left)), "".join(map("".join, right)))]
-        yield from filter(any, pairs)
+            pairs = [("".join(word + space for word, space in left), "".join(word + space for word, space in right))]
+        yield from (pair for pair in pairs if any(pair))
 
 
-def _last_space(text: str) -> str:
+def _trailing_space(text: str) -> str:
     return text[len(text.rstrip()) :]
 
 
-def _folded(stretches: list[Stretch]) -> Iterator[Stretch]:
-    for stretch in stretches:
-        kind, text, _ = stretch
+def _fold_unchanged(spans: list[DiffSpan]) -> Iterator[DiffSpan]:
+    for span in spans:
+        kind, text, _ = span
         if kind == "same" and len(text) > 4 * _CONTEXT:
-            yield Stretch(kind, text[:_CONTEXT], text[:_CONTEXT])
+            yield DiffSpan(kind, text[:_CONTEXT], text[:_CONTEXT])
             yield _gap(f"{len(text) - 2 * _CONTEXT:,} unchanged characters")
-            yield Stretch(kind, text[-_CONTEXT:], text[-_CONTEXT:])
+            yield DiffSpan(kind, text[-_CONTEXT:], text[-_CONTEXT:])
         else:
-            yield stretch
+            yield span
 
 
-def _gap(words: str) -> Stretch:
-    return Stretch("gap", words, words)
+def _gap(note: str) -> DiffSpan:
+    return DiffSpan("gap", note, note)

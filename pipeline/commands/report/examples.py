@@ -15,14 +15,16 @@ from ...output.manifest import Manifest
 from ...output.stats import ShardStats
 from ...rewrite.completion import STATUSES
 from ...storage.schemas import field_paths, values_at
-from .diffs import Stretch, short_diff
+from .diffs import DiffSpan, short_diff
 
 T = TypeVar("T")
 
-_MOST_CHARACTERS = 3000
+_MAX_CHARACTERS = 3000
 
 
 class Topic(NamedTuple):
+    """A flag or a status that the report shows examples of."""
+
     kind: Literal["flag", "status"]
     name: str
 
@@ -35,7 +37,7 @@ class Example:
     error: str | None
     flags: list[str]
     has_rewrite: bool
-    diff: list[Stretch]
+    diff: list[DiffSpan]
     source_problem: str | None  # why the source can't be shown
 
 
@@ -43,71 +45,93 @@ def choose_examples(
     folder: OutputFolder, manifest: Manifest, shards: Mapping[int, ShardStats], count: int
 ) -> dict[Topic, list[Example]]:
     """Up to `count` rows from across the run for each flag and status: flags first, and `ok` last."""
-    quotas: dict[int, dict[Topic, int]] = defaultdict(dict)
-    for topic, holders in _holders(shards).items():
-        chosen = evenly(holders, count)
+    quotas: dict[int, dict[Topic, int]] = defaultdict(dict)  # the rows to take, by shard and topic
+    for topic, topic_shards in _shards_by_topic(shards).items():
+        chosen = pick_evenly(topic_shards, count)
         for shard in chosen:
             quotas[shard][topic] = -(-count // len(chosen))
-    reader, found = _ExampleReader(manifest), defaultdict[Topic, list[Example]](list)
-    for shard in sorted(quotas):  # which reads the input in ascending order too
-        part, is_counted = folder.read_part(shard), shards[shard].rows_by_flag is not None
-        wanted = {
-            topic: evenly(rows, quotas[shard].get(topic, 0 if is_counted or topic.kind == "status" else count))
-            for topic, rows in reader.rows_by_topic(part).items()
-        }
-        examples = {row: reader.read(part, row) for row in sorted({row for rows in wanted.values() for row in rows})}
+
+    reader = _ExampleReader(manifest)
+    found: dict[Topic, list[Example]] = defaultdict(list)
+    for shard in sorted(quotas):  # so that the input is read in ascending order too
+        part = folder.read_part(shard)
+        wanted = {}
+        for topic, rows in reader.rows_by_topic(part).items():
+            # Flags that a shard's statistics don't count have no quota, so they are taken wherever they turn up.
+            is_uncounted = topic.kind == "flag" and shards[shard].rows_by_flag is None
+            wanted[topic] = pick_evenly(rows, quotas[shard].get(topic, count if is_uncounted else 0))
+        wanted_rows = sorted({row for rows in wanted.values() for row in rows})
+        examples = {row: reader.read(part, row) for row in wanted_rows}
         for topic, rows in wanted.items():
             found[topic] += [examples[row] for row in rows]
     order = sorted(found, key=lambda topic: (topic == ("status", "ok"), topic))
-    return {topic: evenly(found[topic], count) for topic in order if found[topic]}
+    return {topic: pick_evenly(found[topic], count) for topic in order if found[topic]}
 
 
-def evenly(items: Sequence[T], count: int) -> list[T]:
+def pick_evenly(items: Sequence[T], count: int) -> list[T]:
+    """The middle item of each of `count` equal parts."""
     count = min(count, len(items))
     return [items[(2 * at + 1) * len(items) // (2 * count)] for at in range(count)]
 
 
-def _holders(shards: Mapping[int, ShardStats]) -> dict[Topic, list[int]]:
-    holders = defaultdict(list)
+def _shards_by_topic(shards: Mapping[int, ShardStats]) -> dict[Topic, list[int]]:
+    found = defaultdict(list)
     for shard, stats in sorted(shards.items()):
         for status in STATUSES:
             if stats.rows_by_status.get(status):
-                holders[Topic("status", status)].append(shard)
+                found[Topic("status", status)].append(shard)
         for flag in stats.rows_by_flag or ():
-            holders[Topic("flag", flag)].append(shard)
-    return holders
+            found[Topic("flag", flag)].append(shard)
+    return found
 
 
 class _ExampleReader:
+    """Reads rows of a part, each with its source: from the part if that kept it, and otherwise from the input."""
+
     def __init__(self, manifest: Manifest) -> None:
-        self._column, self._text = manifest.settings[0].decisive["output.column"], manifest.fields[0]
-        # Where several columns spell it, the text may be in any of them.
+        self._column = manifest.settings[0].column
+        self._text = manifest.fields[0]
+        # If several kept columns have variants of that name, the text may be in any of them, so the input is read.
         self._keeps_text = sum(folded(path) == folded(self._text) for path in field_paths(manifest.kept)) == 1
         self._files = {file.name: file for file in manifest.files}
         self._input = ShardReader(pa.schema([]), [self._text])
 
     def rows_by_topic(self, part: pa.Table) -> dict[Topic, list[int]]:
-        """A flagged row that is `ok` stands only under its flags."""
+        """A flagged row that is `ok` is listed only under its flags."""
         rows = defaultdict(list)
-        statuses, flags = (part[f"{self._column}_{name}"].to_pylist() for name in ("status", "flags"))
-        for row, (status, own) in enumerate(zip(statuses, flags, strict=True)):
-            for flag in own or ():
+        statuses = part[f"{self._column}_status"].to_pylist()
+        flags_by_row = part[f"{self._column}_flags"].to_pylist()
+        for row, (status, flags) in enumerate(zip(statuses, flags_by_row, strict=True)):
+            for flag in flags or ():
                 rows[Topic("flag", flag)].append(row)
-            if status != "ok" or not own:
+            if status != "ok" or not flags:
                 rows[Topic("status", status)].append(row)
         return rows
 
     def read(self, part: pa.Table, row: int) -> Example:
         [batch] = [batch for batch in part.slice(row, 1).to_batches() if len(batch)]
-        rewrite, status, error, flags, place = (
-            batch[self._column + suffix][0].as_py() for suffix in ("", "_status", "_error", "_flags", "_source")
-        )
+
+        def result(suffix: str) -> Any:
+            return batch[self._column + suffix][0].as_py()
+
+        rewrite = result("")
+        origin = result("_source")
+        problem = None
         try:
-            source, problem = as_text(self._source(batch, place["file"], place["row"])), None
+            source = as_text(self._source(batch, origin["file"], origin["row"]))
         except RedraftError as failure:
-            source, problem = rewrite or "", str(failure)
-        diff = short_diff(source, source if rewrite is None else rewrite, _MOST_CHARACTERS)
-        return Example(place["file"], place["row"], status, error, flags or [], rewrite is not None, diff, problem)
+            source = rewrite or ""
+            problem = str(failure)
+        return Example(
+            file=origin["file"],
+            row=origin["row"],
+            status=result("_status"),
+            error=result("_error"),
+            flags=result("_flags") or [],
+            has_rewrite=rewrite is not None,
+            diff=short_diff(source, source if rewrite is None else rewrite, _MAX_CHARACTERS),
+            source_problem=problem,
+        )
 
     def _source(self, batch: pa.RecordBatch, name: str, row: int) -> Any:
         if self._keeps_text:
@@ -117,7 +141,7 @@ class _ExampleReader:
 
 
 def as_text(value: Any) -> str:
-    """A cell of the text column, whatever is wrong with it."""
+    """A cell of the text column as a string, even if it is null or isn't UTF-8."""
     if isinstance(value, bytes):
         return str(value, "utf-8", "replace")
     return value if isinstance(value, str) else ""

@@ -1,4 +1,4 @@
-"""A run's figures and examples as HTML."""
+"""The command: read a run's statistics and examples, and render them as one HTML page."""
 
 import json
 import os
@@ -17,11 +17,12 @@ from ...output.status import finished_statistics, summarise
 from ...rewrite.completion import CUT, add_up
 from ...storage.files import Location, locate
 from .charts import by_shard, timeline
-from .diffs import marked
+from .diffs import show_line_breaks
 from .examples import Example, Topic, choose_examples
-from .wording import duration, inert, share
+from .wording import duration, escape_controls, share
 
-_MOST_EXAMPLES = 100
+_MAX_EXAMPLES = 100
+_MAX_SETTING_CHARACTERS = 4000
 
 
 def write_report(output: str | os.PathLike[str], html: str | os.PathLike[str], *, examples: int = 5) -> dict[str, Any]:
@@ -29,10 +30,11 @@ def write_report(output: str | os.PathLike[str], html: str | os.PathLike[str], *
 
     The page shows up to `examples` rows for each flag and status. With 0 it holds no document.
     """
-    if not isinstance(examples, int) or not 0 <= examples <= _MOST_EXAMPLES:
-        raise JobError(f"--examples takes a whole number from 0 to {_MOST_EXAMPLES}; got {examples!r}.")
-    (folder, manifest), target = open_run(output), locate(os.fspath(html))
-    _require_harmless(target, locate(folder.url))
+    if not isinstance(examples, int) or not 0 <= examples <= _MAX_EXAMPLES:
+        raise JobError(f"--examples takes a whole number from 0 to {_MAX_EXAMPLES}; got {examples!r}.")
+    folder, manifest = open_run(output)
+    target = locate(os.fspath(html))
+    _require_safe_target(target, locate(folder.url))
     shards = finished_statistics(folder, manifest)
     summary = summarise(folder, manifest, shards)
     chosen = choose_examples(folder, manifest, shards, examples)
@@ -42,7 +44,7 @@ def write_report(output: str | os.PathLike[str], html: str | os.PathLike[str], *
     return {**summary, "html": target.url, "html_bytes": len(page), "examples": sum(map(len, chosen.values()))}
 
 
-def _require_harmless(target: Location, output: Location) -> None:
+def _require_safe_target(target: Location, output: Location) -> None:
     if not target.path.lower().endswith((".html", ".htm")):
         raise JobError(f"--html takes a file name that ends in .html, such as report.html; got {target.url}.")
     inner = target.url.removeprefix(f"{output.url}/")
@@ -53,30 +55,28 @@ def _require_harmless(target: Location, output: Location) -> None:
         )
 
 
-_LONGEST_SETTING = 4000
-
-
 def render(
     summary: Mapping[str, Any],
     manifest: Manifest,
     shards: Mapping[int, ShardStats],
     examples: Mapping[Topic, list[Example]],
 ) -> str:
-    every, planned = shards.values(), len(manifest.shards)
+    every = shards.values()
+    planned = len(manifest.shards)
     ended = max((stats.finished_at for stats in every), default=None)
     return _template().render(
         run=summary,
         name=summary["output"].rstrip("/").rpartition("/")[2],
         model=manifest.job["model"]["name"],
         devices=sorted({stats.device.partition(":")[0] for stats in every}),
-        ended=ended and datetime.fromtimestamp(ended, UTC),
+        ended=datetime.fromtimestamp(ended, UTC) if ended else None,
         counts_flags=all(stats.rows_by_flag is not None for stats in every),
         timeline=timeline(every),
         speed=by_shard(shards, planned, "output_tokens", "seconds"),
         acceptance=by_shard(shards, planned, "accepted_tokens", "drafted_tokens"),
         drafts={name: add_up(getattr(stats, name) for stats in every) for name in BREAKDOWNS},
         phases={phase: sum(stats.seconds_by_phase.get(phase, 0.0) for stats in every) for phase in PHASES},
-        settings=_settings(manifest),
+        settings=_settings_tables(manifest),
         examples=examples,
     )
 
@@ -88,14 +88,14 @@ def _template() -> jinja2.Template:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: inert(value) if isinstance(value, str) and not isinstance(value, Markup) else value,
+        finalize=_escape_value,
     )
     environment.globals["cut_statuses"] = CUT
     environment.filters |= {
         "brief": lambda count: f"{count:,}" if count < 10**7 else f"{count / 10**6:,.0f} M",
         "counted": counted,
         "duration": duration,
-        "marked": marked,
+        "show_line_breaks": show_line_breaks,
         "share": share,
         "number": lambda value: "-" if value is None else f"{value:,.0f}",
         "percent": lambda part, whole: f"{100 * part / (whole or 1):.2f}%",
@@ -103,19 +103,27 @@ def _template() -> jinja2.Template:
     return environment.get_template("report.html")
 
 
-def _settings(manifest: Manifest) -> dict[str, dict[str, str]]:
-    """By heading. Of later settings, only what differs from the first."""
+def _escape_value(value: Any) -> Any:
+    """Applied to everything that the template prints. Markup is the template's own output."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return escape_controls(value)
+    return value
+
+
+def _settings_tables(manifest: Manifest) -> dict[str, dict[str, str]]:
+    """The tables by heading. That of a retry's settings has only what differs from the first."""
     first, *later = (settings.decisive for settings in manifest.settings)
     given = {f"{name}.{key}": value for name, section in manifest.job.items() for key, value in section.items()}
     tables = {
         "What decides the text": {key: value for key, value in first.items() if value is not None},
         "The job's other keys": {key: value for key, value in given.items() if first.get(key) is None},
     }
-    for number, own in enumerate(later, 1):
-        tables[f"Changed in settings {number}"] = {key: value for key, value in own.items() if value != first.get(key)}
-    return {heading: {key: _shown(value) for key, value in table.items()} for heading, table in tables.items()}
+    for number, decisive in enumerate(later, 1):
+        changed = {key: value for key, value in decisive.items() if value != first.get(key)}
+        tables[f"Changed in settings {number}"] = changed
+    return {heading: {key: _format_setting(value) for key, value in table.items()} for heading, table in tables.items()}
 
 
-def _shown(value: Any) -> str:
+def _format_setting(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _LONGEST_SETTING else f"{text[:_LONGEST_SETTING]}…"
+    return text if len(text) <= _MAX_SETTING_CHARACTERS else f"{text[:_MAX_SETTING_CHARACTERS]}…"

@@ -1,16 +1,16 @@
-"""Text and figures as a person reads them, on the page and in the terminal."""
+"""Formatting of text and figures, for the page and for the terminal. `--help` imports this, so it must stay light."""
 
 import re
 from datetime import timedelta
 
 # Control codes but tab and line feed, the marks that reorder what follows them, and halves of surrogate pairs.
-_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _CONTROL_PICTURES = 0x2400
 
 
-def inert(text: str) -> str:
+def escape_controls(text: str) -> str:
     """`text` with a visible sign for each character that a terminal or browser would act on."""
-    return _ACTIVE.sub(lambda match: _sign(ord(match[0])), text)
+    return _CONTROLS.sub(lambda match: _sign(ord(match[0])), text)
 
 
 def duration(seconds: float) -> str:
@@ -18,10 +18,14 @@ def duration(seconds: float) -> str:
 
 
 def share(value: float | None) -> str:
-    """A few rows among millions never round to none, nor the rest to all."""
+    """A percentage. A few rows among millions never round to 0%, nor the rest to 100%."""
     if value is None:
         return "-"
-    return "<1%" if 0 < value < 0.01 else ">99%" if 0.99 < value < 1 else f"{value:.0%}"
+    if 0 < value < 0.01:
+        return "<1%"
+    if 0.99 < value < 1:
+        return ">99%"
+    return f"{value:.0%}"
 
 
 def _sign(code: int) -> str:

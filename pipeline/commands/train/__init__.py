@@ -1,1 +1,1 @@
-"""`redraft train-draft`: an EAGLE-3 head from a domain's finished runs."""
+"""`redraft train-draft`: distil an EAGLE-3 head from the job's model, on the rows of finished runs."""

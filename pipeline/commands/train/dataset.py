@@ -1,145 +1,165 @@
-"""From a part's rows back to the prompts that the model saw and the tokens that it wrote."""
+"""The training rows: the prompts that the model saw and the tokens that it wrote, rebuilt from stored runs."""
 
 import logging
 import random
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ...config.fields import PromptTemplates
 from ...config.job import EngineSettings
 from ...documents.splitting import SplitDocument
 from ...errors import JobError, listing
 from ...model.loading import Checkpoint
 from ...ngram.rows import KnownRow
 from ...rewrite.pieces import RowSplitter, SplitRow
-from ...rewrite.prompts import THINK_CLOSE, THINK_OPEN, PromptEncoder
+from ...rewrite.prompts import THINK_CLOSE, THINK_OPEN
 from ..cache.runs import FinishedRun, ShardOfRun, WrittenRow, written_rows
-from .teacher import LONGEST_ROW
+from .teacher import MAX_ROW_TOKENS
 
 log = logging.getLogger(__name__)
 
-
-def sample_rows(runs: Sequence[FinishedRun], checkpoint: Checkpoint, most: int) -> tuple[list[KnownRow], int]:
-    """Rows in a fixed random order, each cut to what the teacher reads; and how many were left out on the way."""
-    longest = min(LONGEST_ROW, checkpoint.max_context)
-    shards, chance = [(run, shard) for run in runs for shard in sorted(run.shards)], random.Random(0)
-    chance.shuffle(shards)
-    rows, left_out = list[KnownRow](), Counter[str]()
-    for run, shard in shards:
-        if len(rows) >= most:
-            break
-        for row in ShardRecovery(run.shard(shard), checkpoint, left_out).rows():
-            if len(row.prompt) + 1 >= longest:
-                left_out[f"rows whose prompt alone fills the {longest:,} tokens that are read of a row"] += 1
-            elif len(row.output) > 1:
-                rows.append(row._replace(output=row.output[: longest - len(row.prompt)]))
-    remarks = [f"Left out {cause} ({count:,})." for cause, count in left_out.most_common() if count]
-    if not rows:
-        causes = " ".join(remarks) or "That takes finished rows with an output of more than one token."
-        raise JobError(f"{listing(run.url for run in runs)} has no row to learn from. {causes}")
-    for remark in remarks:
-        log.warning(remark)
-    chance.shuffle(rows)
-    return rows[:most], left_out.total()
+# Why rows are left out, as the warnings say it.
+_NO_FIELDS = "rows whose prompt's columns are neither in the output nor in the input any more"
+_NO_PROMPT = "rows whose prompts can't be made again as the model saw them"
+_NO_BORDERS = "pieces of split documents, since the joined output doesn't show where they begin"
+_SOURCE_KEPT = "split documents in which a piece was cut or failed, and kept its source"
+_NO_REASONING = "rows whose reasoning can't be put back as the model wrote it"
 
 
-NO_FIELDS = "rows whose prompt's columns are neither in the output nor in the input any more"
-NO_PROMPT = "rows whose prompts can't be made again as the model saw them"
-NO_BORDERS = "pieces of split documents, since the joined output doesn't show where they begin"
-SOURCE_KEPT = "split documents in which a piece was cut or failed, and kept its source"
-NO_REASONING = "rows whose reasoning can't be put back as the model wrote it"
+class PieceOutput(NamedTuple):
+    """What the model wrote for one piece of a document, or for a row that wasn't split."""
 
-
-class Rewrite(NamedTuple):
     text: str
-    is_whole: bool  # or only its start
+    is_whole: bool  # if not, `text` is only its start
 
 
-class ShardRecovery:
-    """Tokenizing a text again nearly always gives what was written. The stored token counts show where it doesn't."""
+def sample_rows(runs: Sequence[FinishedRun], checkpoint: Checkpoint, max_rows: int) -> tuple[list[KnownRow], int]:
+    """Returns rows in a fixed random order, each cut to what the teacher reads, and how many were left out."""
+    max_tokens = min(MAX_ROW_TOKENS, checkpoint.max_context)
+    rng = random.Random(0)
+    shards = [(run, shard) for run in runs for shard in sorted(run.shards)]
+    rng.shuffle(shards)
+    rows: list[KnownRow] = []
+    left_out: Counter[str] = Counter()
+    for run, shard in shards:
+        if len(rows) >= max_rows:
+            break
+        for row in _RowRebuilder(run.shard(shard), checkpoint, left_out).rows():
+            if len(row.prompt) + 1 >= max_tokens:
+                left_out[f"rows whose prompt alone fills the {max_tokens:,} tokens that are read of a row"] += 1
+            elif len(row.output) > 1:
+                rows.append(row._replace(output=row.output[: max_tokens - len(row.prompt)]))
+    warnings = [f"Left out {cause} ({count:,})." for cause, count in left_out.most_common() if count]
+    if not rows:
+        causes = " ".join(warnings) or "That takes finished rows with an output of more than one token."
+        raise JobError(f"{listing(run.url for run in runs)} has no row to learn from. {causes}")
+    for warning in warnings:
+        log.warning(warning)
+    rng.shuffle(rows)
+    return rows[:max_rows], left_out.total()
+
+
+class _RowRebuilder:
+    """Splits and tokenizes a shard's rows as its run did, and counts in `left_out` those that it can't.
+
+    Tokenizing a text again nearly always gives the model's tokens. The stored token counts show where it doesn't.
+    """
 
     def __init__(self, shard: ShardOfRun, checkpoint: Checkpoint, left_out: Counter[str]) -> None:
-        self._shard, self._tokenizer, self._left_out = shard, checkpoint.tokenizer, left_out
-        decisive = shard.settings.decisive
-        settings = _engine_settings(decisive, checkpoint.name)
-        prompt, context = settings.prompt, decisive["model.max_context"]
-        templates = PromptTemplates.parse(prompt.system, prompt.user, shard.fields, shard.fields[0])
-        self._encoder = PromptEncoder(self._tokenizer, prompt, templates, shard.settings.date)
+        self._shard = shard
+        self._tokenizer = checkpoint.tokenizer
+        self._left_out = left_out
+        sections = {name: shard.section(name) for name in ("prompt", "sampling", "chunking")}
+        settings = EngineSettings(model={"name": checkpoint.name}, **sections)
+        context = shard.settings.decisive["model.max_context"]
+        self._encoder = shard.prompt_encoder(self._tokenizer)
         self._splitter = RowSplitter(
             self._encoder,
             settings,
             checkpoint.max_context if context == "auto" else context,
-            truncate=decisive["input.on_too_long"] == "truncate",
+            truncate=shard.settings.decisive["input.on_too_long"] == "truncate",
         )
 
     def rows(self) -> list[KnownRow]:
-        """One for each row, or for each of its pieces."""
-        rows = written_rows(self._shard)
-        if not all(row.fields for row in rows):
-            self._left_out[NO_FIELDS] += len(rows)
+        """One for each row, or for each piece of a split row."""
+        results = written_rows(self._shard)
+        if not all(result.fields for result in results):
+            self._left_out[_NO_FIELDS] += len(results)
             return []
-        split = self._splitter.split([row.fields for row in rows])
-        return [known for own, row in zip(split, rows, strict=True) for known in self._pieces(own, row)]
+        split_rows = self._splitter.split([result.fields for result in results])
+        known = []
+        for row, result in zip(split_rows, results, strict=True):
+            known += self._pieces(row, result)
+        return known
 
     def _pieces(self, row: SplitRow, result: WrittenRow) -> list[KnownRow]:
         if "source_kept" in result.flags:
-            self._left_out[SOURCE_KEPT] += 1
+            self._left_out[_SOURCE_KEPT] += 1
             return []
         prompt_tokens = sum(len(piece.prompt) for piece in row.pieces)
         was_cut = row.document or "input_truncated" in result.flags
         if row.refusal or (was_cut and prompt_tokens != result.stats["prompt_tokens"]):
-            self._left_out[NO_PROMPT] += 1
+            self._left_out[_NO_PROMPT] += 1
             return []
-        rewrites = unjoin(row.document, result.text) if row.document else [Rewrite(result.text, result.status == "ok")]
-        outputs = [self._tokens(rewrite, result.reasoning) if rewrite else [] for rewrite in rewrites]
+        if row.document:
+            texts = unjoin(row.document, result.text)
+        else:
+            texts = [PieceOutput(result.text, is_whole=result.status == "ok")]
+        outputs = [self._tokenize(text, result.reasoning) if text else [] for text in texts]
         if result.reasoning and [len(output) for output in outputs] != [result.stats["output_tokens"]]:
-            self._left_out[NO_REASONING] += 1
+            self._left_out[_NO_REASONING] += 1
             return []
-        self._left_out[NO_BORDERS] += sum(rewrite is None for rewrite in rewrites)
+        self._left_out[_NO_BORDERS] += texts.count(None)
         return [
             KnownRow(piece.prompt, min(len(self._encoder.prefix), len(piece.prompt)), np.array(output, np.int32))
             for piece, output in zip(row.pieces, outputs, strict=True)
             if output
         ]
 
-    def _tokens(self, rewrite: Rewrite, reasoning: str | None) -> list[int]:
-        end = self._tokenizer.eos_token_id
-        ending = [end] if rewrite.is_whole and end is not None else []
+    def _tokenize(self, output: PieceOutput, reasoning: str | None) -> list[int]:
+        eos = self._tokenizer.eos_token_id
+        end_tokens = [eos] if output.is_whole and eos is not None else []
         if not reasoning:
-            return self._encoder.encode_text([rewrite.text])[0] + ending
+            return self._encoder.encode_text([output.text])[0] + end_tokens
         opening = "" if self._encoder.starts_in_reasoning else f"{THINK_OPEN}\n"
-        written = f"{opening}{reasoning}\n{THINK_CLOSE}\n\n{rewrite.text}"  # as chat templates have it
-        return self._tokenizer.encode(written, add_special_tokens=False) + ending
+        written = f"{opening}{reasoning}\n{THINK_CLOSE}\n\n{output.text}"  # as chat templates lay it out
+        return self._tokenizer.encode(written, add_special_tokens=False) + end_tokens
 
 
-def unjoin(document: SplitDocument, joined: str) -> list[Rewrite | None]:
-    """Each piece's rewrite as far as it is certain, since a rewrite may hold a separator too."""
+def unjoin(document: SplitDocument, joined: str) -> list[PieceOutput | None]:
+    """Split a joined rewrite into its pieces' outputs, with None for a piece whose start is uncertain.
+
+    An output may itself contain a separator. So the separators are matched both as early and as late as they can be,
+    and a border is certain only where the two agree.
+    """
     if not document.pieces:
         return []
     first, *between, last = document.separators
     text = joined.removeprefix(first).removesuffix(last)
-    earliest, latest, start, stop = [], [len(text)], 0, len(text)
-    for ahead, behind in zip(between, reversed(between), strict=True):
-        earliest.append(end := text.find(ahead, start))
-        latest.insert(0, stop := text.rfind(behind, 0, stop))
-        if min(end, stop) < 0:
+
+    earliest_ends = []
+    start = 0
+    for separator in between:
+        end = text.find(separator, start)
+        if end < 0:
             return [None] * len(document.pieces)
-        start = end + len(ahead)
-    rewrites: list[Rewrite | None] = []
-    start, is_certain = 0, True
-    for end, last_end, separator in zip([*earliest, len(text)], latest, [*between, ""], strict=True):
-        rewrites.append(Rewrite(text[start:end], end == last_end) if is_certain else None)
-        start, is_certain = end + len(separator), end == last_end
-    return rewrites
+        earliest_ends.append(end)
+        start = end + len(separator)
+    earliest_ends.append(len(text))
 
+    # Every separator was found from the left, so each is found from the right too.
+    latest_ends = [len(text)]
+    for separator in reversed(between):
+        latest_ends.insert(0, text.rfind(separator, 0, latest_ends[0]))
 
-def _engine_settings(decisive: dict[str, Any], model: str) -> EngineSettings:
-    sections: dict[str, dict[str, Any]] = {"prompt": {}, "sampling": {}, "chunking": {}}
-    for dotted, value in decisive.items():
-        section, _, key = dotted.partition(".")
-        if section in sections:
-            sections[section][key] = value
-    return EngineSettings(model={"name": model}, **sections)
+    outputs: list[PieceOutput | None] = []
+    start = 0
+    start_is_certain = True
+    for end, latest_end, separator in zip(earliest_ends, latest_ends, [*between, ""], strict=True):
+        end_is_certain = end == latest_end
+        outputs.append(PieceOutput(text[start:end], is_whole=end_is_certain) if start_is_certain else None)
+        start = end + len(separator)
+        start_is_certain = end_is_certain
+    return outputs

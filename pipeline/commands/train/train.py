@@ -1,4 +1,4 @@
-"""A training from start to end."""
+"""The command: check its arguments, sample the rows, and train a head or resume its training."""
 
 import hashlib
 import logging
@@ -32,11 +32,12 @@ def train_draft(
         raise JobError("Name the finished runs to learn from, each with --from OUTPUT.")
     if min(epochs, rows) < 1:
         raise JobError(f"--epochs and --rows must be at least 1; got {epochs} and {rows}.")
-    finished, model = find_runs([os.fspath(run) for run in runs] or [job.output.path]), pin(job.model)
+    finished = find_runs([os.fspath(run) for run in runs] or [job.output.path])
+    model = pin(job.model)
     for run in finished:
         if is_within(locate(os.fspath(to)), locate(run.url)):
             raise JobError(f"--to lies in the output {run.url}, whose readers would trip over it. Choose a new folder.")
-        if run.manifest.settings[0].decisive["model.revision"] != model.revision:
+        if run.manifest.settings[0].revision != model.revision:
             log.warning(f"{run.url} was written by another model, so it teaches less about this one.")
 
     # These import torch, which a refusal shouldn't wait for.
@@ -51,11 +52,19 @@ def train_draft(
     digest = hashlib.sha256(b"".join(row.prompt.tobytes() + row.output.tobytes() for row in known)).hexdigest()
     recipe = {"model": model.revision, "rows": digest, "epochs": epochs, "temperature": job.sampling.temperature}
     folder = HeadFolder(os.fspath(to), recipe, restart=restart)
-    if (result := folder.result) is None:
+    if folder.result is not None:  # an earlier call finished it
+        result = folder.result
+        resumed_at = result["steps"]
+    else:
+        resumed_at = folder.saved.step if folder.saved else 0
         log.info(f"Training on {len(known):,} rows. The first epoch is the longest, since the model must read them.")
         teacher = Teacher(checkpoint, local_device(job.workers.gpus), known, job.sampling.temperature)
-        course = Trainer(teacher, fingerprint(checkpoint.tokenizer), [len(row.output) for row in known], epochs)
-        result = course.run(folder, job.model.name, recipe)
-    resumed_at = result["steps"] if folder.result else folder.saved.step if folder.saved else 0
-    call = {"left_out": left_out, "resumed_at_step": resumed_at, "seconds": time.monotonic() - started}
-    return {"head": folder.url, **result, **call}
+        trainer = Trainer(teacher, fingerprint(checkpoint.tokenizer), [len(row.output) for row in known], epochs)
+        result = trainer.run(folder, job.model.name, recipe)
+    return {
+        "head": folder.url,
+        **result,
+        "left_out": left_out,
+        "resumed_at_step": resumed_at,
+        "seconds": time.monotonic() - started,
+    }
