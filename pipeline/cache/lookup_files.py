@@ -11,16 +11,16 @@ from ..ngram.segment import Segment, encode_segment
 from ..storage.files import locate
 
 _ANY_VOCABULARY = 2**31 - 1
-_DRIVER_CHECK_BYTES = 1 << 22  # so that the driver stays small
+_CHECKED_BYTES = 1 << 22  # so that the driver stays small
 
 
 def require_lookup_files(settings: Cache, model: Traits) -> None:
     """Refuse a bad file early. This checks only its start; workers read all of it."""
     vocabulary = max(len(model.token_ids), model.vocabulary)
     if settings.lookup_static:
-        _read(settings.lookup_static, vocabulary, max_bytes=_DRIVER_CHECK_BYTES)
+        _read(settings.lookup_static, vocabulary, max_bytes=_CHECKED_BYTES)
     if settings.lookup_dynamic:
-        _read(settings.lookup_dynamic, vocabulary, missing_ok=True, max_bytes=_DRIVER_CHECK_BYTES)
+        _read(settings.lookup_dynamic, vocabulary, missing_ok=True, max_bytes=_CHECKED_BYTES)
 
 
 def read_lookup_files(settings: Cache, model: Model) -> tuple[list[Segment], list[Passages]]:

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 from rapidfuzz.distance import Indel
 
-# In these, each character counts as a word.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"  # scripts without spaces
+# Scripts that are written without spaces. Each of their characters counts as a word.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"(^(?=\s)|[^\W{_UNSPACED}]+|\S)(\s*)")  # a word, and the space after it
 _MAX_COMPARED = 40_000  # characters; the alignment's memory grows with their square
 _CONTEXT = 200  # characters that stay on each side of a fold
