@@ -1,0 +1,129 @@
+"""The command: read a run's statistics and examples, and render them as one HTML page."""
+
+import json
+import os
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from ...errors import JobError, counted, wrap_errors
+from ...output.folder import open_run
+from ...output.manifest import Manifest
+from ...output.stats import BREAKDOWNS, PHASES, ShardStats
+from ...output.status import finished_statistics, summarise
+from ...rewrite.completion import CUT, add_up
+from ...storage.files import Location, locate
+from .charts import by_shard, timeline
+from .diffs import show_line_breaks
+from .examples import Example, Topic, choose_examples
+from .wording import duration, escape_controls, share
+
+_MAX_EXAMPLES = 100
+_MAX_SETTING_CHARACTERS = 4000
+
+
+def write_report(output: str | os.PathLike[str], html: str | os.PathLike[str], *, examples: int = 5) -> dict[str, Any]:
+    """Write one page about the run in `output`, and return what `redraft report --json` prints.
+
+    The page shows up to `examples` rows for each flag and status. With 0 it holds no document.
+    """
+    if not isinstance(examples, int) or not 0 <= examples <= _MAX_EXAMPLES:
+        raise JobError(f"--examples takes a whole number from 0 to {_MAX_EXAMPLES}; got {examples!r}.")
+    folder, manifest = open_run(output)
+    target = locate(os.fspath(html))
+    _require_safe_target(target, locate(folder.url))
+    shards = finished_statistics(folder, manifest)
+    summary = summarise(folder, manifest, shards)
+    chosen = choose_examples(folder, manifest, shards, examples)
+    page = render(summary, manifest, shards, chosen).encode()
+    with wrap_errors(JobError, f"write the report to {target.url}"):
+        target.publish(page)
+    return {**summary, "html": target.url, "html_bytes": len(page), "examples": sum(map(len, chosen.values()))}
+
+
+def _require_safe_target(target: Location, output: Location) -> None:
+    if not target.path.lower().endswith((".html", ".htm")):
+        raise JobError(f"--html takes a file name that ends in .html, such as report.html; got {target.url}.")
+    inner = target.url.removeprefix(f"{output.url}/")
+    if inner != target.url and not inner.startswith(("_", ".")):
+        raise JobError(
+            f"{target.url} lies in the output folder, which parquet readers could then no longer open. "
+            "Put it elsewhere, or name it _report.html."
+        )
+
+
+def render(
+    summary: Mapping[str, Any],
+    manifest: Manifest,
+    shards: Mapping[int, ShardStats],
+    examples: Mapping[Topic, list[Example]],
+) -> str:
+    every = shards.values()
+    planned = len(manifest.shards)
+    ended = max((stats.finished_at for stats in every), default=None)
+    return _template().render(
+        run=summary,
+        name=summary["output"].rstrip("/").rpartition("/")[2],
+        model=manifest.job["model"]["name"],
+        devices=sorted({stats.device.partition(":")[0] for stats in every}),
+        ended=datetime.fromtimestamp(ended, UTC) if ended else None,
+        counts_flags=all(stats.rows_by_flag is not None for stats in every),
+        timeline=timeline(every),
+        speed=by_shard(shards, planned, "output_tokens", "seconds"),
+        acceptance=by_shard(shards, planned, "accepted_tokens", "drafted_tokens"),
+        drafts={name: add_up(getattr(stats, name) for stats in every) for name in BREAKDOWNS},
+        phases={phase: sum(stats.seconds_by_phase.get(phase, 0.0) for stats in every) for phase in PHASES},
+        settings=_settings_tables(manifest),
+        examples=examples,
+    )
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_escape_value,
+    )
+    environment.globals["cut_statuses"] = CUT
+    environment.filters |= {
+        "brief": lambda count: f"{count:,}" if count < 10**7 else f"{count / 10**6:,.0f} M",
+        "counted": counted,
+        "duration": duration,
+        "show_line_breaks": show_line_breaks,
+        "share": share,
+        "number": lambda value: "-" if value is None else f"{value:,.0f}",
+        "percent": lambda part, whole: f"{100 * part / (whole or 1):.2f}%",
+    }
+    return environment.get_template("report.html")
+
+
+def _escape_value(value: Any) -> Any:
+    """Applied to everything that the template prints. Markup is the template's own output."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return escape_controls(value)
+    return value
+
+
+def _settings_tables(manifest: Manifest) -> dict[str, dict[str, str]]:
+    """The tables by heading. That of a retry's settings has only what differs from the first."""
+    first, *later = (settings.decisive for settings in manifest.settings)
+    given = {f"{name}.{key}": value for name, section in manifest.job.items() for key, value in section.items()}
+    tables = {
+        "What decides the text": {key: value for key, value in first.items() if value is not None},
+        "The job's other keys": {key: value for key, value in given.items() if first.get(key) is None},
+    }
+    for number, decisive in enumerate(later, 1):
+        changed = {key: value for key, value in decisive.items() if value != first.get(key)}
+        tables[f"Changed in settings {number}"] = changed
+    return {heading: {key: _format_setting(value) for key, value in table.items()} for heading, table in tables.items()}
+
+
+def _format_setting(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _MAX_SETTING_CHARACTERS else f"{text[:_MAX_SETTING_CHARACTERS]}…"
