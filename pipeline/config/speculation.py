@@ -20,14 +20,14 @@ _NGRAM = {"ngram_size_n": 12, "ngram_size_m": 48, "n_max": None, "n_min": 0}
 _TREE = {"n_max": 16, "n_min": 0, "p_split": 0.1}
 
 REGISTRY = {
-    "suffix": Registered("suffix.Suffix", {"n_max": 32, "n_min": 0, "p_min": 0.05}, reads_caches=True),
-    "ngram-simple": Registered("ngram_simple.NgramSimple", _NGRAM),
-    "ngram-map-k": Registered("ngram_map_k.NgramMapK", _NGRAM),
-    "ngram-map-k4v": Registered("ngram_map_k4v.NgramMapK4V", {**_NGRAM, "min_hits": 1}),
-    "ngram-mod": Registered("ngram_mod.NgramMod", {"ngram_size_n": 24, "n_max": 64, "n_min": 48}),
-    "ngram-cache": Registered("ngram_cache.NgramCache", {"n_max": 8, "n_min": 0}, reads_caches=True),
+    "suffix": Registered("suffix.drafter.Suffix", {"n_max": 32, "n_min": 0, "p_min": 0.05}, reads_caches=True),
+    "ngram-simple": Registered("lookup.ngram_map.NgramSimple", _NGRAM),
+    "ngram-map-k": Registered("lookup.ngram_map.NgramMapK", _NGRAM),
+    "ngram-map-k4v": Registered("lookup.ngram_map.NgramMapK4V", {**_NGRAM, "min_hits": 1}),
+    "ngram-mod": Registered("lookup.ngram_mod.NgramMod", {"ngram_size_n": 24, "n_max": 64, "n_min": 48}),
+    "ngram-cache": Registered("lookup.ngram_cache.NgramCache", {"n_max": 8, "n_min": 0}, reads_caches=True),
     "nasd": Registered(
-        "nasd.Nasd",
+        "lookup.nasd.Nasd",
         {
             "ngram_size_n": 3,
             "n_max": 5,
@@ -37,8 +37,8 @@ REGISTRY = {
             "stop_if_unknown": False,
         },
     ),
-    "draft": Registered("draft.DraftModel", {**_TREE, "p_min": 0.75}, needs="draft_model"),
-    "eagle3": Registered("eagle3.Eagle3", {**_TREE, "p_min": 0.2}, needs="eagle3_head"),
+    "draft": Registered("models.standalone.DraftModel", {**_TREE, "p_min": 0.75}, needs="draft_model"),
+    "eagle3": Registered("models.eagle3.Eagle3", {**_TREE, "p_min": 0.2}, needs="eagle3_head"),
 }
 # What `auto` stands for, as far as the job names their models. The first always drafts, and the others compete with it.
 AUTO = ("suffix", "eagle3", "draft")

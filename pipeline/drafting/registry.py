@@ -16,7 +16,7 @@ _REPLAY_VOCABULARY = 2**15
 
 def drafter_class(name: str) -> Any:
     """Imported on request, since those with a model need torch."""
-    module, _, kind = REGISTRY[name].drafter.partition(".")
+    module, _, kind = REGISTRY[name].drafter.rpartition(".")
     return getattr(import_module(f".{module}", __package__), kind)
 
 

@@ -45,7 +45,7 @@ class Pausing:
 
 
 if TYPE_CHECKING:
-    from .trees import TreeDrafter
+    from .models.trees import TreeDrafter
 
 _BINS = 20
 _CHANCES = (np.arange(_BINS) + 0.5) / _BINS

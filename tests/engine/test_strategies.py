@@ -16,8 +16,8 @@ from pipeline.backends.native import load_native
 from pipeline.config.fields import PromptTemplates
 from pipeline.config.job import EngineSettings
 from pipeline.config.speculation import REGISTRY, Speculation
+from pipeline.drafting.models.trees import PassCost
 from pipeline.drafting.protocol import DraftPrices
-from pipeline.drafting.trees import PassCost
 from pipeline.engine import speculator
 
 from ..heads import train_head

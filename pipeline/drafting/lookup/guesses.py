@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..compiling import hot
-from .protocol import CONTEXT, Drafts, History
+from ...compiling import hot
+from ..protocol import CONTEXT, Drafts, History
 
 _PRIOR_TRIALS, _MOST_TRIALS = 3, 512
 _DEPTH_KINDS = np.array([0, 1, 2, 3, 3, 4, 4, 4, 4, 5])

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ..compiling import hot
-from ..config.speculation import Settled
+from ...compiling import hot
+from ...config.speculation import Settled
+from ..protocol import DYNAMIC, DraftPrices, Drafts, History, Pass, Resources
 from .guesses import COPY_PRIORS, Guesses, new_guesses, offer, score, went_wrong
-from .protocol import DYNAMIC, DraftPrices, Drafts, History, Pass, Resources
 
 _SLOTS = 1 << 22
 _MULTIPLIER = 6364136223846793005

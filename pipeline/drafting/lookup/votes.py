@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..compiling import hot
+from ...compiling import hot
 
 _MOST_TOKENS = 256
 # Votes are an int64 array [1 + _MOST_TOKENS, 2] of tokens with their counts. Row 0 has their number and their total.

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..compiling import hot
-from ..ngram.matches import FOLLOWER, LENGTH, TOKEN, word_at
+from ...compiling import hot
+from ...ngram.matches import FOLLOWER, LENGTH, TOKEN, word_at
 from .calibration import SILENT, kind_of
 
 NEAR = 12  # tokens past the cursor that an edit may have skipped

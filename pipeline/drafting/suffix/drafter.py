@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..compiling import hot
-from ..config.speculation import Settled
-from ..ngram.dynamic import Dynamic, find_in_dynamic
-from ..ngram.matches import (
+from ...compiling import hot
+from ...config.speculation import Settled
+from ...ngram.dynamic import Dynamic, find_in_dynamic
+from ...ngram.matches import (
     FOLLOWER,
     LENGTH,
     MOST_MATCHES,
@@ -23,11 +23,11 @@ from ..ngram.matches import (
     match_length,
     word_at,
 )
-from ..ngram.passages import DEPTH, write_pattern
-from ..ngram.static import find_in_static
+from ...ngram.passages import DEPTH, write_pattern
+from ...ngram.static import find_in_static
+from ..protocol import CONTEXT, DYNAMIC, STATIC, DraftPrices, Drafts, History, Pass, Resources
 from .calibration import STANDINGS, VOICES, chance_of, is_new_offer, new_calibration, record
-from .offers import NEAR, make_offer, rank_of
-from .protocol import CONTEXT, DYNAMIC, STATIC, DraftPrices, Drafts, History, Pass, Resources
+from .candidates import NEAR, make_offer, rank_of
 
 _FOUND_AGAIN = 3  # a match this long moves the cursor, wherever it is
 _TRAIL_LENGTH = 6  # a match this long starts a trail

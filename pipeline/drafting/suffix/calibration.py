@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
-from ..compiling import hot
-from ..ngram.matches import LONGEST_MATCH
+from ...compiling import hot
+from ...ngram.matches import LONGEST_MATCH
 
 VOICES = 4
 SILENT = -1  # the token of a voice without an offer

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..config.speculation import Settled
-from ..model.step import PAGE, Step, chain_step, runs, step_of
+from ...config.speculation import Settled
+from ...model.step import PAGE, Step, chain_step, runs, step_of
+from ..lookup.guesses import new_guesses, offer, score
+from ..protocol import NO_LEVEL, DraftPrices, Drafts, History, Pass
 from .forest import Forest
-from .guesses import new_guesses, offer, score
 from .pages import Pages
-from .protocol import NO_LEVEL, DraftPrices, Drafts, History, Pass
 
 _CANDIDATES, _MOST_BRANCHES = 10, 8  # a token's confidence is its share among the candidates
 _BINS = 10

@@ -5,12 +5,12 @@ The store is the row itself with those top tokens, so it ends with the row.
 
 import numpy as np
 
-from ..compiling import hot
-from ..config.speculation import Settled
-from ..model.step import runs
-from ..ngram.matches import repeats_end
+from ...compiling import hot
+from ...config.speculation import Settled
+from ...model.step import runs
+from ...ngram.matches import repeats_end
+from ..protocol import CONTEXT, NO_LEVEL, DraftPrices, Drafts, History, Pass, Resources, widened
 from .guesses import Guesses, new_guesses, offer, score
-from .protocol import CONTEXT, NO_LEVEL, DraftPrices, Drafts, History, Pass, Resources, widened
 from .votes import TOTAL, clear, new_votes, vote
 
 # Kind 0 is a random token. The others are by the length of the context, and by whether its followers agree.

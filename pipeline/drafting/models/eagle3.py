@@ -5,20 +5,20 @@ from functools import partial
 import numpy as np
 import torch
 
-from ..config.sections import Model
-from ..config.speculation import Settled
-from ..model.assembly import checked_kernels
-from ..model.attention import Scoring
-from ..model.eagle.files import read_head
-from ..model.eagle.layer import HeadLayer
-from ..model.eagle.tap import FeatureTap
-from ..model.kv import KVCache, KVShape
-from ..model.loading import Checkpoint
-from ..model.packed import PackedModel
-from ..model.step import PAGE, Step, pages_for, runs, step_of
-from ..model.transfer import to_index
+from ...config.sections import Model
+from ...config.speculation import Settled
+from ...model.assembly import checked_kernels
+from ...model.attention import Scoring
+from ...model.eagle.files import read_head
+from ...model.eagle.layer import HeadLayer
+from ...model.eagle.tap import FeatureTap
+from ...model.kv import KVCache, KVShape
+from ...model.loading import Checkpoint
+from ...model.packed import PackedModel
+from ...model.step import PAGE, Step, pages_for, runs, step_of
+from ...model.transfer import to_index
+from ..protocol import LEAST_PAGES, DraftLimits, History, Kept, Pass, Resources
 from .pages import Pages
-from .protocol import LEAST_PAGES, DraftLimits, History, Kept, Pass, Resources
 from .trees import PassCost, TreeDrafter
 
 

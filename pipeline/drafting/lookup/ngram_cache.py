@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..compiling import hot
-from ..config.speculation import Settled
-from ..ngram.counted import Counted, entries_after, is_imported
-from ..ngram.dynamic import Dynamic, recent_followers
-from ..ngram.matches import repeats_end, word_at
-from ..ngram.passages import DEPTH, write_pattern
-from ..ngram.static import PLACES, sample_followers
+from ...compiling import hot
+from ...config.speculation import Settled
+from ...ngram.counted import Counted, entries_after, is_imported
+from ...ngram.dynamic import Dynamic, recent_followers
+from ...ngram.matches import repeats_end, word_at
+from ...ngram.passages import DEPTH, write_pattern
+from ...ngram.static import PLACES, sample_followers
+from ..protocol import CONTEXT, DYNAMIC, STATIC, DraftPrices, Drafts, History, Pass, Resources
 from .guesses import Guesses, new_guesses, offer, score
-from .protocol import CONTEXT, DYNAMIC, STATIC, DraftPrices, Drafts, History, Pass, Resources
 from .votes import DISTINCT, TOTAL, clear, count_of, new_votes, vote
 
 # In the order of trying: the level, the context's length, the least total count, and the least share in percent.

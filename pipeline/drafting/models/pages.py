@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..model.step import PAGE, pages_for, runs
-from .protocol import History
+from ...model.step import PAGE, pages_for, runs
+from ..protocol import History
 
 
 class Pages:
