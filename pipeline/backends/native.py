@@ -20,7 +20,7 @@ from ..engine.cost import probe_cost
 from ..engine.loop import DecodeLoop
 from ..engine.sampling import Sampler
 from ..engine.speculator import Caches, Speculator
-from ..engine.stopping import EndRules
+from ..engine.stopping import StoppingCriteria
 from ..model.assembly import assemble
 from ..model.loading import Checkpoint
 from ..model.runner import Runner
@@ -99,13 +99,13 @@ class NativeBackend(Backend):
         prefix = codec.encoder.prefix
         self.prefix = prefix if 4 * pages_for(len(prefix)) <= self.capacity.pages else []
         rows, pass_tokens = self.capacity.rows, self.capacity.pass_tokens
-        speculator.settle(DraftLimits(rows, pass_tokens, self.capacity.drafting_pages, self.max_context, self.prefix))
+        speculator.allocate(DraftLimits(rows, pass_tokens, self.capacity.drafting_pages, self.max_context, self.prefix))
         # Recording and probing write over the KV cache, so the prefix is stored after them.
         self.runner.record_graphs(rows, 2 * pass_tokens, rows + pass_tokens, self.max_context)
         self._cost = probe_cost(self.runner, pass_tokens, self.max_context)
-        self.runner.store_prefix(self.prefix, pass_tokens, speculator.see_prefix)
+        self.runner.store_prefix(self.prefix, pass_tokens, speculator.observe_prefix)
 
-        self.rules = EndRules(
+        self.stopping = StoppingCriteria(
             is_end=np.isin(np.arange(vocabulary), checkpoint.end_tokens),
             stop_suspects=codec.decoder.stop_suspects(vocabulary),
             has_stopped=codec.decoder.has_stopped,
@@ -172,7 +172,7 @@ class NativeBackend(Backend):
         sampler = Sampler(self._settings.sampling, capacity.rows, self.model.vocabulary, self.model.shape.device)
         chain = chain or self.speculator.new_chain(speculation, capacity.rows)
         cost = copy.deepcopy(self._cost) if chain.names and speculation.budget == "auto" else None
-        return DecodeLoop(self.runner, capacity, sampler, self.rules, chain, cost, self.prefix, self.max_context)
+        return DecodeLoop(self.runner, capacity, sampler, self.stopping, chain, cost, self.prefix, self.max_context)
 
     def _warm_up(self, speculation: Speculation) -> None:
         """Run a short row, so that compiling the loop's kernels counts as loading."""

@@ -37,8 +37,8 @@ REGISTRY = {
             "stop_if_unknown": False,
         },
     ),
-    "draft": Registered("models.standalone.DraftModel", {**_TREE, "p_min": 0.75}, needs="draft_model"),
-    "eagle3": Registered("models.eagle3.Eagle3", {**_TREE, "p_min": 0.2}, needs="eagle3_head"),
+    "draft": Registered("models.standalone.StandaloneDrafter", {**_TREE, "p_min": 0.75}, needs="draft_model"),
+    "eagle3": Registered("models.eagle3.Eagle3Drafter", {**_TREE, "p_min": 0.2}, needs="eagle3_head"),
 }
 # What `auto` stands for, as far as the job names their models. The first always drafts, and the others compete with it.
 AUTO = ("suffix", "eagle3", "draft")

@@ -1,4 +1,7 @@
-"""A strategy's own model, from its files to its KV cache."""
+"""What the engine and a strategy know of each other: the `Drafter` protocol, and the records that pass through it.
+
+A row is a request in flight, and a slot is its fixed index in the batch's arrays. The target is the job's own model.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -9,6 +12,8 @@ from ..ngram.levels import Levels
 
 if TYPE_CHECKING:
     import torch
+
+    from ..model.packed import PackedModel
 
 LEVELS = ("context", "dynamic", "static")  # the cache levels that a draft token can come from
 CONTEXT, DYNAMIC, STATIC = range(3)
@@ -25,99 +30,74 @@ class History(NamedTuple):
 
 
 class Drafts(NamedTuple):
-    """One tree for each row, its nodes in depth-first order. A chain has the depths 1, 2, 3 and so on."""
+    """One tree for each row, with its nodes in depth-first order. A linear draft has the depths 1, 2, 3 and so on."""
 
     counts: np.ndarray  # [rows] int32
     tokens: np.ndarray  # [rows, nodes] int32
     depths: np.ndarray  # [rows, nodes] int32
-    chances: np.ndarray  # [rows, nodes] float32: that the node and all its ancestors are accepted
+    accept_probs: np.ndarray  # [rows, nodes] float32: that the node and all its ancestors are accepted
     levels: np.ndarray  # [rows, nodes] int8: an index into LEVELS, or NO_LEVEL
 
 
-def empty_drafts(rows: int, nodes: int) -> Drafts:
-    size = (rows, nodes)
-    return Drafts(
-        np.zeros(rows, np.int32),
-        np.zeros(size, np.int32),
-        np.zeros(size, np.int32),
-        np.zeros(size, np.float32),
-        np.zeros(size, np.int8),
-    )
+class DraftPrices(NamedTuple):
+    """What drafting costs in this step, counted in output tokens. Without a budget, everything is free."""
+
+    min_accept_prob: float = 0.0  # a less likely token won't be verified, so it need not be drafted
+    token_price: float = 0.0  # of verifying one token, which is also the `accept_prob` at which that breaks even
+    second_price: float = 0.0  # of one second
+    # Takes logits, their slots and the draft tokens that led to them [samples, depth], and returns the tokens that the
+    # job's sampling would choose. None if that is always the best one.
+    sample_like_target: "Callable[[torch.Tensor, np.ndarray, np.ndarray], np.ndarray] | None" = None
 
 
-def widened(by_position: np.ndarray, history: History) -> np.ndarray:
-    """An array of [slots, positions, ...] with room for every position of `history`, which grows with its rows."""
-    missing = history.tokens.shape[1] - by_position.shape[1]
-    return (
-        np.pad(by_position, [(0, 0), (0, missing), *[(0, 0)] * (by_position.ndim - 2)]) if missing > 0 else by_position
-    )
+class CommittedTokens(NamedTuple):
+    """The tokens of a forward pass that are now part of their rows: the known ones and the accepted drafts."""
+
+    counts: np.ndarray  # [rows]
+    first_positions: np.ndarray  # [rows] the others follow without a gap
+    indices: np.ndarray  # into the pass's tokens, row after row
+
+
+class TargetPass(Protocol):
+    """What a strategy may ask about the target's last forward pass."""
+
+    def committed(self) -> CommittedTokens: ...
+
+    def top_tokens(self, count: int) -> np.ndarray:
+        """[added tokens, count]: the target's likeliest tokens at the position of each added one, row after row."""
 
 
 class Resources(NamedTuple):
-    """What a strategy is made with, besides its settings."""
+    """What a drafter is made with, besides its settings."""
 
     slots: int
     levels: Levels
     vocabulary: int
-    assistant: Any = None  # what its `load` returned, if it drafts with a model
-
-
-class DraftPrices(NamedTuple):
-    """What drafting is worth in this step, in output tokens. Without a budget, all is free."""
-
-    floor: float = 0.0  # a token with a lower chance won't be verified, so it need not be made
-    token_price: float = 0.0  # of verifying one token: the chance at which that just pays
-    second_price: float = 0.0
-    # The tokens that the job's sampling would choose from logits, in these slots, after these draft tokens
-    # [samples, depth]. None where that is simply the best one.
-    sample_like_target: "Callable[[torch.Tensor, np.ndarray, np.ndarray], np.ndarray] | None" = None
-
-
-class Kept(NamedTuple):
-    """The tokens of a pass that are now part of their rows, row after row, each at its row's next position."""
-
-    counts: np.ndarray  # [rows]
-    first_positions: np.ndarray  # [rows]
-    indices: np.ndarray  # into the pass's tokens
-
-
-class Pass(Protocol):
-    """The target's last pass."""
-
-    def kept(self) -> Kept: ...
-
-    def top_tokens(self, count: int) -> np.ndarray:
-        """[added tokens, count]: the target's best at the position of each, row after row."""
+    draft_model: Any = None  # a loaded instance of the drafter's `model_class`, if it has one
 
 
 class Drafter(Protocol):
-    """A strategy. Each method is called once for the whole batch; a wrong draft costs time, never text."""
+    """A strategy. Each method is called once for the whole batch. A wrong draft costs time, but never changes text."""
 
-    most_nodes: int
+    max_nodes: int  # in one row's draft
 
     def begin(self, history: History, slots: np.ndarray) -> None:
         """New rows have taken these slots."""
 
     def draft(
-        self, history: History, slots: np.ndarray, depths: np.ndarray, terms: DraftPrices, drafts: Drafts
+        self, history: History, slots: np.ndarray, depths: np.ndarray, prices: DraftPrices, drafts: Drafts
     ) -> None:
         """Write row i's tree, at most `depths[i]` deep, into `drafts`. Leave rows with a depth of 0 untouched."""
 
-    def observe(self, history: History, slots: np.ndarray, added: np.ndarray, target: Pass | None) -> None:
-        """The rows of the last `draft` call have each grown by `added` tokens, whether or not drafts were sent.
+    def observe(self, history: History, slots: np.ndarray, added: np.ndarray, target: TargetPass | None) -> None:
+        """The rows of the last `draft` call have each grown by `added` tokens, whether or not drafts were verified.
 
         A replay has no `target`.
         """
 
 
-if TYPE_CHECKING:
-    from ..model.packed import PackedModel
-
-LEAST_PAGES = 16  # beyond the prefix: a few megabytes, so that short rows are drafted however tight memory is
-
-
 class DraftLimits(NamedTuple):
-    """What the target works with, and the pages that are left for a model beside it."""
+    """The sizes that the target works with, and the pages of KV cache that are left for a draft model."""
 
     rows: int
     pass_tokens: int
@@ -126,16 +106,41 @@ class DraftLimits(NamedTuple):
     prefix: Sequence[int]
 
 
-class Assistant(Protocol):
-    """Made from its settings and the target's Checkpoint before the target loads, so that a misfit is refused early."""
+class DraftModel(Protocol):
+    """The weights and KV cache of a model that drafts. The methods are called in their order here.
+
+    It is made from its settings and the target's `Checkpoint` before any weights load, so that a model which doesn't
+    suit the target is refused early.
+    """
 
     parameters: int
-    page_bytes: int  # once loaded: what it adds to a page of the target's KV cache
+    page_bytes: int  # of one page of its KV cache, once it is loaded
 
     def load(self, target: "PackedModel") -> None: ...
 
-    def settle(self, room: DraftLimits) -> None:
-        """The target has made no pass yet."""
+    def allocate(self, limits: DraftLimits) -> None:
+        """Make the KV cache. The target has run no forward pass yet."""
 
-    def see_prefix(self, tokens: int) -> None:
-        """The target has just computed so many more tokens of the prefix."""
+    def observe_prefix(self, tokens: int) -> None:
+        """The target has just computed this many more tokens of the prefix that all prompts share."""
+
+
+def empty_drafts(rows: int, nodes: int) -> Drafts:
+    size = (rows, nodes)
+    return Drafts(
+        counts=np.zeros(rows, np.int32),
+        tokens=np.zeros(size, np.int32),
+        depths=np.zeros(size, np.int32),
+        accept_probs=np.zeros(size, np.float32),
+        levels=np.zeros(size, np.int8),
+    )
+
+
+def pad_to_history(by_position: np.ndarray, history: History) -> np.ndarray:
+    """Pad an array of [slots, positions, ...] to the width of `history`, which grows when a longer row is admitted."""
+    missing = history.tokens.shape[1] - by_position.shape[1]
+    if missing <= 0:
+        return by_position
+    padding = [(0, 0)] * by_position.ndim
+    padding[1] = (0, missing)
+    return np.pad(by_position, padding)

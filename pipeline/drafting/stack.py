@@ -1,4 +1,9 @@
-"""Strategies in order: each row gets the first draft that isn't empty."""
+"""Combines a job's strategies into the one `Chain` that the engine drafts with.
+
+The strategies are asked in order, and each row gets the first draft that isn't empty. Two rules modify that:
+`Pausing` suspends a strategy whose drafts are mostly rejected, and `AutoSelector` lets a draft model replace a lookup's
+draft where that is expected to pay.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,71 +14,169 @@ import numpy as np
 from ..compiling import hot
 from ..ngram.dynamic import Dynamic, add_row
 from ..ngram.levels import Levels
-from .protocol import Drafter, DraftPrices, Drafts, History, Pass, empty_drafts
-
-_LEAST_DRAFTED = 32  # tokens that a verdict needs
-_PAUSING_MEMORY = 128
-_FIRST_REST, _LONGEST_REST = 16, 1024  # steps
-
-
-class Pausing:
-    def __init__(self, least_rate: float) -> None:
-        self._least_rate = least_rate
-        self._drafted = self._accepted = 0.0
-        self._rest, self._rest_left = _FIRST_REST, 0
-        self.pauses = 0
-
-    @property
-    def is_paused(self) -> bool:
-        return self._rest_left > 0
-
-    def observe(self, drafted: int, accepted: int) -> None:
-        """Call it once for each step."""
-        if self._rest_left:
-            self._rest_left -= 1
-            return
-        fading = _PAUSING_MEMORY / (_PAUSING_MEMORY + drafted)
-        self._drafted, self._accepted = fading * self._drafted + drafted, fading * self._accepted + accepted
-        if self._drafted < _LEAST_DRAFTED:
-            return
-        if self._accepted >= self._least_rate * self._drafted:
-            self._rest = _FIRST_REST
-            return
-        self._drafted = self._accepted = 0.0
-        self._rest_left, self._rest = self._rest, min(2 * self._rest, _LONGEST_REST)
-        self.pauses += 1
-
+from .protocol import Drafter, DraftPrices, Drafts, History, TargetPass, empty_drafts
 
 if TYPE_CHECKING:
     from .models.trees import TreeDrafter
 
+# For `Pausing`.
+_MIN_DRAFTED = 32  # tokens before an acceptance rate is judged
+_RATE_WINDOW = 128  # about how many recent tokens that rate covers
+_FIRST_PAUSE = 16  # steps
+_LONGEST_PAUSE = 1024
+
+# For `AutoSelector`, which describes a model's average draft by a histogram of its nodes' `accept_probs`.
 _BINS = 20
-_CHANCES = (np.arange(_BINS) + 0.5) / _BINS
-# What a model is taken to do until it has been measured: hopeful enough that it is tried wherever it could pay.
-_HOPED_NODES, _HOPED_PASSES = np.histogram([0.72, 0.47, 0.27], _BINS, (0, 1))[0].astype(float), 2.0
-_HOPE_DRAFTS, _MEMORY = 8, 256
-_RETURN_OF_HOPE = 0.002  # in each step without a draft, so that it is tried again
-_TOKENS_FOR_A_DRAFT = 6  # of a row's remaining limit, for each draft that shares the cost of reading its prompt
+_BIN_CENTRES = (np.arange(_BINS) + 0.5) / _BINS
+# The prior is optimistic, so that a model which hasn't been measured is tried wherever it could pay.
+_PRIOR_HISTOGRAM = np.histogram([0.72, 0.47, 0.27], _BINS, (0, 1))[0].astype(float)
+_PRIOR_PASSES = 2.0
+_PRIOR_DRAFTS = 8  # the prior's weight
+_DRAFTS_WINDOW = 256  # about how many recent drafts the averages cover
+_DRIFT_TO_PRIOR = 0.002  # in each step without a draft, so that an unused model is tried again
+_TOKENS_PER_DRAFT = 6  # of a row's remaining limit: estimates how many drafts share the cost of the model's prefill
+
+
+class ChainEntry(NamedTuple):
+    name: str
+    drafter: Drafter
+    pausing: "Pausing | None" = None
+    selector: "AutoSelector | None" = None  # with one, it competes for the rows that the entry before it was asked for
+
+
+class Chain:
+    """The strategies in order. `notes` say, by strategy, what was decided about it beforehand."""
+
+    def __init__(
+        self,
+        entries: Sequence[ChainEntry],
+        slots: int,
+        levels: Levels | None = None,
+        notes: Mapping[str, str] | None = None,
+    ) -> None:
+        self.levels = levels
+        self.names = [entry.name for entry in entries]
+        self._entries = entries
+        self._notes = dict(notes or {})
+        self._buffer = empty_drafts(slots, max((entry.drafter.max_nodes for entry in entries), default=0))
+        self._strategy_ids = np.zeros(0, np.int32)
+
+    def begin(self, history: History, slots: np.ndarray) -> None:
+        for entry in self._entries:
+            entry.drafter.begin(history, slots)
+
+    def draft(
+        self, history: History, slots: np.ndarray, depths: np.ndarray, prices: DraftPrices
+    ) -> tuple[Drafts, np.ndarray]:
+        """Return the drafts, valid until the next call, and for each row the index of the strategy that drafted it."""
+        drafts = _cleared(self._buffer, len(slots))
+        strategy_ids = np.zeros(len(slots), np.int32)
+        self._strategy_ids = strategy_ids
+        for index, entry in enumerate(self._entries):
+            if index and not entry.selector:
+                if prices.token_price:  # a draft that the budget would drop whole is as good as empty
+                    drafts.counts[_expected_gains(drafts, prices) <= 0] = 0
+                depths = depths * (drafts.counts == 0)
+            is_paused = entry.pausing and entry.pausing.is_paused
+            own_depths = np.zeros_like(depths) if is_paused else depths
+            if entry.selector:
+                replaced = entry.selector.compete(history, slots, own_depths, prices, drafts)
+                strategy_ids[replaced] = index
+            else:
+                strategy_ids[own_depths > 0] = index
+                entry.drafter.draft(history, slots, own_depths, prices, drafts)
+        return drafts, strategy_ids
+
+    def observe(self, history: History, slots: np.ndarray, added: np.ndarray, target: TargetPass | None) -> None:
+        """By now the engine has pruned the drafts in place, so their counts are those that were verified."""
+        for index, entry in enumerate(self._entries):
+            entry.drafter.observe(history, slots, added, target)
+            if entry.pausing:
+                verified = self._buffer.counts[: len(slots)] * (self._strategy_ids == index)
+                accepted = (added - 1)[verified > 0]
+                entry.pausing.observe(int(verified.sum()), int(accepted.sum()))
+
+    def finish(self, history: History, slots: np.ndarray) -> None:
+        """These rows have finished well, so add them to the dynamic level for later rows to draft from."""
+        if self.levels and self._entries:
+            _add_rows(self.levels.dynamic, history, slots)
+
+    def notes(self) -> dict[str, str]:
+        """What `auto` has chosen so far, and why."""
+        return self._notes | {entry.name: entry.selector.note() for entry in self._entries if entry.selector}
+
+    def pauses(self) -> Counter[str]:
+        """How often each strategy has been paused, for those that have."""
+        pauses: Counter[str] = Counter()
+        for entry in self._entries:
+            if entry.pausing and entry.pausing.pauses:
+                pauses[entry.name] += entry.pausing.pauses
+        return pauses
+
+
+class Pausing:
+    """Pauses a strategy whose acceptance rate falls below `min_rate`, for twice as long each time until it recovers."""
+
+    def __init__(self, min_rate: float) -> None:
+        self.pauses = 0
+        self._min_rate = min_rate
+        self._drafted = 0.0
+        self._accepted = 0.0
+        self._next_pause = _FIRST_PAUSE
+        self._steps_left = 0
+
+    @property
+    def is_paused(self) -> bool:
+        return self._steps_left > 0
+
+    def observe(self, drafted: int, accepted: int) -> None:
+        """Call it once for each step."""
+        if self._steps_left:
+            self._steps_left -= 1
+            return
+        decay = _RATE_WINDOW / (_RATE_WINDOW + drafted)
+        self._drafted = decay * self._drafted + drafted
+        self._accepted = decay * self._accepted + accepted
+        if self._drafted < _MIN_DRAFTED:
+            return
+        if self._accepted >= self._min_rate * self._drafted:
+            self._next_pause = _FIRST_PAUSE
+            return
+        self._drafted = self._accepted = 0.0
+        self._steps_left = self._next_pause
+        self._next_pause = min(2 * self._next_pause, _LONGEST_PAUSE)
+        self.pauses += 1
 
 
 class AutoSelector:
+    """For `auto`: asks a draft model only for the rows where its expected gain exceeds the time that it takes."""
+
     def __init__(self, drafter: "TreeDrafter", slots: int) -> None:
-        self._drafter, self._own = drafter, empty_drafts(slots, drafter.most_nodes)
-        self._nodes, self._passes = _HOPED_NODES.copy(), _HOPED_PASSES  # of a draft, on average; nodes by chance
-        self._offered = self._asked = self._won = 0
-        self._gain = self._cost = 0.0  # summed over the offered rows, in output tokens
+        self._drafter = drafter
+        self._buffer = empty_drafts(slots, drafter.max_nodes)
+        # The model's average draft.
+        self._histogram = _PRIOR_HISTOGRAM.copy()
+        self._passes = _PRIOR_PASSES
+        # Rows, summed over all steps, that the model could draft for, was asked for, and drafted best.
+        self._eligible = 0
+        self._asked = 0
+        self._won = 0
+        # Summed over the eligible rows, in output tokens.
+        self._gain = 0.0
+        self._cost = 0.0
 
     def compete(
-        self, history: History, slots: np.ndarray, depths: np.ndarray, terms: DraftPrices, drafts: Drafts
+        self, history: History, slots: np.ndarray, depths: np.ndarray, prices: DraftPrices, drafts: Drafts
     ) -> np.ndarray:
-        """Replace the drafts that the model betters, and return which."""
-        standing = gains_of(drafts, terms)
-        asked = self._worth_asking(history, slots, depths, terms, standing)
-        own, passes = Drafts(*(array[: len(slots)] for array in self._own)), self._drafter.passes
-        own.counts[:] = 0
-        self._drafter.draft(history, slots, depths * asked, terms, own)
-        self._learn(own, int(asked.sum()), self._drafter.passes - passes)
-        won = asked & (gains_of(own, terms) > standing)
+        """Replace those of `drafts` that the model improves on, and return a mask of their rows."""
+        current_gains = _expected_gains(drafts, prices)
+        asked = self._worth_asking(history, slots, depths, prices, current_gains)
+        own = _cleared(self._buffer, len(slots))
+        passes_before = self._drafter.passes
+        self._drafter.draft(history, slots, depths * asked, prices, own)
+        self._update_averages(own, int(asked.sum()), self._drafter.passes - passes_before)
+
+        won = asked & (_expected_gains(own, prices) > current_gains)
         drafts.counts[won] = own.counts[won]
         for target, source in zip(drafts[1:], own[1:], strict=True):
             target[won, : source.shape[1]] = source[won]
@@ -81,112 +184,62 @@ class AutoSelector:
         return won
 
     def note(self) -> str:
-        steps = max(1, self._offered)
+        steps = max(1, self._eligible)
         worth = f"a draft gains about {self._gain / steps:.2f} tokens, and takes the time of {self._cost / steps:.2f}"
         if not self._asked:
             return f"not used: at best {worth}"
         return f"asked in {self._asked / steps:.0%} of the rows' steps, and better in {self._won / steps:.0%}: {worth}"
 
     def _worth_asking(
-        self, history: History, slots: np.ndarray, depths: np.ndarray, terms: DraftPrices, standing: np.ndarray
+        self, history: History, slots: np.ndarray, depths: np.ndarray, prices: DraftPrices, current_gains: np.ndarray
     ) -> np.ndarray:
+        """A mask of the rows where the model should gain more than it costs, if together they pay for its passes."""
         drafter = self._drafter
-        able = (depths > 0) & (drafter.reach(history, slots) > 0)
-        gain = float(self._nodes @ np.maximum(_CHANCES - terms.token_price, 0))
-        tokens = self._passes + (drafter.backlog(history, slots) - 1) / np.maximum(1, depths / _TOKENS_FOR_A_DRAFT)
-        costs = terms.second_price * drafter.cost.token * tokens
-        shared_cost = terms.second_price * drafter.cost.fixed * self._passes
-        if count := int(able.sum()):
-            self._offered += count
-            self._gain, self._cost = self._gain + gain * count, self._cost + costs[able].sum() + shared_cost
-        margins = np.where(able, gain - standing - costs, 0)
+        eligible = (depths > 0) & (drafter.max_depths(history, slots) > 0)
+        gain = float(self._histogram @ np.maximum(_BIN_CENTRES - prices.token_price, 0))
+        drafts_to_come = np.maximum(1, depths / _TOKENS_PER_DRAFT)
+        tokens = self._passes + (drafter.uncomputed_tokens(history, slots) - 1) / drafts_to_come
+        row_costs = prices.second_price * drafter.cost.token * tokens
+        shared_cost = prices.second_price * drafter.cost.fixed * self._passes
+        if count := int(eligible.sum()):
+            self._eligible += count
+            self._gain += gain * count
+            self._cost += row_costs[eligible].sum() + shared_cost
+        margins = np.where(eligible, gain - current_gains - row_costs, 0)
         return (margins > 0) & (margins[margins > 0].sum() > shared_cost)
 
-    def _learn(self, own: Drafts, asked: int, passes: int) -> None:
-        share, nodes, seen_passes = _RETURN_OF_HOPE, _HOPED_NODES, _HOPED_PASSES
+    def _update_averages(self, own: Drafts, asked: int, passes: float) -> None:
         if asked:
-            share = asked / (asked + min(_HOPE_DRAFTS + self._asked, _MEMORY))
-            bins = np.minimum(own.chances[_is_node(own)] * _BINS, _BINS - 1).astype(np.int64)
-            nodes, seen_passes = np.bincount(bins, minlength=_BINS) / asked, passes
-        self._nodes += share * (nodes - self._nodes)
-        self._passes += share * (seen_passes - self._passes)
+            weight = asked / (asked + min(_PRIOR_DRAFTS + self._asked, _DRAFTS_WINDOW))
+            bins = np.minimum(own.accept_probs[_node_mask(own)] * _BINS, _BINS - 1).astype(np.int64)
+            histogram = np.bincount(bins, minlength=_BINS) / asked
+        else:
+            weight = _DRIFT_TO_PRIOR
+            histogram = _PRIOR_HISTOGRAM
+            passes = _PRIOR_PASSES
+        self._histogram += weight * (histogram - self._histogram)
+        self._passes += weight * (passes - self._passes)
         self._asked += asked
 
 
-def gains_of(drafts: Drafts, terms: DraftPrices) -> np.ndarray:
+def _cleared(buffer: Drafts, rows: int) -> Drafts:
+    """Empty drafts that are a view of the first rows of `buffer`."""
+    drafts = Drafts(*(array[:rows] for array in buffer))
+    drafts.counts[:] = 0
+    return drafts
+
+
+def _expected_gains(drafts: Drafts, prices: DraftPrices) -> np.ndarray:
     """[rows] the tokens that each draft is expected to gain, less the price of verifying it."""
-    return (np.maximum(drafts.chances - terms.token_price, 0) * _is_node(drafts)).sum(1)
+    return (np.maximum(drafts.accept_probs - prices.token_price, 0) * _node_mask(drafts)).sum(1)
 
 
-def _is_node(drafts: Drafts) -> np.ndarray:
-    return np.arange(drafts.chances.shape[1]) < drafts.counts[:, None]
-
-
-class Link(NamedTuple):
-    name: str
-    drafter: Drafter
-    pausing: Pausing | None = None
-    rival: AutoSelector | None = None  # with one, it competes for the rows that the link before it was asked for
-
-
-class Chain:
-    """`notes` say, by strategy, what was settled about it beforehand."""
-
-    def __init__(
-        self, links: Sequence[Link], slots: int, levels: Levels | None = None, notes: Mapping[str, str] | None = None
-    ) -> None:
-        self.levels, self.names = levels, [link.name for link in links]
-        self._links, self._notes = links, dict(notes or {})
-        self._buffer = empty_drafts(slots, max((link.drafter.most_nodes for link in links), default=0))
-        self._authors = np.zeros(0, np.int32)
-
-    def notes(self) -> dict[str, str]:
-        """What `auto` has chosen so far, and why."""
-        return self._notes | {link.name: link.rival.note() for link in self._links if link.rival}
-
-    def pauses(self) -> Counter[str]:
-        return sum((Counter({link.name: link.pausing.pauses}) for link in self._links if link.pausing), Counter())
-
-    def begin(self, history: History, slots: np.ndarray) -> None:
-        for link in self._links:
-            link.drafter.begin(history, slots)
-
-    def draft(
-        self, history: History, slots: np.ndarray, depths: np.ndarray, terms: DraftPrices
-    ) -> tuple[Drafts, np.ndarray]:
-        """The drafts, valid until the next call, and for each row the index of the strategy that made its own."""
-        drafts = Drafts(*(array[: len(slots)] for array in self._buffer))
-        drafts.counts[:] = 0
-        self._authors = authors = np.zeros(len(slots), np.int32)
-        for index, link in enumerate(self._links):
-            if index and not link.rival:
-                if terms.token_price:  # a draft that the budget would drop whole is as good as empty
-                    drafts.counts[gains_of(drafts, terms) <= 0] = 0
-                depths = depths * (drafts.counts == 0)
-            own = np.zeros_like(depths) if link.pausing and link.pausing.is_paused else depths
-            if link.rival:
-                authors[link.rival.compete(history, slots, own, terms, drafts)] = index
-            else:
-                authors[own > 0] = index
-                link.drafter.draft(history, slots, own, terms, drafts)
-        return drafts, authors
-
-    def observe(self, history: History, slots: np.ndarray, added: np.ndarray, target: Pass | None) -> None:
-        """The drafts have been cut, in place, to what was verified."""
-        for index, link in enumerate(self._links):
-            link.drafter.observe(history, slots, added, target)
-            if link.pausing:
-                sent = self._buffer.counts[: len(slots)] * (self._authors == index)
-                link.pausing.observe(int(sent.sum()), int((added - 1)[sent > 0].sum()))
-
-    def finish(self, history: History, slots: np.ndarray) -> None:
-        """These rows have ended well, so later ones may learn from them."""
-        if self.levels and self._links:
-            _remember(self.levels.dynamic, history, slots)
+def _node_mask(drafts: Drafts) -> np.ndarray:
+    return np.arange(drafts.accept_probs.shape[1]) < drafts.counts[:, None]
 
 
 @hot
-def _remember(dynamic: Dynamic, history: History, slots: np.ndarray) -> None:
+def _add_rows(dynamic: Dynamic, history: History, slots: np.ndarray) -> None:
     for slot in slots:
         tokens = history.tokens[slot, : history.lengths[slot]]
         add_row(dynamic, tokens, history.source_starts[slot], history.prompt_lengths[slot])

@@ -1,4 +1,4 @@
-"""The rows in flight, as arrays indexed by slot."""
+"""The running batch: the rows in flight, as arrays indexed by slot."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,10 +9,12 @@ from ..drafting.protocol import LEVELS, History
 from ..requests import FinishReason, Generation, Request
 
 PHASES = ("draft", "forward", "verify")
+DRAFTED, ACCEPTED = range(2)  # the last axis of the token counters
+_FIRST_WIDTH = 256  # of the history, in tokens
 
 
-class Tally(NamedTuple):
-    """By slot."""
+class RowCounters(NamedTuple):
+    """The statistics of each row, by slot."""
 
     steps: np.ndarray
     by_strategy: np.ndarray  # [slots, strategies, 2]
@@ -23,12 +25,19 @@ class Tally(NamedTuple):
 
 
 class RunningBatch:
+    """For continuous batching: a row takes a free slot when it is admitted, and frees it when it finishes."""
+
     def __init__(self, slots: int, strategies: Sequence[str]) -> None:
         self._strategies = strategies
-        self.history = History(np.zeros((slots, 256), np.int32), *np.zeros((3, slots), np.int32))
+        self.history = History(
+            tokens=np.zeros((slots, _FIRST_WIDTH), np.int32),
+            lengths=np.zeros(slots, np.int32),
+            prompt_lengths=np.zeros(slots, np.int32),
+            source_starts=np.zeros(slots, np.int32),
+        )
         self.limits = np.zeros(slots, np.int32)  # the length at which a row ends
-        self.keys = np.zeros(slots, np.uint64)
-        self.tally = Tally(
+        self.keys = np.zeros(slots, np.uint64)  # that seed each row's random draws
+        self.counters = RowCounters(
             steps=np.zeros(slots, np.int32),
             by_strategy=np.zeros((slots, len(strategies), 2), np.int32),
             by_level=np.zeros((slots, len(LEVELS), 2), np.int32),
@@ -41,51 +50,56 @@ class RunningBatch:
         self._free = list(reversed(range(slots)))
 
     def admit(self, requests: Sequence[Request], source_start: int, now: float) -> np.ndarray:
+        """Give each request a slot, and return the slots."""
         slots = np.array([self._free.pop() for _ in requests], np.int32)
         lengths = np.array([len(request.prompt) for request in requests], np.int32)
         self.limits[slots] = lengths + [request.max_new_tokens for request in requests]
-        self._widen(int(self.limits[slots].max()))
+        self._widen_history(int(self.limits[slots].max()))
         for slot, request in zip(slots.tolist(), requests, strict=True):
             self.history.tokens[slot, : len(request.prompt)] = request.prompt
-            self.keys[slot], self._ids[slot] = request.key, request.id
-        self.history.lengths[slots] = self.history.prompt_lengths[slots] = lengths
+            self.keys[slot] = request.key
+            self._ids[slot] = request.id
+        self.history.lengths[slots] = lengths
+        self.history.prompt_lengths[slots] = lengths
         self.history.source_starts[slots] = np.minimum(source_start, lengths)
-        for array in self.tally:
+        for array in self.counters:
             array[slots] = 0
-        self.tally.admitted_at[slots] = now
+        self.counters.admitted_at[slots] = now
         self.live = np.concatenate([self.live, slots])
         return slots
 
-    def retire(self, slots: np.ndarray, reasons: np.ndarray, now: float) -> list[Generation]:
+    def retire(self, slots: np.ndarray, finish_reasons: np.ndarray, now: float) -> list[Generation]:
+        """Free the slots, and return what their rows have generated."""
         staying = np.ones(len(self.limits), bool)
         staying[slots] = False
         self.live = self.live[staying[self.live]]
         self._free += slots.tolist()
         return [
             self._generation(slot, FinishReason(reason), now)
-            for slot, reason in zip(slots.tolist(), reasons.tolist(), strict=True)
+            for slot, reason in zip(slots.tolist(), finish_reasons.tolist(), strict=True)
         ]
 
     def _generation(self, slot: int, reason: FinishReason, now: float) -> Generation:
-        tally, history = self.tally, self.history
-        drafted_by_strategy, accepted_by_strategy = _by_name(self._strategies, tally.by_strategy[slot])
-        drafted_by_level, accepted_by_level = _by_name(LEVELS, tally.by_level[slot])
-        admitted_at = tally.admitted_at.item(slot)
+        counters = self.counters
+        history = self.history
+        drafted_by_strategy, accepted_by_strategy = _by_name(self._strategies, counters.by_strategy[slot])
+        drafted_by_level, accepted_by_level = _by_name(LEVELS, counters.by_level[slot])
+        admitted_at = counters.admitted_at.item(slot)
         return Generation(
             id=self._ids.item(slot),
             tokens=history.tokens[slot, history.prompt_lengths[slot] : history.lengths[slot]].copy(),
             finish_reason=reason,
-            steps=tally.steps.item(slot),
-            first_token_seconds=max(0.0, tally.first_token_at.item(slot) - admitted_at),
+            steps=counters.steps.item(slot),
+            first_token_seconds=max(0.0, counters.first_token_at.item(slot) - admitted_at),
             generation_seconds=now - admitted_at,
             drafted_by_strategy=drafted_by_strategy,
             accepted_by_strategy=accepted_by_strategy,
             drafted_by_level=drafted_by_level,
             accepted_by_level=accepted_by_level,
-            seconds_by_phase=dict(zip(PHASES, tally.phase_seconds[slot].tolist(), strict=True)),
+            seconds_by_phase=dict(zip(PHASES, counters.phase_seconds[slot].tolist(), strict=True)),
         )
 
-    def _widen(self, width: int) -> None:
+    def _widen_history(self, width: int) -> None:
         tokens = self.history.tokens
         if width > tokens.shape[1]:
             wider = np.zeros((len(tokens), width + width // 2), np.int32)
@@ -97,7 +111,7 @@ def _by_name(names: Sequence[str], counts: np.ndarray) -> tuple[dict[str, int], 
     """The drafted and the accepted tokens, from `counts` [names, 2]. A chain may name a strategy twice."""
     drafted = dict.fromkeys(names, 0)
     accepted = dict.fromkeys(names, 0)
-    for name, (sent, kept) in zip(names, counts.tolist(), strict=True):
-        drafted[name] += sent
-        accepted[name] += kept
+    for name, (drafted_count, accepted_count) in zip(names, counts.tolist(), strict=True):
+        drafted[name] += drafted_count
+        accepted[name] += accepted_count
     return drafted, accepted

@@ -13,49 +13,61 @@ from ..model.kv import KVShape
 from ..model.step import pages_for
 
 _MB = 2**20
-_LEAST_TOKENS = 1024
+_MIN_CACHE_TOKENS = 1024  # a GPU whose KV cache would hold fewer is refused
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
 class Capacity:
-    rows: int
+    rows: int  # in flight
     pass_tokens: int  # known tokens in a pass; drafts may add as many again
-    pages: int
-    drafting_pages: int = 0  # for each model that drafts
+    pages: int  # of the target's KV cache
+    drafting_pages: int = 0  # of each draft model's KV cache
 
 
 def choose_capacity(
-    settings: Workers, shape: KVShape, vocabulary: int, max_context: int, memory_share: float, *, is_int8: bool = False,
+    settings: Workers,
+    shape: KVShape,
+    vocabulary: int,
+    max_context: int,
+    memory_share: float,
+    *,
+    is_int8: bool = False,
     drafting_page_bytes: int = 0,
-) -> Capacity:  # fmt: skip
+) -> Capacity:
     """Call this with the weights in place. `memory_share` is this worker's part of the device's memory."""
     on_cpu = shape.device.type == "cpu"
-    rows = (64 if on_cpu else 512) if settings.batch_size == "auto" else settings.batch_size
+    default_rows = 64 if on_cpu else 512
+    rows = default_rows if settings.batch_size == "auto" else settings.batch_size
     pass_tokens = max(512 if on_cpu else 2048, rows)
+
     if settings.kv_cache_mb != "auto":
         memory = settings.kv_cache_mb * _MB
     elif shape.device.type == "cuda":
-        # Logits stand in a graph's memory, in the buffer that all graphs share, and as float32 for sampling.
+        # Logits are held three times: in a CUDA graph, in the buffer that all graphs share, and as float32 to sample.
         # An int8 head has its sums and their rescaled copy besides.
         logit_bytes = (rows + pass_tokens) * vocabulary * (2 * shape.dtype.itemsize + (18 if is_int8 else 4))
         memory = gpu_memory_left(shape.device, memory_share, logit_bytes)
-        if memory < shape.page_bytes * pages_for(min(max_context, _LEAST_TOKENS)):
+        if memory < shape.page_bytes * pages_for(min(max_context, _MIN_CACHE_TOKENS)):
             raise JobError(
                 "The model's weights leave no room for a KV cache in the worker's GPU memory. "
                 "Raise workers.gpus, lower workers.count, or use a smaller model or a larger GPU."
             )
     else:
         memory = 0.5 * memory_left(shape.device, memory_share)
-    longest = pages_for(max_context) + 1
-    pages = max(2, min(int(memory // shape.page_bytes), (rows + 1) * longest))
-    # Drafting takes its share, but never the room of the longest row, or it would change what can be written.
-    pages = max(min(pages, 2 * longest), min(pages, int(memory // (shape.page_bytes + drafting_page_bytes))))
-    left = max(0, int(memory - pages * shape.page_bytes))
-    return Capacity(rows, pass_tokens, pages, min(2 * pages, left // max(1, drafting_page_bytes)))
+
+    row_pages = pages_for(max_context) + 1
+    pages_alone = max(2, min(int(memory // shape.page_bytes), (rows + 1) * row_pages))
+    pages_beside_drafting = int(memory // (shape.page_bytes + drafting_page_bytes))
+    # Draft models take their share, but never the pages of the longest row, or they would change what can be written.
+    pages = min(pages_alone, max(2 * row_pages, pages_beside_drafting))
+    bytes_left = max(0, int(memory - pages * shape.page_bytes))
+    drafting_pages = min(2 * pages, bytes_left // max(1, drafting_page_bytes))
+    return Capacity(rows, pass_tokens, pages, drafting_pages)
 
 
 def memory_left(device: torch.device, share: float) -> float:
+    """The bytes that a worker with this `share` of the device may still take."""
     return gpu_memory_left(device, share, 0) if device.type == "cuda" else share * _host_memory_left()
 
 

@@ -1,4 +1,4 @@
-"""First measurements of step time against token count, before any row has run."""
+"""Predicts a step's time from its size, for the draft budget. It is fitted to probes first, and then to every step."""
 
 import time
 from typing import NamedTuple
@@ -12,24 +12,26 @@ from .sampling import greedy
 
 # A device is bound by memory up to some token count and by arithmetic beyond it, so the slope may rise at each knot.
 _KNOTS = (0, 4, 16, 64, 256, 1024)
-_FEATURES = len(_KNOTS) + 4
-_FORGETTING = 0.99
-_OUTLIER = 1.5  # a slower step than this was disturbed
+_FIRST_KNOT = 4  # the features before the knots' are a constant, the samples, the context and the pairs
+_FEATURES = _FIRST_KNOT + len(_KNOTS)
+_DECAY = 0.99  # of the earlier steps' weight, in each step
+_OUTLIER = 1.5  # a step that takes longer than this times its prediction was disturbed
+# The probe that measures reading the KV cache.
+_READING_ROWS = 8
+_READING_CONTEXT = 512
 
 
-class Load(NamedTuple):
-    """The size of a step."""
-
+class StepSize(NamedTuple):
     tokens: int
     samples: int
     context: int  # cached tokens read: the rows' lengths, summed
     pairs: int  # of a query and a key
 
 
-def load_of(cached: np.ndarray, counts: np.ndarray, samples: int) -> Load:
-    """The load of rows that each add `counts` tokens to their `cached` ones."""
+def step_size(cached: np.ndarray, counts: np.ndarray, samples: int) -> StepSize:
+    """The size of a step whose rows each add `counts` tokens to their `cached` ones."""
     lengths = cached.astype(np.int64) + counts
-    return Load(int(counts.sum()), samples, int(lengths.sum()), int(lengths @ counts))
+    return StepSize(int(counts.sum()), samples, int(lengths.sum()), int(lengths @ counts))
 
 
 class StepCost:
@@ -37,37 +39,71 @@ class StepCost:
 
     def __init__(self) -> None:
         self._weights = np.zeros(_FEATURES)
-        # Normal equations [features, features + 1]. The probes' never fade: a job may not visit their sizes.
+        # Normal equations [features, features + 1]. The probes' never decay, since a job may not visit their sizes.
         self._probes = np.zeros((_FEATURES, _FEATURES + 1))
         self._recent = np.zeros((_FEATURES, _FEATURES + 1))
 
-    def add_probe(self, load: Load, seconds: float) -> None:
-        _learn(self._probes, self._recent, self._weights, _features(*load), seconds, 1.0, 1.0, 2000)
+    def add_probe(self, size: StepSize, seconds: float) -> None:
+        _fit(self._probes, self._recent, self._weights, _features(*size), seconds, 1.0, 1.0, 2000)
 
-    def add_step(self, load: Load, seconds: float) -> None:
-        features = _features(*load)
+    def add_step(self, size: StepSize, seconds: float) -> None:
+        features = _features(*size)
         expected = float(features @ self._weights)
-        seconds = min(seconds, _OUTLIER * expected) if expected else seconds
-        _learn(self._recent, self._probes, self._weights, features, seconds, _FORGETTING, 0.5, 20)
+        if expected:
+            seconds = min(seconds, _OUTLIER * expected)
+        _fit(self._recent, self._probes, self._weights, features, seconds, _DECAY, 0.5, 20)
 
-    def with_extra(self, load: Load, extra: np.ndarray, length: float) -> np.ndarray:
-        """Seconds for `load` with each number of `extra` sampled tokens, in rows of about `length`."""
-        return _with_extra(self._weights, *load, extra, length)
+    def with_extra(self, size: StepSize, extra: np.ndarray, length: float) -> np.ndarray:
+        """The seconds of a step of `size` plus each number of `extra` draft tokens, in rows of about `length`."""
+        return _with_extra(self._weights, *size, extra, length)
 
-    def overhead(self, load: Load) -> float:
-        """The part of a step's time that more tokens would share: reading the weights and the cache."""
-        slope = sum(
-            weight for weight, knot in zip(self._weights[4:].tolist(), _KNOTS, strict=True) if load.tokens > knot
-        )
-        return max(0.0, float(_features(load.tokens, 0, load.context, 0) @ self._weights) - slope * load.tokens)
+    def overhead(self, size: StepSize) -> float:
+        """The part of a step's time that more tokens would share: reading the weights and the KV cache."""
+        knot_weights = self._weights[_FIRST_KNOT:].tolist()
+        slope = sum(weight for weight, knot in zip(knot_weights, _KNOTS, strict=True) if size.tokens > knot)
+        return max(0.0, float(_features(size.tokens, 0, size.context, 0) @ self._weights) - slope * size.tokens)
+
+
+def probe_cost(runner: Runner, max_tokens: int, max_context: int) -> StepCost:
+    """Double the tokens until arithmetic dominates, and then read long rows. This writes over the KV cache."""
+    cost = StepCost()
+    fastest = np.inf
+    row_tokens = min(8, max_context)
+    tokens = 1
+    while tokens <= max_tokens:
+        rows = [[0] * min(tokens, row_tokens)] * max(1, tokens // row_tokens)
+        seconds = _probe(cost, runner, rows, cached=0)
+        fastest = min(fastest, seconds)
+        if seconds > 3 * fastest:
+            break
+        tokens *= 2
+    # Without this, the fit blames the first prefills' time on reading the cache, and takes drafts for nearly free.
+    _probe(cost, runner, [[0]] * min(_READING_ROWS, max_tokens), cached=min(_READING_CONTEXT, max_context) - 1)
+    return cost
+
+
+def _probe(cost: StepCost, runner: Runner, rows: list[list[int]], cached: int) -> float:
+    """Time one step, add it to `cost`, and return its seconds."""
+    pages = np.arange(len(rows) * pages_for(cached + len(rows[0]))).reshape(len(rows), -1) % runner.pages
+    step = chain_step(rows, [cached] * len(rows), pages)
+    times = []
+    for _ in range(2):  # the first pass of a size may allocate or compile
+        started = time.perf_counter()
+        greedy(runner.forward(step))
+        times.append(time.perf_counter() - started)
+    cost.add_probe(step_size(step.row_cached, np.diff(step.row_starts), len(step.sampled)), min(times))
+    return min(times)
 
 
 @numba.njit(cache=True)
 def _features(tokens: int, samples: int, context: int, pairs: float) -> np.ndarray:
     features = np.empty(_FEATURES)
-    features[0], features[1], features[2], features[3] = 1, samples, context, pairs
+    features[0] = 1
+    features[1] = samples
+    features[2] = context
+    features[3] = pairs
     for at, knot in enumerate(_KNOTS):
-        features[4 + at] = max(0, tokens - knot)
+        features[_FIRST_KNOT + at] = max(0, tokens - knot)
     return features
 
 
@@ -82,15 +118,21 @@ def _with_extra(
 
 
 @numba.njit(cache=True)
-def _learn(
-    own: np.ndarray, other: np.ndarray, weights: np.ndarray, features: np.ndarray, seconds: float, keep: float,
-    weight: float, sweeps: int,
-) -> None:  # fmt: skip
-    """Add an observation to the equations `own`, and improve the solution of both by coordinate descent."""
+def _fit(
+    own: np.ndarray,
+    other: np.ndarray,
+    weights: np.ndarray,
+    features: np.ndarray,
+    seconds: float,
+    decay: float,
+    sample_weight: float,
+    sweeps: int,
+) -> None:
+    """Add an observation to the equations `own`, and improve the solution of both sets by coordinate descent."""
     scaled = np.append(features / max(seconds, 1e-9), 1.0)
     for i in range(_FEATURES):
         for j in range(_FEATURES + 1):
-            own[i, j] = keep * own[i, j] + weight * scaled[i] * scaled[j]
+            own[i, j] = decay * own[i, j] + sample_weight * scaled[i] * scaled[j]
     both = own + other
     for _ in range(sweeps):
         for i in range(_FEATURES):
@@ -99,33 +141,3 @@ def _learn(
                 for j in range(_FEATURES):
                     residual -= both[i, j] * weights[j]
                 weights[i] = max(0.0, weights[i] + residual / both[i, i])
-
-
-_READING_ROWS, _READING_CONTEXT = 8, 512
-
-
-def probe_cost(runner: Runner, most_tokens: int, max_context: int) -> StepCost:
-    """Double the tokens until arithmetic dominates, and then read long rows. This writes over the KV cache."""
-    cost, fastest = StepCost(), np.inf
-    row_tokens, tokens = min(8, max_context), 1
-    while tokens <= most_tokens:
-        rows = [[0] * min(tokens, row_tokens)] * max(1, tokens // row_tokens)
-        seconds = _probe(cost, runner, rows, cached=0)
-        fastest = min(fastest, seconds)
-        if seconds > 3 * fastest:
-            break
-        tokens *= 2
-    # Without this, the fit blames the first prompts' time on reading the cache, and takes drafts for nearly free.
-    _probe(cost, runner, [[0]] * min(_READING_ROWS, most_tokens), cached=min(_READING_CONTEXT, max_context) - 1)
-    return cost
-
-
-def _probe(cost: StepCost, runner: Runner, rows: list[list[int]], cached: int) -> float:
-    pages = np.arange(len(rows) * pages_for(cached + len(rows[0]))).reshape(len(rows), -1) % runner.pages
-    step, times = chain_step(rows, [cached] * len(rows), pages), []
-    for _ in range(2):  # the first pass of a size may allocate or compile
-        started = time.perf_counter()
-        greedy(runner.forward(step))
-        times.append(time.perf_counter() - started)
-    cost.add_probe(load_of(step.row_cached, np.diff(step.row_starts), len(step.sampled)), min(times))
-    return min(times)

@@ -1,11 +1,15 @@
-"""The one decode loop. Plain decoding is an empty draft, and a prompt is tokens not yet computed."""
+"""The decode loop: continuous batching with chunked prefill and speculative decoding.
+
+There are no phases. A prompt chunk, a decode token and a draft are all tokens not yet computed, and they share one
+forward pass. Plain decoding is speculative decoding with an empty draft.
+"""
 
 import logging
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -17,24 +21,33 @@ from ..requests import SOUND_FINISHES, FinishReason, Generation, Request
 from .batch import RunningBatch
 from .budget import DraftBudget, prune
 from .capacity import Capacity
-from .cost import StepCost, load_of
+from .cost import StepCost, step_size
 from .planning import Plan, plan_step
 from .sampling import Sampler
 from .scheduler import Schedule, Scheduler
-from .stopping import EndRules
-from .verification import Outcome, commit, verify
+from .stopping import StoppingCriteria
+from .verification import VerifiedPass, commit, verify
 
 log = logging.getLogger(__name__)
 
-_IS_SOUND = np.array([ending in SOUND_FINISHES for ending in FinishReason])
+_IS_SOUND = np.array([reason in SOUND_FINISHES for reason in FinishReason])
+_RUNNING = int(FinishReason.RUNNING)  # numpy compares with a plain integer faster
 
 
 class Target(Protocol):
-    """The model with its KV cache."""
+    """The job's model with its KV cache."""
 
     def forward(self, step: Step) -> torch.Tensor: ...
 
     def copy_pages(self, sources: np.ndarray, targets: np.ndarray) -> None: ...
+
+
+class _Proposal(NamedTuple):
+    """The drafts that are to be verified in a step."""
+
+    drafts: Drafts
+    strategy_ids: np.ndarray  # [rows] the strategy that drafted each
+    seconds: float  # that the strategies took
 
 
 class DecodeLoop:
@@ -45,21 +58,30 @@ class DecodeLoop:
         target: Target,
         capacity: Capacity,
         sampler: Sampler,
-        rules: EndRules,
+        stopping: StoppingCriteria,
         chain: Chain,
         cost: StepCost | None,
         prefix: Sequence[int],
         max_context: int,
     ) -> None:
-        self._target, self._sampler, self._rules, self._chain, self._cost = target, sampler, rules, chain, cost
+        self._target = target
+        self._sampler = sampler
+        self._stopping = stopping
+        self._chain = chain
+        self._cost = cost
         self._budget = DraftBudget(cost) if cost else None
-        self._most_rows, self._pass_tokens = capacity.rows, capacity.pass_tokens
-        self.source_start = len(prefix)  # about where a prompt's document begins
+        self._max_rows = capacity.rows
+        self._pass_tokens = capacity.pass_tokens
+        self._waiting: deque[Request] = deque()
         self._rows = RunningBatch(capacity.rows, chain.names)
         self._scheduler = Scheduler(capacity.rows, capacity.pages, max_context, np.array(prefix, np.int32))
-        self._waiting: deque[Request] = deque()
-        self.strategies, self.levels, self.notes, self.pauses = chain.names, chain.levels, chain.notes, chain.pauses
+
+        self.source_start = len(prefix)  # about where a prompt's document begins
         self.longest_row = min(max_context, (capacity.pages - pages_for(len(prefix))) * PAGE)
+        self.strategies = chain.names
+        self.levels = chain.levels
+        self.notes = chain.notes
+        self.pauses = chain.pauses
 
     @property
     def busy(self) -> bool:
@@ -73,26 +95,31 @@ class DecodeLoop:
     def clear(self) -> None:
         """Abandon all rows."""
         self._waiting.clear()
-        self._retire(self._rows.live, np.zeros_like(self._rows.live))
+        self._retire(self._rows.live, np.full_like(self._rows.live, _RUNNING))
 
     def step(self) -> list[Generation]:
+        """Admit, schedule, draft, run one forward pass, and verify. Returns the rows that have finished."""
         started = time.perf_counter()
         self._admit(started)
         schedule = self._schedule()
-        drafts, authors, drafting_seconds = self._draft(schedule)
-        plan = plan_step(self._rows.history, self._scheduler.block_table, schedule, drafts)
+        proposal = self._draft(schedule)
+        plan = plan_step(self._rows.history, self._scheduler.block_table, schedule, proposal.drafts)
         planned = time.perf_counter()
-        sampled = self._forward(plan)
-        if sampled is None:
+
+        output = self._forward_and_sample(plan)
+        if output is None:
             return []
+        logits, drawn = output
         forwarded = time.perf_counter()
-        endings, added = self._commit(schedule, plan, *sampled, drafts, authors, forwarded)
-        phase_seconds = planned - started, forwarded - planned, time.perf_counter() - forwarded
-        self._account(plan, added, phase_seconds, drafting_seconds)
-        return self._retire(schedule.slots[endings != 0], endings[endings != 0])
+
+        finish_reasons, added = self._verify_and_commit(schedule, plan, proposal, logits, drawn, forwarded)
+        phase_seconds = (planned - started, forwarded - planned, time.perf_counter() - forwarded)
+        self._record_times(plan, added, phase_seconds, proposal.seconds)
+        finished = finish_reasons != _RUNNING
+        return self._retire(schedule.slots[finished], finish_reasons[finished])
 
     def _admit(self, now: float) -> None:
-        count = min(len(self._waiting), self._most_rows - len(self._rows.live))
+        count = min(len(self._waiting), self._max_rows - len(self._rows.live))
         if count > 0:
             slots = self._rows.admit([self._waiting.popleft() for _ in range(count)], self.source_start, now)
             self._scheduler.begin(self._rows.history, slots)
@@ -105,30 +132,35 @@ class DecodeLoop:
             self._target.copy_pages(*schedule.copies)
         return schedule
 
-    def _draft(self, schedule: Schedule) -> tuple[Drafts, np.ndarray, float]:
-        """The drafts that are to be verified, their authors, and the seconds that the strategies took."""
-        history, slots = self._rows.history, schedule.slots
-        # The last token before a row's limit is sampled, never computed.
+    def _draft(self, schedule: Schedule) -> _Proposal:
+        """Ask the strategies for drafts, and prune them to what the budget and the KV cache allow."""
+        history = self._rows.history
+        slots = schedule.slots
+        # The last token before a row's limit is sampled, never computed. A row in mid-prefill gets no draft.
         depths = (self._rows.limits[slots] - history.lengths[slots] - 1) * schedule.samples
-        load = load_of(self._scheduler.block_table.computed[slots], schedule.chunks, int(schedule.samples.sum()))
-        terms = self._budget.terms(load, len(slots)) if self._budget else DraftPrices()
-        if not self._sampler.takes_the_best:
-            terms = terms._replace(
-                sample_like_target=partial(self._sampler.sample_like_target, history, self._rows.keys)
-            )
-        started = time.perf_counter()
-        drafts, authors = self._chain.draft(history, slots, depths, terms)
-        seconds = time.perf_counter() - started
-        if drafts.counts.any():
-            bar = (
-                self._budget.least_chance(drafts, load, len(slots), terms, self._pass_tokens) if self._budget else -1.0
-            )
-            prune(drafts, bar, self._rules.is_end, self._pass_tokens)
-            self._scheduler.reserve_drafts(history, slots, drafts.counts)
-        return drafts, authors, seconds
+        size = step_size(self._scheduler.block_table.computed[slots], schedule.chunks, int(schedule.samples.sum()))
+        prices = self._budget.prices(size, len(slots)) if self._budget else DraftPrices()
+        if not self._sampler.is_greedy:
+            sample_like_target = partial(self._sampler.sample_like_target, history, self._rows.keys)
+            prices = prices._replace(sample_like_target=sample_like_target)
 
-    def _forward(self, plan: Plan) -> tuple[torch.Tensor, np.ndarray] | None:
-        """The logits and their samples, or None if the step must be made again, smaller. No row has advanced."""
+        started = time.perf_counter()
+        drafts, strategy_ids = self._chain.draft(history, slots, depths, prices)
+        seconds = time.perf_counter() - started
+
+        if drafts.counts.any():
+            threshold = -1.0
+            if self._budget:
+                threshold = self._budget.threshold(drafts, size, len(slots), prices, self._pass_tokens)
+            prune(drafts, threshold, self._stopping.is_end, self._pass_tokens)
+            self._scheduler.reserve_drafts(history, slots, drafts.counts)
+        return _Proposal(drafts, strategy_ids, seconds)
+
+    def _forward_and_sample(self, plan: Plan) -> tuple[torch.Tensor, np.ndarray] | None:
+        """Return the logits and the tokens drawn from them.
+
+        Out of memory, it lowers the limits and returns None. No row has advanced, so the next step tries again.
+        """
         try:
             logits = self._target.forward(plan.step)
             return logits, self._sampler.sample(logits, plan, self._rows.history, self._rows.keys)
@@ -136,37 +168,48 @@ class DecodeLoop:
             if self._pass_tokens == 1:
                 raise
         self._pass_tokens = max(1, min(self._pass_tokens, len(plan.step.tokens)) // 2)
-        self._most_rows = min(self._most_rows, self._pass_tokens)
-        log.warning(f"Out of memory. Going on with {self._most_rows} rows and {self._pass_tokens} tokens in a pass.")
+        self._max_rows = min(self._max_rows, self._pass_tokens)
+        log.warning(f"Out of memory. Going on with {self._max_rows} rows and {self._pass_tokens} tokens in a pass.")
         return None
 
-    def _commit(
-        self, schedule: Schedule, plan: Plan, logits: torch.Tensor, drawn: np.ndarray, drafts: Drafts,
-        authors: np.ndarray, now: float,
-    ) -> tuple[np.ndarray, np.ndarray]:  # fmt: skip
-        """Each row's ending, and the tokens that it gained."""
-        rows, slots, computed = self._rows, schedule.slots, self._scheduler.block_table.computed
-        paths = verify(plan, drawn, rows.history)
-        endings = self._rules.cut(rows.history, rows.limits, slots, paths.counts)
+    def _verify_and_commit(
+        self, schedule: Schedule, plan: Plan, proposal: _Proposal, logits: torch.Tensor, drawn: np.ndarray, now: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Accept the draft tokens that the target drew too. Returns each row's finish reason and added tokens."""
+        history = self._rows.history
+        paths = verify(plan, drawn, history)
+        finish_reasons = self._stopping.apply(history, self._rows.limits, schedule.slots, paths.counts)
         commit(
-            slots, schedule.chunks, plan.sample_starts, paths, drafts, authors, rows.history, computed, rows.tally, now
+            schedule.slots,
+            schedule.chunks,
+            plan.sample_starts,
+            paths,
+            proposal.drafts,
+            proposal.strategy_ids,
+            history,
+            self._scheduler.block_table.computed,
+            self._rows.counters,
+            now,
         )
-        self._chain.observe(rows.history, slots, paths.counts, Outcome(plan, schedule.chunks, paths, logits))
-        return endings, paths.counts
+        self._chain.observe(history, schedule.slots, paths.counts, VerifiedPass(plan, schedule.chunks, paths, logits))
+        return finish_reasons, paths.counts
 
-    def _account(self, plan: Plan, added: np.ndarray, phase_seconds: Sequence[float], drafting_seconds: float) -> None:
-        """Divide the step's time among its rows by their tokens, and learn from it."""
+    def _record_times(
+        self, plan: Plan, added: np.ndarray, phase_seconds: Sequence[float], drafting_seconds: float
+    ) -> None:
+        """Divide the step's time among its rows by their tokens, and update the cost model and the budget."""
         step = plan.step
         counts = step.row_starts[1:] - step.row_starts[:-1]
-        self._rows.tally.phase_seconds[plan.slots] += np.outer(counts / len(step.tokens), phase_seconds)
+        self._rows.counters.phase_seconds[plan.slots] += np.outer(counts / len(step.tokens), phase_seconds)
         if self._cost and self._budget:
-            load, rows = load_of(step.row_cached, counts, len(step.sampled)), int(np.count_nonzero(added))
-            self._cost.add_step(load, sum(phase_seconds) - drafting_seconds)
-            self._budget.observe(rows, load.samples - rows, int(added.sum()) - rows, drafting_seconds)
+            size = step_size(step.row_cached, counts, len(step.sampled))
+            self._cost.add_step(size, sum(phase_seconds) - drafting_seconds)
+            rows = int(np.count_nonzero(added))
+            self._budget.observe(rows, size.samples - rows, int(added.sum()) - rows, drafting_seconds)
 
-    def _retire(self, slots: np.ndarray, endings: np.ndarray) -> list[Generation]:
+    def _retire(self, slots: np.ndarray, finish_reasons: np.ndarray) -> list[Generation]:
         if not len(slots):
             return []
-        self._chain.finish(self._rows.history, slots[_IS_SOUND[endings]])
+        self._chain.finish(self._rows.history, slots[_IS_SOUND[finish_reasons]])
         self._scheduler.release(slots)
-        return self._rows.retire(slots, endings, time.perf_counter())
+        return self._rows.retire(slots, finish_reasons, time.perf_counter())

@@ -1,13 +1,18 @@
-"""Packs the scheduled rows and their drafts into one flat step."""
+"""Packs the scheduled rows and their drafts into one flat `Step` for the model.
+
+`model.step.step_of` builds a `Step` from tokens that are flat already. This runs for every pass of the target, so it
+gathers them from the history, the drafts and the block table in one compiled loop.
+"""
 
 from typing import NamedTuple
 
 import numba
 import numpy as np
 
+from ..drafting.block_table import BlockTable
 from ..drafting.protocol import Drafts, History
 from ..model.step import PAGE, Step
-from .scheduler import BlockTable, Schedule
+from .scheduler import Schedule
 
 
 class Plan(NamedTuple):
@@ -20,10 +25,10 @@ class Plan(NamedTuple):
 
 
 def plan_step(history: History, block_table: BlockTable, schedule: Schedule, drafts: Drafts) -> Plan:
-    *step, sample_starts, sample_slots = _pack(
+    step_fields, sample_starts, sample_slots = _pack(
         history.tokens, block_table, schedule.slots, schedule.chunks, schedule.samples, drafts
     )
-    return Plan(Step(*step), schedule.slots, sample_starts, sample_slots)
+    return Plan(Step(*step_fields), schedule.slots, sample_starts, sample_slots)
 
 
 @numba.njit(cache=True)
@@ -34,46 +39,56 @@ def _pack(
     chunks: np.ndarray,
     samples: np.ndarray,
     drafts: Drafts,
-) -> tuple[np.ndarray, ...]:
-    total, sample_total = chunks.sum() + drafts.counts.sum(), samples.sum() + drafts.counts.sum()
-    tokens, positions = np.empty(total, np.int32), np.empty(total, np.int32)
-    places, subtree_ends = np.empty(total, np.int32), np.empty(total, np.int32)
-    sampled, sample_slots = np.empty(sample_total, np.int32), np.empty(sample_total, np.int32)
-    row_starts, sample_starts = np.zeros(len(slots) + 1, np.int32), np.zeros(len(slots) + 1, np.int32)
+) -> tuple[tuple[np.ndarray, ...], np.ndarray, np.ndarray]:
+    token_count = chunks.sum() + drafts.counts.sum()
+    tokens = np.empty(token_count, np.int32)
+    positions = np.empty(token_count, np.int32)
+    places = np.empty(token_count, np.int32)
+    subtree_ends = np.empty(token_count, np.int32)
+    sample_count = samples.sum() + drafts.counts.sum()
+    sampled = np.empty(sample_count, np.int32)
+    sample_slots = np.empty(sample_count, np.int32)
+    row_starts = np.zeros(len(slots) + 1, np.int32)
+    sample_starts = np.zeros(len(slots) + 1, np.int32)
+    row_cached = block_table.computed[slots]
     row_pages = np.zeros((len(slots), block_table.held[slots].max()), np.int32)
+
     for row, slot in enumerate(slots):
-        start, cached, chunk, nodes = row_starts[row], block_table.computed[slot], chunks[row], drafts.counts[row]
-        root, end = start + chunk - 1, start + chunk + nodes
+        cached = row_cached[row]
+        chunk = chunks[row]
+        nodes = drafts.counts[row]
+        start = row_starts[row]
+        root = start + chunk - 1
+        end = start + chunk + nodes
+        row_starts[row + 1] = end
+
+        # Where the keys and values lie in the KV cache.
         for page in range(block_table.held[slot]):
             row_pages[row, page] = block_table.pages[slot, page]
         for at in range(chunk + nodes):
             places[start + at] = block_table.pages[slot, (cached + at) // PAGE] * PAGE + (cached + at) % PAGE
+
+        # The known tokens.
         for at in range(chunk):
-            tokens[start + at], positions[start + at], subtree_ends[start + at] = (
-                known[slot, cached + at],
-                cached + at,
-                end,
-            )
+            tokens[start + at] = known[slot, cached + at]
+            positions[start + at] = cached + at
+            subtree_ends[start + at] = end
+
+        # The draft tree, backwards, so that a node can skip over its children's subtrees.
         for node in range(nodes - 1, -1, -1):
             at = root + 1 + node
-            tokens[at], positions[at] = drafts.tokens[row, node], positions[root] + drafts.depths[row, node]
+            tokens[at] = drafts.tokens[row, node]
+            positions[at] = positions[root] + drafts.depths[row, node]
             beyond = at + 1
             while beyond < end and positions[beyond] > positions[at]:
                 beyond = subtree_ends[beyond]
             subtree_ends[at] = beyond
-        row_starts[row + 1], sample_starts[row + 1] = end, sample_starts[row] + samples[row] + nodes
+
+        # The samples.
+        sample_starts[row + 1] = sample_starts[row] + samples[row] + nodes
         for at in range(samples[row] + nodes):
-            sampled[sample_starts[row] + at], sample_slots[sample_starts[row] + at] = root + at, slot
-    row_cached = block_table.computed[slots]
-    return (
-        tokens,
-        positions,
-        places,
-        subtree_ends,
-        row_starts,
-        row_cached,
-        row_pages,
-        sampled,
-        sample_starts,
-        sample_slots,
-    )
+            sampled[sample_starts[row] + at] = root + at
+            sample_slots[sample_starts[row] + at] = slot
+
+    step_fields = (tokens, positions, places, subtree_ends, row_starts, row_cached, row_pages, sampled)
+    return step_fields, sample_starts, sample_slots

@@ -1,4 +1,8 @@
-"""Choosing tokens on the device. A draw depends on its row's key and its position, and on nothing else."""
+"""Samples tokens on the device.
+
+A draw's random numbers depend only on its row's key and its position in the output. That is why neither drafts nor
+batching change the text. The draws are a stored format: other ones would change the text of a resumed run.
+"""
 
 from functools import partial
 
@@ -12,85 +16,18 @@ from ..drafting.protocol import History
 from ..model.transfer import to_device, to_index
 from .planning import Plan
 
-_IN_PROMPT, _IN_OUTPUT = 1, 2
-
-
-class Penalties:
-    """Repetition counts the prompt and the output, as in transformers; presence counts the output alone."""
-
-    def __init__(self, repetition: float, presence: float, slots: int, vocabulary: int, device: torch.device) -> None:
-        self._repetition, self._presence = repetition, presence
-        self._index = partial(to_index, device=device)
-        self._seen = torch.zeros((slots, vocabulary), dtype=torch.uint8, device=device)
-        self._marks = torch.arange(
-            3, dtype=torch.uint8, device=device
-        )  # a Python number would be copied and waited for
-        self._noted = np.zeros(slots, np.int32)  # tokens of each row that `_seen` knows
-
-    def begin(self, slots: np.ndarray) -> None:
-        self._seen.index_fill_(0, self._index(slots), 0)
-        self._noted[slots] = 0
-
-    def seen_by(self, plan: Plan, history: History) -> torch.Tensor:
-        """[samples, vocabulary] marks of where each token has stood."""
-        step = plan.step
-        ancestors = _draft_ancestors(step.tokens, step.subtree_ends, step.sampled, plan.sample_starts)
-        return self._seen_with(history, plan.slots, plan.sample_slots, ancestors)
-
-    def seen_after(self, history: History, slots: np.ndarray, paths: np.ndarray) -> torch.Tensor:
-        """The same, after the draft tokens `paths` [samples, depth]."""
-        return self._seen_with(history, np.unique(slots), slots, np.stack([np.indices(paths.shape)[0], paths]))
-
-    def _seen_with(self, history: History, rows: np.ndarray, slots: np.ndarray, drafted: np.ndarray) -> torch.Tensor:
-        for mark, ends in (_IN_PROMPT, history.prompt_lengths), (_IN_OUTPUT, history.lengths):
-            own, tokens = self._index(_tokens_between(history.tokens, rows, self._noted, ends))
-            self._seen[own, tokens] = self._marks[mark]
-            self._noted[rows] = np.maximum(self._noted, ends)[rows]
-        seen, (samples, tokens) = self._seen[self._index(slots)], self._index(drafted)
-        seen[samples, tokens] = self._marks[_IN_OUTPUT]
-        return seen
-
-    def apply(self, logits: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
-        logits, seen = logits.float(), seen[:, : logits.shape[1]]
-        if self._repetition != 1:
-            penalised = torch.where(logits < 0, logits * self._repetition, logits / self._repetition)
-            logits = logits.where(seen == 0, penalised)
-        return logits - self._presence * (seen == _IN_OUTPUT) if self._presence else logits
-
-
-@numba.njit(cache=True)
-def _tokens_between(tokens: np.ndarray, slots: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """[2, n]: slots and their tokens."""
-    pairs, count = np.empty((2, np.maximum(ends[slots] - starts[slots], 0).sum()), np.int64), 0
-    for slot in slots:
-        for at in range(starts[slot], ends[slot]):
-            pairs[0, count], pairs[1, count] = slot, tokens[slot, at]
-            count += 1
-    return pairs
-
-
-@numba.njit(cache=True)
-def _draft_ancestors(
-    tokens: np.ndarray, subtree_ends: np.ndarray, sampled: np.ndarray, sample_starts: np.ndarray
-) -> np.ndarray:
-    """[2, n]: samples, and the draft tokens that lead to them."""
-    pairs, count = np.empty((2, (subtree_ends[sampled] - sampled).sum()), np.int64), 0
-    for row in range(len(sample_starts) - 1):
-        for sample in range(sample_starts[row] + 1, sample_starts[row + 1]):
-            node = sampled[sample]
-            for below in range(subtree_ends[node] - node):
-                pairs[0, count], pairs[1, count] = sample + below, tokens[node]
-                count += 1
-    return pairs[:, :count]
-
-
-_BLOCK = 256
-_LIKELY_NUCLEUS = 512
-_UNDECIDED = -2
+_BLOCK = 256  # tokens of the vocabulary, for `draw`
+_LIKELY_NUCLEUS = 512  # top tokens in which the nucleus is sought before the whole vocabulary is sorted
+_UNDECIDED = -2  # is drawn where the nucleus is wider than that
 _CHUNK_LOGITS = 1 << 25  # logits handled at once: bounds the memory of their float32 copies
+# For the penalties: where a token has occurred. 0 is nowhere.
+_IN_PROMPT = 1
+_IN_OUTPUT = 2
 
 
 class Sampler:
+    """Applies the job's penalties, temperature, top-k and top-p, and draws."""
+
     def __init__(self, settings: Sampling, slots: int, vocabulary: int, device: torch.device) -> None:
         self._settings = settings
         self._penalties = None
@@ -98,7 +35,7 @@ class Sampler:
             self._penalties = Penalties(
                 settings.repetition_penalty, settings.presence_penalty, slots, vocabulary, device
             )
-        self.takes_the_best = not settings.temperature and not self._penalties
+        self.is_greedy = not settings.temperature and not self._penalties
 
     def begin(self, slots: np.ndarray) -> None:
         if self._penalties:
@@ -107,13 +44,13 @@ class Sampler:
     def sample(self, logits: torch.Tensor, plan: Plan, history: History, keys: np.ndarray) -> np.ndarray:
         """A token for each of the plan's samples, or -1 where the logits aren't numbers.
 
-        One transfer to the host, and a second only where a nucleus is too wide for the head that is tried first.
+        It makes one transfer to the host, and a second only if a nucleus is wider than `_LIKELY_NUCLEUS`.
         """
         if not len(logits):
             if logits.is_cuda:
                 torch.cuda.synchronize(logits.device)  # or the step would be timed as if it were free
             return np.zeros(0, np.int64)
-        if self.takes_the_best:
+        if self.is_greedy:
             return greedy(logits)
         seen = self._penalties.seen_by(plan, history) if self._penalties else None
         positions = plan.step.positions[plan.step.sampled] + 1 - history.prompt_lengths[plan.sample_slots]
@@ -130,35 +67,117 @@ class Sampler:
     def _sample(
         self, logits: torch.Tensor, seen: torch.Tensor | None, keys: np.ndarray, positions: np.ndarray
     ) -> np.ndarray:
-        states = to_device(keys.view(np.int64) ^ _mix(torch.from_numpy(positions).long()).numpy(), logits.device)
+        mixed_positions = _mix(torch.from_numpy(positions).long()).numpy()
+        states = to_device(keys.view(np.int64) ^ mixed_positions, logits.device)
         drawn = self._choose(logits, seen, states, _LIKELY_NUCLEUS)
-        if len(wide := np.flatnonzero(drawn == _UNDECIDED)):
+        wide = np.flatnonzero(drawn == _UNDECIDED)
+        if len(wide):
             at = to_device(wide, logits.device)
             drawn[wide] = self._choose(logits[at], None if seen is None else seen[at], states[at], None)
         return drawn
 
     def _choose(
-        self, logits: torch.Tensor, seen: torch.Tensor | None, states: torch.Tensor, head: int | None
+        self, logits: torch.Tensor, seen: torch.Tensor | None, states: torch.Tensor, max_sorted: int | None
     ) -> np.ndarray:
-        chosen, size = [], max(1, _CHUNK_LOGITS // logits.shape[1])
-        for part in (slice(start, start + size) for start in range(0, len(logits), size)):
-            own = (
-                self._penalties.apply(logits[part], seen[part])
-                if self._penalties and seen is not None
-                else logits[part]
-            )
+        chosen = []
+        size = max(1, _CHUNK_LOGITS // logits.shape[1])
+        for start in range(0, len(logits), size):
+            part = slice(start, start + size)
+            scores = logits[part]
+            if self._penalties and seen is not None:
+                scores = self._penalties.apply(scores, seen[part])
             if self._settings.temperature:
-                chosen.append(draw(distribution(own, self._settings, head), states[part]))
+                chosen.append(draw(distribution(scores, self._settings, max_sorted), states[part]))
             else:
-                chosen.append(_best(own))
+                chosen.append(_argmax(scores))
         return torch.cat(chosen).cpu().numpy()
 
 
+class Penalties:
+    """The repetition penalty counts the prompt and the output, as in transformers; presence counts only the output."""
+
+    def __init__(self, repetition: float, presence: float, slots: int, vocabulary: int, device: torch.device) -> None:
+        self._repetition = repetition
+        self._presence = presence
+        self._index = partial(to_index, device=device)
+        self._seen = torch.zeros((slots, vocabulary), dtype=torch.uint8, device=device)
+        # The marks as tensors, since assigning a Python number would copy it to the device and wait for that.
+        self._marks = torch.arange(3, dtype=torch.uint8, device=device)
+        self._marked = np.zeros(slots, np.int32)  # leading tokens of each row that are in `_seen`
+
+    def begin(self, slots: np.ndarray) -> None:
+        self._seen.index_fill_(0, self._index(slots), 0)
+        self._marked[slots] = 0
+
+    def seen_by(self, plan: Plan, history: History) -> torch.Tensor:
+        """[samples, vocabulary] where each token has occurred before each sample, counting its draft ancestors."""
+        step = plan.step
+        ancestors = _draft_ancestors(step.tokens, step.subtree_ends, step.sampled, plan.sample_starts)
+        return self._seen_with(history, plan.slots, plan.sample_slots, ancestors)
+
+    def seen_after(self, history: History, slots: np.ndarray, paths: np.ndarray) -> torch.Tensor:
+        """The same, after the draft tokens `paths` [samples, depth]."""
+        samples = np.indices(paths.shape)[0]
+        return self._seen_with(history, np.unique(slots), slots, np.stack([samples, paths]))
+
+    def _seen_with(self, history: History, rows: np.ndarray, slots: np.ndarray, drafted: np.ndarray) -> torch.Tensor:
+        """Bring the slots `rows` up to date, and return the marks of `slots` with the (sample, token) pairs added."""
+        for mark, ends in (_IN_PROMPT, history.prompt_lengths), (_IN_OUTPUT, history.lengths):
+            token_slots, tokens = self._index(_tokens_between(history.tokens, rows, self._marked, ends))
+            self._seen[token_slots, tokens] = self._marks[mark]
+            self._marked[rows] = np.maximum(self._marked, ends)[rows]
+        seen = self._seen[self._index(slots)]
+        samples, tokens = self._index(drafted)
+        seen[samples, tokens] = self._marks[_IN_OUTPUT]
+        return seen
+
+    def apply(self, logits: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
+        logits = logits.float()
+        seen = seen[:, : logits.shape[1]]
+        if self._repetition != 1:
+            penalised = torch.where(logits < 0, logits * self._repetition, logits / self._repetition)
+            logits = logits.where(seen == 0, penalised)
+        if self._presence:
+            logits = logits - self._presence * (seen == _IN_OUTPUT)
+        return logits
+
+
+@numba.njit(cache=True)
+def _tokens_between(tokens: np.ndarray, slots: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """[2, n]: slots and their tokens."""
+    pairs = np.empty((2, np.maximum(ends[slots] - starts[slots], 0).sum()), np.int64)
+    count = 0
+    for slot in slots:
+        for at in range(starts[slot], ends[slot]):
+            pairs[0, count] = slot
+            pairs[1, count] = tokens[slot, at]
+            count += 1
+    return pairs
+
+
+@numba.njit(cache=True)
+def _draft_ancestors(
+    tokens: np.ndarray, subtree_ends: np.ndarray, sampled: np.ndarray, sample_starts: np.ndarray
+) -> np.ndarray:
+    """[2, n]: samples, and the draft tokens that lead to them."""
+    pairs = np.empty((2, (subtree_ends[sampled] - sampled).sum()), np.int64)
+    count = 0
+    for row in range(len(sample_starts) - 1):
+        for sample in range(sample_starts[row] + 1, sample_starts[row + 1]):
+            node = sampled[sample]
+            for below in range(subtree_ends[node] - node):
+                pairs[0, count] = sample + below
+                pairs[1, count] = tokens[node]
+                count += 1
+    return pairs[:, :count]
+
+
 def greedy(logits: torch.Tensor) -> np.ndarray:
-    return _best(logits).cpu().numpy()
+    return _argmax(logits).cpu().numpy()
 
 
-def _best(logits: torch.Tensor) -> torch.Tensor:
+def _argmax(logits: torch.Tensor) -> torch.Tensor:
+    """Each row's best token, or -1 where its logit isn't finite."""
     if logits.is_cpu and logits.dtype == torch.float32:
         scores = logits.numpy()  # numpy's argmax is vectorised and ten times faster than torch's
         tokens = scores.argmax(-1)
@@ -167,31 +186,31 @@ def _best(logits: torch.Tensor) -> torch.Tensor:
     return indices.where(best.isfinite(), -1)
 
 
-def distribution(logits: torch.Tensor, settings: Sampling, head: int | None = None) -> torch.Tensor:
-    """Temperature, then top-k, then nucleus, as in transformers. Ties at a border stay in. Not normalised.
+def distribution(logits: torch.Tensor, settings: Sampling, max_sorted: int | None = None) -> torch.Tensor:
+    """Unnormalised weights after temperature, top-k and top-p, in transformers' order. Ties at a cutoff stay in.
 
-    Sorting a whole vocabulary costs more than a small model. With `head`, only so many tokens are, and a row whose
-    nucleus is wider comes back as zeros.
+    Sorting a whole vocabulary costs more than a small model. With `max_sorted`, only that many top tokens are sorted,
+    and a row whose nucleus is wider comes back as zeros.
     """
     logits = logits.float()
     probs = ((logits - logits.amax(-1, keepdim=True)) / max(settings.temperature, 1e-30)).softmax(-1)
     if 0 < settings.top_k < probs.shape[1]:
         top = probs.topk(settings.top_k).values
         mass = probs.masked_fill(probs < top[:, -1:], 0).sum(-1, keepdim=True)
-        least = _nucleus_border(top / mass, top, settings.top_p) if settings.top_p < 1 else top[:, -1:]
-    elif settings.top_p < 1 and head and head < probs.shape[1]:
-        top = probs.topk(head).values
+        cutoff = _nucleus_cutoff(top / mass, top, settings.top_p) if settings.top_p < 1 else top[:, -1:]
+    elif settings.top_p < 1 and max_sorted and max_sorted < probs.shape[1]:
+        top = probs.topk(max_sorted).values
         is_wider = top.cumsum(-1)[:, -1:] < settings.top_p
-        least = _nucleus_border(top, top, settings.top_p).masked_fill(is_wider, torch.inf)
+        cutoff = _nucleus_cutoff(top, top, settings.top_p).masked_fill(is_wider, torch.inf)
     elif settings.top_p < 1:
         top = probs.sort(descending=True).values
-        least = _nucleus_border(top, top, settings.top_p)
+        cutoff = _nucleus_cutoff(top, top, settings.top_p)
     else:
         return probs
-    return probs.masked_fill(probs < least, 0)
+    return probs.masked_fill(probs < cutoff, 0)
 
 
-def _nucleus_border(shares: torch.Tensor, values: torch.Tensor, top_p: float) -> torch.Tensor:
+def _nucleus_cutoff(shares: torch.Tensor, values: torch.Tensor, top_p: float) -> torch.Tensor:
     """The value of the token whose share crosses `top_p`."""
     before = (shares.cumsum(-1) < top_p).sum(-1, keepdim=True)
     return values.gather(1, before.clamp_max(values.shape[1] - 1))
@@ -200,8 +219,9 @@ def _nucleus_border(shares: torch.Tensor, values: torch.Tensor, top_p: float) ->
 def draw(weights: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
     """One token for each row of `weights`, decided by the row's int64 state.
 
-    An exponential race picks a block of the vocabulary, and another a token in it. Unlike inverting the cumulative
-    sum, a race changes its winner under rounding only at a near tie; and two small ones need little noise.
+    An exponential race (the Gumbel-max trick) picks a block of the vocabulary, and a second one picks a token in it.
+    Unlike inverting the cumulative sum, a race changes its winner under rounding only at a near tie. Two small races
+    need far fewer random numbers than one over the whole vocabulary.
     """
     blocks = F.pad(weights, (0, -weights.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
     lanes = torch.arange(1, blocks.shape[1] + _BLOCK + 1, device=weights.device)

@@ -1,7 +1,8 @@
-"""Which rows run in a step, and which pages of the KV cache they hold. Integers only.
+"""Decides which rows run in a step, and gives them their pages of the KV cache. It needs no tensors.
 
-Each row's computed count chases its length. Older rows come first and may take the pages of younger ones, which are
-then computed again, so the oldest row always advances.
+Each row's computed count chases its length under one token budget, which covers chunked prefill and decoding alike.
+Older rows come first. When pages run out, the youngest rows are preempted: they lose their pages and are computed again
+later, so the oldest row always advances. With prefix caching, a row starts with the shared prefix already computed.
 """
 
 from typing import NamedTuple
@@ -10,19 +11,9 @@ import numba
 import numpy as np
 
 from ..compiling import hot
+from ..drafting.block_table import BlockTable, attach_prefix, free_row, grow_row, new_block_table, shared_length
 from ..drafting.protocol import History
-from ..model.step import PAGE, pages_for
-
-
-class BlockTable(NamedTuple):
-    """By slot, but for the stack of free pages. Pages 0, 1, ... hold the shared prefix, and are never free."""
-
-    pages: np.ndarray  # [slots, most pages]
-    held: np.ndarray  # pages in a row's table, shared ones too; 0 while it waits
-    shared: np.ndarray  # leading tokens that equal the prefix
-    computed: np.ndarray
-    free: np.ndarray  # [pool]
-    free_count: np.ndarray  # [1]
+from ..model.step import PAGE
 
 
 class Schedule(NamedTuple):
@@ -33,21 +24,20 @@ class Schedule(NamedTuple):
 
 
 class Scheduler:
+    """A row that holds no pages in the block table is waiting: it is new, or has been preempted."""
+
     def __init__(self, slots: int, pool_pages: int, max_length: int, prefix: np.ndarray) -> None:
         self._prefix = prefix
-        free = np.arange(pool_pages - 1, pages_for(len(prefix)) - 1, -1, dtype=np.int32)
-        held, shared, computed = np.zeros((3, slots), np.int32)
-        table = np.zeros((slots, min(pool_pages, pages_for(max_length) + 1)), np.int32)
-        self.block_table = BlockTable(table, held, shared, computed, free, np.array([len(free)]))
+        self.block_table = new_block_table(slots, pool_pages, max_length, len(prefix))
 
     def begin(self, history: History, slots: np.ndarray) -> None:
-        _begin(self.block_table, history, slots, self._prefix)
+        _match_prefix(self.block_table, history, slots, self._prefix)
 
-    def schedule(self, history: History, live: np.ndarray, most_tokens: int) -> Schedule:
-        return Schedule(*_schedule(self.block_table, history.lengths, live, most_tokens))
+    def schedule(self, history: History, live: np.ndarray, max_tokens: int) -> Schedule:
+        return Schedule(*_schedule(self.block_table, history.lengths, live, max_tokens))
 
     def reserve_drafts(self, history: History, slots: np.ndarray, counts: np.ndarray) -> None:
-        """Find pages for the drafts, and lower `counts` where there are none. A draft never evicts a row."""
+        """Find pages for the drafts, and lower `counts` where there are none. A draft never preempts a row."""
         _reserve_drafts(self.block_table, history.lengths, slots, counts)
 
     def release(self, slots: np.ndarray) -> None:
@@ -55,45 +45,47 @@ class Scheduler:
 
 
 @hot
-def _begin(block_table: BlockTable, history: History, slots: np.ndarray, prefix: np.ndarray) -> None:
+def _match_prefix(block_table: BlockTable, history: History, slots: np.ndarray, prefix: np.ndarray) -> None:
     for slot in slots:
-        most, shared = min(len(prefix), history.lengths[slot] - 1), 0
-        while shared < most and history.tokens[slot, shared] == prefix[shared]:
-            shared += 1
-        block_table.shared[slot] = shared
+        block_table.shared[slot] = shared_length(history, slot, prefix)
 
 
 @numba.njit(cache=True)
 def _schedule(
-    block_table: BlockTable, lengths: np.ndarray, live: np.ndarray, most_tokens: int
+    block_table: BlockTable, lengths: np.ndarray, live: np.ndarray, tokens_left: int
 ) -> tuple[np.ndarray, ...]:
-    chunks, samples = np.zeros(len(live), np.int32), np.zeros(len(live), np.bool_)
-    copies, copy_count = np.zeros((2, len(live)), np.int32), 0
-    rows, youngest = 0, len(live) - 1
-    while rows <= youngest and most_tokens:
+    chunks = np.zeros(len(live), np.int32)
+    samples = np.zeros(len(live), np.bool_)
+    copies = np.zeros((2, len(live)), np.int32)
+    copy_count = 0
+    rows = 0
+    youngest = len(live) - 1
+    while rows <= youngest and tokens_left:
         slot = live[rows]
         needed = (lengths[slot] + PAGE - 1) // PAGE
         if block_table.held[slot]:
+            # A running row preempts younger ones, and at last itself, until there are enough pages.
             while block_table.free_count[0] < needed - block_table.held[slot] and youngest >= rows:
-                _free(block_table, live[youngest])
+                free_row(block_table, live[youngest])
                 youngest -= 1
             if youngest < rows:
                 break
-            _grow(block_table, slot, needed)
+            grow_row(block_table, slot, needed)
         else:
-            whole, partial = divmod(block_table.shared[slot], PAGE)
-            # A page of headroom for each older row, or this one would soon be evicted again.
-            if block_table.free_count[0] < needed - whole + rows:
+            # A waiting row starts only if a page is left for each older row, or it would soon be preempted again.
+            whole_pages, rest = divmod(block_table.shared[slot], PAGE)
+            if block_table.free_count[0] < needed - whole_pages + rows:
                 break
-            block_table.pages[slot, :whole] = np.arange(whole)
-            block_table.held[slot], block_table.computed[slot] = whole, block_table.shared[slot]
-            _grow(block_table, slot, needed)
-            if partial:
-                copies[0, copy_count], copies[1, copy_count] = whole, block_table.pages[slot, whole]
+            attach_prefix(block_table, slot)
+            grow_row(block_table, slot, needed)
+            if rest:  # the row will write into the page where its shared tokens end, so it needs its own copy
+                copies[0, copy_count] = whole_pages
+                copies[1, copy_count] = block_table.pages[slot, whole_pages]
                 copy_count += 1
         pending = lengths[slot] - block_table.computed[slot]
-        chunks[rows], samples[rows] = min(pending, most_tokens), pending <= most_tokens
-        most_tokens -= chunks[rows]
+        chunks[rows] = min(pending, tokens_left)
+        samples[rows] = pending <= tokens_left
+        tokens_left -= chunks[rows]
         rows += 1
     return live[:rows], chunks[:rows], samples[:rows], copies[:, :copy_count]
 
@@ -101,29 +93,12 @@ def _schedule(
 @hot
 def _reserve_drafts(block_table: BlockTable, lengths: np.ndarray, slots: np.ndarray, counts: np.ndarray) -> None:
     for row, slot in enumerate(slots):
-        reachable = min(block_table.held[slot] + block_table.free_count[0], block_table.pages.shape[1])
-        counts[row] = min(counts[row], reachable * PAGE - lengths[slot])
-        _grow(block_table, slot, (lengths[slot] + counts[row] + PAGE - 1) // PAGE)
+        max_pages = min(block_table.held[slot] + block_table.free_count[0], block_table.pages.shape[1])
+        counts[row] = min(counts[row], max_pages * PAGE - lengths[slot])
+        grow_row(block_table, slot, (lengths[slot] + counts[row] + PAGE - 1) // PAGE)
 
 
 @hot
 def _release(block_table: BlockTable, slots: np.ndarray) -> None:
     for slot in slots:
-        _free(block_table, slot)
-
-
-@hot
-def _grow(block_table: BlockTable, slot: int, pages: int) -> None:
-    while block_table.held[slot] < pages:
-        block_table.free_count[0] -= 1
-        block_table.pages[slot, block_table.held[slot]] = block_table.free[block_table.free_count[0]]
-        block_table.held[slot] += 1
-
-
-@hot
-def _free(block_table: BlockTable, slot: int) -> None:
-    while block_table.held[slot]:
-        block_table.held[slot] -= 1
-        if block_table.held[slot] >= block_table.shared[slot] // PAGE:
-            block_table.free[block_table.free_count[0]] = block_table.pages[slot, block_table.held[slot]]
-            block_table.free_count[0] += 1
+        free_row(block_table, slot)

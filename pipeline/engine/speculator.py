@@ -1,4 +1,4 @@
-"""All that a worker's strategies draw on: the cache levels, and the models that draft beside the target."""
+"""Owns what a worker's strategies draft from: the n-gram caches, and the draft models loaded beside the target."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ import torch
 
 from ..config.sections import Model
 from ..config.speculation import Speculation
-from ..drafting.protocol import Assistant, DraftLimits
+from ..drafting.protocol import DraftLimits, DraftModel
 from ..drafting.registry import ModelKey, drafter_class, make_chain, models_of
 from ..drafting.stack import Chain
 from ..errors import JobError
@@ -21,17 +21,19 @@ from .capacity import memory_left
 
 log = logging.getLogger(__name__)
 
-_MOST_MEMORY = 0.5  # of what the target's weights leave; the rest is for the KV caches
+_MAX_WEIGHTS_SHARE = 0.5  # of the memory that is left, for one draft model's weights; the rest is for the KV caches
 
 
 class Caches(NamedTuple):
+    """The stored n-gram caches that a worker starts with."""
+
     static: Sequence[Segment] = ()
     earlier: Sequence[Passages] = ()  # what the dynamic level starts with
     version: int | None = None  # of the domain's cache that `static` holds
 
 
 class Speculator:
-    """Call `load`, `settle` and `see_prefix` in this order, as the target gets that far."""
+    """Makes each decode loop's chain of strategies. Before that, call `load`, `allocate` and `observe_prefix`."""
 
     def __init__(
         self,
@@ -45,49 +47,48 @@ class Speculator:
         self.speculations = speculations
         self.caches = caches
         self._dynamic_mb = dynamic_mb
-        self._is_named = models_of(speculations)
-        self._assistants: dict[ModelKey, Assistant] = {
-            (name, model): drafter_class(name).assistant(
-                draft_models.get(model) or target.settings.for_drafter(model), target
-            )
-            for name, model in self._is_named
-            if model
-        }
+        self._is_required = models_of(speculations)
+        self._draft_models: dict[ModelKey, DraftModel] = {}
+        for strategy, name in self._is_required:
+            settings = draft_models.get(name) or target.settings.for_drafter(name)
+            self._draft_models[strategy, name] = drafter_class(strategy).model_class(settings, target)
 
     @property
     def page_bytes(self) -> int:
-        return sum(assistant.page_bytes for assistant in self._assistants.values())
+        """Of one page in the KV cache of every draft model."""
+        return sum(model.page_bytes for model in self._draft_models.values())
 
     def load(self, target: PackedModel, memory_share: float) -> None:
+        """Load the draft models. One that doesn't fit is an error, unless only `auto` wanted it."""
         self._vocabulary = target.vocabulary
-        for key in list(self._assistants):
-            if _loads(self._assistants[key], target, memory_share):
+        for strategy, name in list(self._draft_models):
+            if _try_to_load(self._draft_models[strategy, name], target, memory_share):
                 continue
-            problem = f"{key[1]} doesn't fit the worker's memory beside the model."
-            if self._is_named[key]:
+            problem = f"{name} doesn't fit the worker's memory beside the model."
+            if self._is_required[strategy, name]:
                 raise JobError(f"{problem} Use a smaller one, fewer workers on each device, or another strategy.")
             log.warning(f"{problem} Going on without it.")
-            del self._assistants[key]
+            del self._draft_models[strategy, name]
 
-    def settle(self, room: DraftLimits) -> None:
-        for assistant in self._assistants.values():
-            assistant.settle(room)
+    def allocate(self, limits: DraftLimits) -> None:
+        for model in self._draft_models.values():
+            model.allocate(limits)
 
-    def see_prefix(self, tokens: int) -> None:
-        for assistant in self._assistants.values():
-            assistant.see_prefix(tokens)
+    def observe_prefix(self, tokens: int) -> None:
+        for model in self._draft_models.values():
+            model.observe_prefix(tokens)
 
     def new_chain(self, speculation: Speculation, rows: int) -> Chain:
         levels = Levels(self._dynamic_mb, self.caches.static, self.caches.earlier)
-        return make_chain(speculation, rows, levels, self._vocabulary, self._assistants)
+        return make_chain(speculation, rows, levels, self._vocabulary, self._draft_models)
 
 
-def _loads(assistant: Assistant, target: PackedModel, memory_share: float) -> bool:
+def _try_to_load(model: DraftModel, target: PackedModel, memory_share: float) -> bool:
     shape = target.shape
-    if assistant.parameters * shape.dtype.itemsize > _MOST_MEMORY * memory_left(shape.device, memory_share):
+    if model.parameters * shape.dtype.itemsize > _MAX_WEIGHTS_SHARE * memory_left(shape.device, memory_share):
         return False
     try:
-        assistant.load(target)
+        model.load(target)
     except (torch.OutOfMemoryError, MemoryError):
         return False
     return True

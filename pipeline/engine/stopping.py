@@ -1,4 +1,7 @@
-"""Where a row ends. Each rule looks at one token and those before it, so drafts can't move the place."""
+"""The stopping criteria: end-of-text tokens, stop strings, repetition loops and the length limit.
+
+Each looks only at one token and those before it, so a row finishes at the same token with and without drafts.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,67 +13,83 @@ from ..drafting.protocol import History
 from ..requests import FinishReason
 
 _LOOP_CHECK_EVERY = 16  # output tokens
+# A repetition is a loop only if it has at least this many tokens and this many repeats.
 _LOOP_TOKENS = 64
 _LOOP_REPEATS = 4
 _LONGEST_PERIOD = 512
 
 
 @dataclass(frozen=True)
-class EndRules:
-    is_end: np.ndarray  # [vocabulary] bool
-    stop_suspects: np.ndarray  # [vocabulary] bool: tokens after which `has_stopped` is asked
-    has_stopped: Callable[[np.ndarray], bool]  # takes the output so far
+class StoppingCriteria:
+    is_end: np.ndarray  # [vocabulary] bool: the end-of-text tokens
+    stop_suspects: np.ndarray  # [vocabulary] bool: tokens that could complete a stop string
+    has_stopped: Callable[[np.ndarray], bool]  # whether the output so far holds a stop string
     stop_loops: bool
 
-    def cut(self, history: History, limits: np.ndarray, slots: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """Find each row's Ending among the `counts` tokens past its length, and lower `counts` to it."""
-        endings, suspects = _cut(history, limits, slots, counts, self.is_end, self.stop_suspects, self.stop_loops)
+    def apply(self, history: History, limits: np.ndarray, slots: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Check the `counts` new tokens past each row's length, and return the rows' finish reasons.
+
+        Where a row finishes before the last of them, its count is lowered.
+        """
+        finish_reasons, suspects = _check_tokens(
+            history, limits, slots, counts, self.is_end, self.stop_suspects, self.stop_loops
+        )
         for row, count in suspects.tolist():
             slot = slots[row]
             output = history.tokens[slot, history.prompt_lengths[slot] : history.lengths[slot] + count]
-            if endings[row] != FinishReason.STOP_STRING and self.has_stopped(output):
-                counts[row], endings[row] = count, FinishReason.STOP_STRING
-        return endings
+            if finish_reasons[row] != FinishReason.STOP_STRING and self.has_stopped(output):
+                counts[row] = count
+                finish_reasons[row] = FinishReason.STOP_STRING
+        return finish_reasons
 
 
 @numba.njit(cache=True)
-def _cut(
-    history: History, limits: np.ndarray, slots: np.ndarray, counts: np.ndarray, is_end: np.ndarray,
-    stop_suspects: np.ndarray, stop_loops: bool,
-) -> tuple[np.ndarray, np.ndarray]:  # fmt: skip
-    endings = np.zeros(len(slots), np.int8)
-    suspects, suspect_count = np.empty((counts.sum(), 2), np.int32), 0
+def _check_tokens(
+    history: History,
+    limits: np.ndarray,
+    slots: np.ndarray,
+    counts: np.ndarray,
+    is_end: np.ndarray,
+    stop_suspects: np.ndarray,
+    stop_loops: bool,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Apply all criteria but the stop strings. For those, return the (row, count) pairs that need decoding."""
+    finish_reasons = np.zeros(len(slots), np.int8)
+    suspects = np.empty((counts.sum(), 2), np.int32)
+    suspect_count = 0
     for row, slot in enumerate(slots):
         prompt_length = history.prompt_lengths[slot]
         for count in range(1, counts[row] + 1):
             length = history.lengths[slot] + count
             token = history.tokens[slot, length - 1]
             if token < 0:
-                endings[row] = FinishReason.NOT_A_NUMBER
+                finish_reasons[row] = FinishReason.NOT_A_NUMBER
             elif is_end[token]:
-                endings[row] = FinishReason.END_TOKEN
+                finish_reasons[row] = FinishReason.END_TOKEN
             else:
                 if stop_suspects[token]:
-                    suspects[suspect_count, 0], suspects[suspect_count, 1] = row, count
+                    suspects[suspect_count, 0] = row
+                    suspects[suspect_count, 1] = count
                     suspect_count += 1
                 due = stop_loops and (length - prompt_length) % _LOOP_CHECK_EVERY == 0
                 if due and is_looping(history.tokens[slot, :prompt_length], history.tokens[slot, prompt_length:length]):
-                    endings[row] = FinishReason.LOOP
+                    finish_reasons[row] = FinishReason.LOOP
                 elif length >= limits[slot]:
-                    endings[row] = FinishReason.LIMIT
-            if endings[row]:
+                    finish_reasons[row] = FinishReason.LIMIT
+            if finish_reasons[row]:
                 counts[row] = count
                 break
-    return endings, suspects[:suspect_count]
+    return finish_reasons, suspects[:suspect_count]
 
 
 @numba.njit(cache=True)
 def is_looping(prompt: np.ndarray, output: np.ndarray) -> bool:
     """Whether the output ends in a repetition far longer than any that the prompt holds.
 
-    The prompt's is measured by its length alone, since a rewrite may change the words that repeat.
+    Only the lengths of the two are compared, since a rewrite may change the words that repeat.
     """
-    excess, last = -1, len(output) - 1
+    last = len(output) - 1
+    excess = -1  # tokens by which a repetition is longer than the shortest loop
     for period in range(1, min(_LONGEST_PERIOD, len(output) // _LOOP_REPEATS) + 1):
         span = period
         while span <= last and output[last - span] == output[last - span + period]:
@@ -81,7 +100,7 @@ def is_looping(prompt: np.ndarray, output: np.ndarray) -> bool:
 
 @numba.njit(cache=True)
 def _longest_repetition(tokens: np.ndarray) -> int:
-    """The longest stretch in which something stands at least twice in a row."""
+    """The length of the longest stretch that is one sequence repeated at least twice."""
     longest = 0
     for period in range(1, min(_LONGEST_PERIOD, len(tokens) // 2) + 1):
         # Such a stretch must cover one of these probes, so most of the prompt is skipped.

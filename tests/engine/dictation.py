@@ -1,4 +1,4 @@
-"""A strategy without a model: the test says what the row writes."""
+"""Runs a strategy without a model: the test says what the row writes."""
 
 from types import SimpleNamespace
 
@@ -22,10 +22,8 @@ class Row:
     def __init__(self, source=SOURCE, earlier=(), levels=None, **settings):
         passages = Passages.of([frame(np.array(source), np.array(output)) for source, output in earlier])
         levels = levels or Levels(1, [Segment.decode(encode_segment("tokenizer", passages))])
-        self.rows, self.chain = (
-            RunningBatch(1, ["any"]),
-            make_chain(Speculation(**{"n_max": 4, "p_min": 0, **settings}), 1, levels),
-        )
+        self.rows = RunningBatch(1, ["any"])
+        self.chain = make_chain(Speculation(**{"n_max": 4, "p_min": 0, **settings}), 1, levels)
         self.start(source)
 
     def finish(self):
@@ -41,10 +39,13 @@ class Row:
         return self
 
     def draft(self):
-        drafts, self.authors = self.chain.draft(self.rows.history, self.slots, np.array([100], np.int32), DraftPrices())
+        drafts, self.strategy_ids = self.chain.draft(
+            self.rows.history, self.slots, np.array([100], np.int32), DraftPrices()
+        )
         self.drafts = drafts
-        self.levels, self.depths = drafts.levels[0].tolist(), drafts.depths[0, : drafts.counts[0]].tolist()
-        self.chances = drafts.chances[0, : drafts.counts[0]].tolist()
+        self.levels = drafts.levels[0].tolist()
+        self.depths = drafts.depths[0, : drafts.counts[0]].tolist()
+        self.accept_probs = drafts.accept_probs[0, : drafts.counts[0]].tolist()
         return drafts.tokens[0, : drafts.counts[0]].tolist()
 
     def write(self, tokens, runners_up=(), verified=False):

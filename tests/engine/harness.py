@@ -7,16 +7,19 @@ import numpy as np
 from pipeline import Engine
 from pipeline.config.speculation import Speculation
 from pipeline.drafting.protocol import NO_LEVEL
-from pipeline.drafting.stack import Chain, Link
+from pipeline.drafting.stack import Chain, ChainEntry
 
 
 class Oracle:
     """Drafts the known continuation of each prompt, with mistakes and wrong sibling branches at the given rates."""
 
-    most_nodes = 40
+    max_nodes = 40
 
     def __init__(self, answers, *, depth=9, mistakes=0.0, branches=0.0, seed=0):
-        self.answers, self.depth, self.mistakes, self.branches = answers, depth, mistakes, branches
+        self.answers = answers
+        self.depth = depth
+        self.mistakes = mistakes
+        self.branches = branches
         self.random = random.Random(seed)
 
     def begin(self, history, slots):
@@ -25,16 +28,18 @@ class Oracle:
     def observe(self, history, slots, added, target):
         pass
 
-    def draft(self, history, slots, depths, terms, drafts):
+    def draft(self, history, slots, depths, prices, drafts):
         for row in np.flatnonzero(depths):
             slot = slots[row]
             prompt = tuple(history.tokens[slot, : history.prompt_lengths[slot]].tolist())
             rest = self.answers[prompt][history.lengths[slot] - len(prompt) :]
-            nodes = self._tree(rest[: min(self.depth, depths[row])], 1, depths[row])[: self.most_nodes]
+            nodes = self._tree(rest[: min(self.depth, depths[row])], 1, depths[row])[: self.max_nodes]
             drafts.counts[row] = len(nodes)
             for at, (token, depth) in enumerate(nodes):
-                drafts.tokens[row, at], drafts.depths[row, at] = token, depth
-                drafts.chances[row, at], drafts.levels[row, at] = 0.9**depth, NO_LEVEL
+                drafts.tokens[row, at] = token
+                drafts.depths[row, at] = depth
+                drafts.accept_probs[row, at] = 0.9**depth
+                drafts.levels[row, at] = NO_LEVEL
 
     def _tree(self, rest, depth, deepest):
         if not rest:
@@ -65,7 +70,9 @@ def decode(rewriter, texts, drafter=None, *, rows=8, pass_tokens=None, seed=0, l
     if limit:
         rewriter.codec.splitter._max_new_tokens = limit
     backend = rewriter.backend
-    backend.loop = backend.new_loop(speculation, rows, Chain([Link("oracle", drafter)], rows) if drafter else None)
+    backend.loop = backend.new_loop(
+        speculation, rows, Chain([ChainEntry("oracle", drafter)], rows) if drafter else None
+    )
     if pass_tokens:
         backend.loop._pass_tokens = pass_tokens
     sources = [("", seed * len(texts) + at) for at in range(len(texts))]  # other places give other draws

@@ -7,23 +7,26 @@ import torch
 from pipeline.drafting.protocol import empty_drafts
 from pipeline.engine import cost as probing
 from pipeline.engine.budget import DraftBudget, prune
-from pipeline.engine.cost import Load, StepCost
+from pipeline.engine.cost import StepCost, StepSize
 
 
 def fitted(seconds_for):
     cost = StepCost()
     for tokens in 2 ** np.arange(12):
-        cost.add_probe(Load(int(tokens), int(tokens), 0, 0), seconds_for(tokens))
+        cost.add_probe(StepSize(int(tokens), int(tokens), 0, 0), seconds_for(tokens))
     return cost
 
 
 def tokens_sent(cost, rows):
-    """For each row, out of a chain of 16 whose chances fall by a fifth at each token."""
+    """For each row, out of a chain of 16 whose `accept_probs` fall by a fifth at each token."""
     drafts = empty_drafts(rows, 16)
-    drafts.counts[:], drafts.depths[:], drafts.chances[:] = 16, np.arange(1, 17), 0.8 ** np.arange(1, 17)
-    budget, load = DraftBudget(cost), Load(rows, rows, 0, 0)
-    bar = budget.least_chance(drafts, load, rows, budget.terms(load, rows), 10_000)
-    prune(drafts, bar, np.zeros(1, bool), 10_000)
+    drafts.counts[:] = 16
+    drafts.depths[:] = np.arange(1, 17)
+    drafts.accept_probs[:] = 0.8 ** np.arange(1, 17)
+    budget = DraftBudget(cost)
+    size = StepSize(rows, rows, 0, 0)
+    threshold = budget.threshold(drafts, size, rows, budget.prices(size, rows), 10_000)
+    prune(drafts, threshold, np.zeros(1, bool), 10_000)
     return drafts.counts.mean()
 
 
@@ -39,11 +42,12 @@ def test_drafts_fill_a_pass_whose_time_is_flat():
 
 
 def test_the_cost_follows_the_steps_that_run_but_not_one_disturbed_step():
-    cost, load = fitted(lambda tokens: 0.03 + 0.002 * tokens), Load(32, 32, 20_000, 20_000)
+    cost = fitted(lambda tokens: 0.03 + 0.002 * tokens)
+    size = StepSize(32, 32, 20_000, 20_000)
     for _ in range(100):
-        cost.add_step(load, 0.2)
-    cost.add_step(load, 30.0)
-    assert cost.with_extra(load, np.zeros(1, int), 0.0)[0] == pytest.approx(0.2, rel=0.05)
+        cost.add_step(size, 0.2)
+    cost.add_step(size, 30.0)
+    assert cost.with_extra(size, np.zeros(1, int), 0.0)[0] == pytest.approx(0.2, rel=0.05)
 
 
 def test_slow_prompts_do_not_make_drafts_look_free(monkeypatch):
@@ -56,16 +60,18 @@ def test_slow_prompts_do_not_make_drafts_look_free(monkeypatch):
     monkeypatch.setattr(probing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     cost = probing.probe_cost(SimpleNamespace(forward=forward, pages=1000), 512, 2048)
     for rows in range(2, 12):
-        cost.add_step(Load(512, rows, 340 * rows, 130_000), 0.98)
-    load = Load(28, 28, 8192, 8192)
-    assert cost.with_extra(load, np.zeros(1, int), 0.0)[0] == pytest.approx(0.048, rel=0.25)
-    assert DraftBudget(cost).terms(load, 28).token_price > 0.45
+        cost.add_step(StepSize(512, rows, 340 * rows, 130_000), 0.98)
+    size = StepSize(28, 28, 8192, 8192)
+    assert cost.with_extra(size, np.zeros(1, int), 0.0)[0] == pytest.approx(0.048, rel=0.25)
+    assert DraftBudget(cost).prices(size, 28).token_price > 0.45
 
 
 def test_pruning_a_node_takes_its_subtree_and_spares_its_siblings():
     drafts = empty_drafts(1, 6)
-    drafts.counts[0], drafts.tokens[0], drafts.depths[0] = 6, [5, 1, 6, 7, 8, 9], [1, 2, 3, 2, 1, 2]
-    drafts.chances[0] = [0.9, 0.8, 0.7, 0.6, 0.1, 0.1]
+    drafts.counts[0] = 6
+    drafts.tokens[0] = [5, 1, 6, 7, 8, 9]
+    drafts.depths[0] = [1, 2, 3, 2, 1, 2]
+    drafts.accept_probs[0] = [0.9, 0.8, 0.7, 0.6, 0.1, 0.1]
     prune(drafts, 0.5, np.arange(10) == 1, 100)
     assert drafts.tokens[0, : drafts.counts[0]].tolist() == [5, 7]
     assert drafts.depths[0, :2].tolist() == [1, 2]

@@ -134,10 +134,10 @@ def test_a_published_head_drafts_as_the_algorithm_says(tmp_path, target, layout,
     loop.add(Request(0, np.array(chat_tokens(target, prompt.format(text=text)), np.int32), 200) for text in TEXTS[:2])
     for _ in range(30):
         loop.step()
-    history, slots, head = loop._rows.history, loop._rows.live, loop._chain._links[1].drafter
+    history, slots, head = loop._rows.history, loop._rows.live, loop._chain._entries[1].drafter
     drafts = loop._chain._buffer
     head.draft(history, slots, np.full(2, 9, np.int32), DraftPrices(), drafts)
-    assert loop._rows.tally.by_strategy[slots, 0, 1].all()
+    assert loop._rows.counters.by_strategy[slots, 0, 1].all()
     window = options.get("window", 0)
     for row, slot in enumerate(slots):
         known = history.tokens[slot, : history.lengths[slot]].tolist()

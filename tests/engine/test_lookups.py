@@ -145,11 +145,11 @@ def test_a_chain_takes_the_first_draft_in_the_users_order():
     source = after_key([20, 21, 22, 23], [30, 31, 32, 33])
     silent = {"name": "ngram-simple", "ngram_size_n": 4}
     row = row_of([silent, "ngram-map-k", "ngram-simple"], source).write(KEY)
-    assert (row.draft()[0], row.authors[0]) == (20, 1)
+    assert (row.draft()[0], row.strategy_ids[0]) == (20, 1)
     assert row_of(["ngram-simple", "ngram-map-k"], source).write(KEY).draft()[0] == 30
 
 
-def test_a_strategy_rests_longer_each_time_until_it_recovers():
+def test_a_strategy_pauses_longer_each_time_until_it_recovers():
     pausing, rests = Pausing(0.5), []
     for accepted in 10, 10, 40:
         pausing.observe(40, accepted)

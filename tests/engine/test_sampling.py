@@ -85,10 +85,10 @@ def test_scores_that_are_no_numbers_give_no_token(dtype, broken):
     assert draw(distribution(logits, Sampling(temperature=1)), torch.arange(2)).tolist() == [-1, 2]
 
 
-def test_a_nucleus_wider_than_the_head_gives_the_same_tokens(llama, monkeypatch):
+def test_a_nucleus_wider_than_the_sorted_tokens_gives_the_same_tokens(llama, monkeypatch):
     rewriter = load(llama, temperature=1.5, top_p=0.8, repetition_penalty=1.3, max_new_tokens=30)
     expected = [done.tokens for done in decode(rewriter, TEXTS)]
-    for head in 2, 100:
-        monkeypatch.setattr("pipeline.engine.sampling._LIKELY_NUCLEUS", head)
+    for max_sorted in 2, 100:
+        monkeypatch.setattr("pipeline.engine.sampling._LIKELY_NUCLEUS", max_sorted)
         monkeypatch.setattr("pipeline.engine.sampling._CHUNK_LOGITS", 1000)
         assert [done.tokens for done in decode(rewriter, TEXTS)] == expected

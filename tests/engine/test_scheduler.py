@@ -12,10 +12,10 @@ from pipeline.requests import Request
     sizes=st.lists(st.tuples(st.integers(1, 70), st.integers(1, 50)), min_size=1, max_size=8),
     prefix=st.integers(0, 40),
     spare_pages=st.integers(0, 12),
-    most_tokens=st.integers(1, 100),
+    max_tokens=st.integers(1, 100),
     drafted=st.integers(0, 40),
 )
-def test_every_row_finishes_and_no_page_is_lost_or_held_twice(sizes, prefix, spare_pages, most_tokens, drafted):
+def test_every_row_finishes_and_no_page_is_lost_or_held_twice(sizes, prefix, spare_pages, max_tokens, drafted):
     reserved = pages_for(prefix)
     pool = reserved + pages_for(max(map(sum, sizes))) + spare_pages
     rows, scheduler = RunningBatch(len(sizes), []), Scheduler(len(sizes), pool, 200, np.zeros(prefix, np.int32))
@@ -26,11 +26,11 @@ def test_every_row_finishes_and_no_page_is_lost_or_held_twice(sizes, prefix, spa
     for _ in range(sum(map(sum, sizes)) * len(sizes)):
         if not len(rows.live):
             break
-        schedule = scheduler.schedule(rows.history, rows.live, most_tokens)
+        schedule = scheduler.schedule(rows.history, rows.live, max_tokens)
         counts = (drafted * schedule.samples).astype(np.int32)
         scheduler.reserve_drafts(rows.history, schedule.slots, counts)
 
-        assert schedule.slots[0] == rows.live[0] and 0 < schedule.chunks.sum() <= most_tokens
+        assert schedule.slots[0] == rows.live[0] and 0 < schedule.chunks.sum() <= max_tokens
         assert (block_table.held[schedule.slots] * PAGE >= lengths[schedule.slots] + counts).all()
         own = [
             page

@@ -25,7 +25,7 @@ loaded = cache(
         st.text("abc de.\n", min_size=1, max_size=60).filter(str.strip), min_size=1, max_size=6, unique=True
     ),
     sampling=st.integers(0, len(SAMPLINGS) - 1),
-    kv=st.sampled_from(["auto", 0.1]),  # 0.1 MB is 12 pages: rows must wait and be evicted
+    kv=st.sampled_from(["auto", 0.1]),  # 0.1 MB is 12 pages: rows must wait and be preempted
     rows=st.integers(1, 6),
     pass_tokens=st.integers(8, 80),
     branches=st.sampled_from([0.0, 0.5]),

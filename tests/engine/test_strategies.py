@@ -72,7 +72,7 @@ def test_every_strategy_chain_and_tree_gives_the_text_of_plain_decoding(llama, m
     @given(
         texts=st.lists(st.text("abc de.\n", min_size=1, max_size=60).filter(str.strip), min_size=1, max_size=5),
         sampling=st.sampled_from([1, 2, 0]),
-        kv=st.sampled_from(["auto", 0.13]),  # 16 pages: rows must wait and be evicted
+        kv=st.sampled_from(["auto", 0.13]),  # 16 pages: rows must wait and be preempted
         rows=st.integers(1, 5),
         pass_tokens=st.integers(8, 80),
         limit=st.sampled_from([40, 23, 7, 2, 1]),
@@ -161,7 +161,7 @@ def test_vocabularies_may_differ_in_padding(llama, tmp_path, padded):
     assert results(completions) == results(decode(rewriter, TEXTS)) and accepted(completions)
 
 
-def test_a_draft_model_takes_no_room_from_the_longest_row(llama):
+def test_a_draft_model_takes_no_pages_from_the_longest_row(llama):
     own = {"strategies": "draft", "draft_model": str(llama)}
     plain, drafted = (load(llama, speculation, kv=0.1) for speculation in ({}, own))
     assert results(decode(drafted, TEXTS, **own)) == results(decode(plain, TEXTS))
@@ -200,8 +200,8 @@ class TestAuto:
     def run(self, llama, cost):
         own = {"draft_model": str(llama), "p_min": 0}
         rewriter = load(llama, own)
-        [assistant] = rewriter.backend.speculator._assistants.values()
-        assistant.cost = cost
+        [draft_model] = rewriter.backend.speculator._draft_models.values()
+        draft_model.cost = cost
         rewriter.backend.reconfigure(Speculation(**own), 1)
         completions = rewriter.rewrite([{"text": text} for text in TEXTS], [("", 0)] * 5)
         return accepted(completions), rewriter.backend.stats().strategy_notes

@@ -25,7 +25,7 @@ def test_guesses_that_were_never_sent_still_calibrate():
         doubting.write(SOURCE[::2]).start(SOURCE)
     for row in trusting, doubting:
         row.write(SOURCE[:1]).draft()
-    assert trusting.chances[0] > 2 * doubting.chances[0]
+    assert trusting.accept_probs[0] > 2 * doubting.accept_probs[0]
 
 
 def test_nothing_of_a_row_reaches_the_next_in_its_slot():
@@ -34,11 +34,11 @@ def test_nothing_of_a_row_reaches_the_next_in_its_slot():
     assert not set(row.write(SOURCE[:3]).draft()) & set(SOURCE[3:])
 
 
-def test_lengths_and_the_least_chance_are_honoured():
+def test_lengths_and_p_min_are_honoured():
     assert len(Row(n_max=9).write(SOURCE[:20]).draft()) == 9
     assert Row(n_min=4, p_min=0.99).write(SOURCE[:20]).draft() == []
     row = Row(n_max=30, p_min=0.5).write(SOURCE[:20])
-    assert 0 < len(row.draft()) < 30 and min(row.chances) >= 0.5
+    assert 0 < len(row.draft()) < 30 and min(row.accept_probs) >= 0.5
 
 
 def test_a_finished_row_teaches_the_next():

@@ -24,7 +24,7 @@ from ..tables import sentences, store_part, write
 from ..tiny import CHAT, TEXTS, make_tokenizer, save_model, stock
 
 
-def store_run(job, answer, ending=FinishReason.END_TOKEN):
+def store_run(job, answer, finish_reason=FinishReason.END_TOKEN):
     """Stores a run in which the model said `answer(source)`, and returns each prompt's tokens with its output's."""
     manifest, folder, seen = start(job), OutputFolder(job.output.path), {}
     rewriter, tokenizer = load_rewriter(plan_run(job).resolved, None), stock(job.model.name)[1]
@@ -34,7 +34,7 @@ def store_run(job, answer, ending=FinishReason.END_TOKEN):
         for request, piece in zip(work.requests, [piece for row in work.rows for piece in row.pieces], strict=True):
             tokens = [*tokenizer.encode(answer(piece.source), add_special_tokens=False), tokenizer.eos_token_id]
             seen[tuple(request.prompt)] = tuple(tokens)
-            work.record(Generation(request.id, np.array(tokens), ending, steps=1))
+            work.record(Generation(request.id, np.array(tokens), finish_reason, steps=1))
         completions = rewriter.complete(work)
         table = with_results(rows.kept, completions, rows.sources, "output", job.prompt.thinking)
         store_part(folder, manifest, table, ShardStats(shard=shard).with_rows(completions))

@@ -10,7 +10,7 @@ from ...checkpoints.resolve import PinnedModel, pin
 from ...config.job import NOWHERE, Job
 from ...config.speculation import Speculation
 from ...drafting.registry import make_chain
-from ...drafting.replay import LEAST_CHANCE, replay
+from ...drafting.replay import MIN_ACCEPT_PROB, replay
 from ...errors import JobError, listing
 from ...ngram.levels import Levels
 from ...ngram.rows import KnownRow
@@ -40,7 +40,7 @@ def evaluate(job: Job, outputs: Sequence[str], most_rows: int) -> dict[str, Any]
         levels |= {} if static is None else {"static": Levels(job.cache.dynamic_mb, static)}
         for count, own in enumerate(levels.values(), 1):
             chain = make_chain(Speculation(strategies=(strategy,)), 1, own)
-            result = replay(chain, rows, LEAST_CHANCE if strategy.p_min is None else strategy.p_min)
+            result = replay(chain, rows, MIN_ACCEPT_PROB if strategy.p_min is None else strategy.p_min)
             results.append(
                 {
                     "strategy": chain.names[0],

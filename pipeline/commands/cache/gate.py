@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...config.speculation import Speculation
 from ...drafting.registry import make_chain
-from ...drafting.replay import LEAST_CHANCE, replay
+from ...drafting.replay import MIN_ACCEPT_PROB, replay
 from ...ngram.levels import Levels
 from ...ngram.passages import Passages
 from ...ngram.rows import held_out_rows
@@ -30,7 +30,7 @@ def compare(
     if not rows:
         return None
     before, after = (
-        replay(make_chain(Speculation(), 1, Levels(dynamic_mb, static)), rows, LEAST_CHANCE).tokens_per_step
+        replay(make_chain(Speculation(), 1, Levels(dynamic_mb, static)), rows, MIN_ACCEPT_PROB).tokens_per_step
         for static in (current, new)
     )
     return Comparison(len(rows), before, after, bool(current) and after < before * (1 - _TOLERANCE))

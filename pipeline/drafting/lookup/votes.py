@@ -1,16 +1,17 @@
-"""Counts of the tokens that followed one context."""
+"""A counter of the tokens that followed one n-gram, for compiled code that may not allocate."""
 
 import numpy as np
 
 from ...compiling import hot
 
-_MOST_TOKENS = 256
-# Votes are an int64 array [1 + _MOST_TOKENS, 2] of tokens with their counts. Row 0 has their number and their total.
-DISTINCT, TOTAL = (0, 0), (0, 1)
+_MAX_TOKENS = 256
+# Votes are an int64 array [1 + _MAX_TOKENS, 2] of tokens with their counts. Row 0 holds these two numbers instead.
+DISTINCT = (0, 0)
+TOTAL = (0, 1)
 
 
 def new_votes() -> np.ndarray:
-    return np.zeros((1 + _MOST_TOKENS, 2), np.int64)
+    return np.zeros((1 + _MAX_TOKENS, 2), np.int64)
 
 
 @hot
@@ -20,19 +21,23 @@ def clear(votes: np.ndarray) -> None:
 
 @hot
 def vote(votes: np.ndarray, token: int, count: int) -> int:
-    """Returns the token's count. When there is no room, a token replaces one with a lower count."""
+    """Add `count` votes, and return the token's new count. If the array is full, a token replaces a rarer one."""
     votes[TOTAL] += count
-    least = 1
+    rarest = 1
     for at in range(1, votes[DISTINCT] + 1):
         if votes[at, 0] == token:
             votes[at, 1] += count
             return votes[at, 1]
-        least = at if votes[at, 1] < votes[least, 1] else least
-    if votes[DISTINCT] < _MOST_TOKENS:
-        least = votes[DISTINCT] = votes[DISTINCT] + 1
-    elif votes[least, 1] >= count:
+        rarest = at if votes[at, 1] < votes[rarest, 1] else rarest
+    if votes[DISTINCT] < _MAX_TOKENS:
+        votes[DISTINCT] += 1
+        entry = votes[DISTINCT]
+    elif votes[rarest, 1] < count:
+        entry = rarest
+    else:
         return count
-    votes[least, 0], votes[least, 1] = token, count
+    votes[entry, 0] = token
+    votes[entry, 1] = count
     return count
 
 

@@ -1,4 +1,7 @@
-"""`eagle3`: a one-layer head proposes the tokens, from the target's own features."""
+"""`eagle3`: a one-layer head proposes the tokens, from the target's own hidden states (its features).
+
+The head's entry at a position pairs the state there with the next token, so it lags one position behind the target.
+"""
 
 from functools import partial
 
@@ -17,117 +20,145 @@ from ...model.loading import Checkpoint
 from ...model.packed import PackedModel
 from ...model.step import PAGE, Step, pages_for, runs, step_of
 from ...model.transfer import to_index
-from ..protocol import LEAST_PAGES, DraftLimits, History, Kept, Pass, Resources
-from .pages import Pages
+from ..protocol import CommittedTokens, DraftLimits, History, Resources, TargetPass
+from .pages import MIN_PAGES, DraftPages
 from .trees import PassCost, TreeDrafter
 
 
-class Head:
+class Eagle3Head:
+    """A `DraftModel` that is an EAGLE-3 head."""
+
     def __init__(self, source: Model, target: Checkpoint) -> None:
         self._stored = read_head(source, target.traits)
-        self.target_ids, self.page_bytes = self._stored.target_ids.numpy(), 0
+        self.target_ids = self._stored.target_ids.numpy()  # the target's token for each of the head's
         self.parameters = sum(weight.numel() for weight in self._stored.weights.values())
+        self.page_bytes = 0
 
     def load(self, target: PackedModel) -> None:
-        design, self._target, self.device = self._stored.design, target, target.shape.device
-        layer, dtype = design.layer, target.shape.dtype
-        self._shape = KVShape(
-            1, layer.num_attention_heads, layer.num_key_value_heads, layer.head_dim, dtype, self.device
-        )
-        self._scoring, self.index = Scoring(design.scale, design.window), partial(to_index, device=self.device)
+        design = self._stored.design
+        layer = design.layer
+        dtype = target.shape.dtype
+        device = target.shape.device
+        self._target = target
+        self.vocabulary = target.vocabulary
+        self.index = partial(to_index, device=device)
+
+        self._shape = KVShape(1, layer.num_attention_heads, layer.num_key_value_heads, layer.head_dim, dtype, device)
+        self._scoring = Scoring(design.scale, design.window)
         self._kernels = checked_kernels(self._shape, [self._scoring])
-        weights = {name: weight.to(self.device, dtype) for name, weight in self._stored.weights.items()}
+        self.page_bytes = self._shape.page_bytes
+
+        weights = {name: weight.to(device, dtype) for name, weight in self._stored.weights.items()}
         self._stored.weights.clear()
         embedding = weights.get("embed_tokens", target.module.get_input_embeddings().weight)
         self.layer = HeadLayer(design, weights, embedding, self._kernels)
-        self.page_bytes, self.vocabulary = self._shape.page_bytes, target.vocabulary
-        self.prefix_states = torch.zeros((0, layer.hidden_size), dtype=dtype, device=self.device)
+        self.prefix_states = torch.zeros((0, layer.hidden_size), dtype=dtype, device=device)
 
-    def settle(self, room: DraftLimits) -> None:
-        # Drafts can double a pass, and graphs pad it.
-        self.tap = FeatureTap(self._target, self._stored.design.target_layers or (), 3 * room.pass_tokens)
-        self.cache = KVCache(self._shape, max(room.pages, LEAST_PAGES) + room.rows * pages_for(len(room.prefix)))
+    def allocate(self, limits: DraftLimits) -> None:
+        self.max_context = limits.max_context
+        # Drafts can double the tokens of a pass, and CUDA graphs pad them.
+        self.tap = FeatureTap(self._target, self._stored.design.target_layers or (), 3 * limits.pass_tokens)
+        # Each row has its own copy of the prefix.
+        self.cache = KVCache(self._shape, max(limits.pages, MIN_PAGES) + limits.rows * pages_for(len(limits.prefix)))
         with torch.inference_mode():
             state = self.prefix_states.new_ones((1, self.prefix_states.shape[1]))
             self.cost = PassCost.measure(lambda step: self.forward(step, state.repeat(len(step.tokens), 1))[1], PAGE)
 
     @torch.inference_mode()
-    def see_prefix(self, tokens: int) -> None:
+    def observe_prefix(self, tokens: int) -> None:
         self.prefix_states = torch.cat([self.prefix_states, self.layer.fuse(self.tap.features[:tokens])])
 
     def store(self, states: torch.Tensor, tokens: np.ndarray, positions: np.ndarray, places: np.ndarray) -> None:
-        """With one layer, an entry's key and value need no attention."""
+        """Write entries into the KV cache. With only one layer, their keys and values need no attention."""
         entries = self.layer.enter(states, self.index(tokens), self.index(positions))
         self.cache.store(0, self.index(places), *self.layer.keys_and_values(entries))
 
     def forward(self, step: Step, states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The states and logits of the step's samples."""
-        layer, sampled = self.layer, self.index(step.sampled)
+        """Return the states and the logits of the step's samples."""
+        layer = self.layer
+        sampled = self.index(step.sampled)
         entries = layer.enter(states, self.index(step.tokens), self.index(step.positions))
         attention = self._kernels.attention(self.cache, step)
         attended = attention.attend(0, layer.queries(entries), *layer.keys_and_values(entries), self._scoring)
         return layer.finish(attended[sampled], entries.residual[sampled])
 
 
-class Eagle3(TreeDrafter):
-    assistant = Head
-    lag = 1
+class Eagle3Drafter(TreeDrafter):
+    """Follows every pass of the target, since the features can't be had later."""
+
+    model_class = Eagle3Head
+    position_lag = 1
 
     def __init__(self, settings: Settled, resources: Resources) -> None:
-        self._head: Head = resources.assistant
-        super().__init__(settings, resources.slots, Pages(resources.slots, self._head.cache.pages), self._head.cost)
-        like = self._head.prefix_states
-        self._newest = like.new_zeros((resources.slots, like.shape[1]))  # the state of each row's last entry
-        self._outputs = like[:0]  # of the samples since the roots
-        self._ids = self._head.index(self._head.target_ids)
+        head: Eagle3Head = resources.draft_model
+        pages = DraftPages(resources.slots, head.cache.pages, head.max_context + settings.n_max)
+        super().__init__(settings, resources.slots, pages, head.cost)
+        self._head = head
+        self._last_states = head.prefix_states.new_zeros((resources.slots, head.prefix_states.shape[1]))  # by slot
+        self._sample_states = head.prefix_states[:0]  # of the samples since the roots
+        self._target_index = head.index(head.target_ids)
 
-    def reach(self, history: History, slots: np.ndarray) -> np.ndarray:
-        filled = self._pages.filled[slots]
-        return np.where((filled > 0) & (filled == history.lengths[slots] - 1), self.most_nodes, 0)
-
-    def backlog(self, history: History, slots: np.ndarray) -> np.ndarray:
-        return np.ones(len(slots), np.int64)
-
-    def observe(self, history: History, slots: np.ndarray, added: np.ndarray, target: Pass | None) -> None:
+    def observe(self, history: History, slots: np.ndarray, added: np.ndarray, target: TargetPass | None) -> None:
         super().observe(history, slots, added, target)
         if target:
             with torch.inference_mode():
-                self._extend(history, slots, target.kept())
+                self._store_committed(history, slots, target.committed())
 
-    def _extend(self, history: History, slots: np.ndarray, kept: Kept) -> None:
-        """Write the entries of the kept positions from the target's true features, over those of the draft."""
-        head, filled, ends = self._head, self._pages.filled, kept.first_positions + kept.counts
-        starts = np.minimum(filled[slots], kept.first_positions)
-        # The target doesn't compute the shared prefix for each row. No other gap can be filled.
-        follows = (starts == kept.first_positions) | (kept.first_positions <= len(head.prefix_states))
-        follows[follows] = self._pages.reserve(slots[follows], ends[follows], slots)
-        if not follows.any():
+    def max_depths(self, history: History, slots: np.ndarray) -> np.ndarray:
+        computed = self._pages.computed[slots]
+        is_up_to_date = (computed > 0) & (computed == history.lengths[slots] - 1)
+        return np.where(is_up_to_date, self.max_nodes, 0)
+
+    def uncomputed_tokens(self, history: History, slots: np.ndarray) -> np.ndarray:
+        return np.ones(len(slots), np.int64)
+
+    def _store_committed(self, history: History, slots: np.ndarray, committed: CommittedTokens) -> None:
+        """Write the committed positions' entries from the target's true features, over those that drafting wrote."""
+        head = self._head
+        firsts = committed.first_positions
+        ends = firsts + committed.counts
+        starts = np.minimum(self._pages.computed[slots], firsts)
+        # A gap before the new positions can be filled only if it lies in the shared prefix, whose states are kept.
+        usable = (starts == firsts) | (firsts <= len(head.prefix_states))
+        usable[usable] = self._pages.reserve(slots[usable], ends[usable], slots)
+        if not usable.any():
             return
-        states = head.layer.fuse(head.tap.features[head.index(kept.indices[np.repeat(follows, kept.counts)])])
-        slots, starts, firsts, ends = slots[follows], starts[follows], kept.first_positions[follows], ends[follows]
-        self._newest[head.index(slots)] = states[head.index(np.cumsum(ends - firsts) - 1)]
-        rows, positions = np.repeat(np.arange(len(slots)), ends - firsts), runs(firsts, ends - firsts)
-        if len(shared := runs(starts, firsts - starts)):
-            states = torch.cat([states, head.prefix_states[head.index(shared)]])
+        indices = committed.indices[np.repeat(usable, committed.counts)]
+        states = head.layer.fuse(head.tap.features[head.index(indices)])
+        slots = slots[usable]
+        starts = starts[usable]
+        firsts = firsts[usable]
+        ends = ends[usable]
+
+        counts = ends - firsts
+        self._last_states[head.index(slots)] = states[head.index(np.cumsum(counts) - 1)]
+        rows = np.repeat(np.arange(len(slots)), counts)
+        positions = runs(firsts, counts)
+        gap_positions = runs(starts, firsts - starts)
+        if len(gap_positions):
+            states = torch.cat([states, head.prefix_states[head.index(gap_positions)]])
             rows = np.concatenate([rows, np.repeat(np.arange(len(slots)), firsts - starts)])
-            positions = np.concatenate([positions, shared])
-        places = self._pages.of(slots)[rows, positions // PAGE] * PAGE + positions % PAGE
+            positions = np.concatenate([positions, gap_positions])
+        places = self._pages.row_pages(slots)[rows, positions // PAGE] * PAGE + positions % PAGE
         head.store(states, history.tokens[slots[rows], positions + 1], positions, places)
-        filled[slots] = ends
+        self._pages.computed[slots] = ends
 
     def _root_logits(self, history: History, slots: np.ndarray) -> torch.Tensor:
-        newest, rows = history.lengths[slots] - 1, np.arange(len(slots))
-        step = step_of(history.tokens[slots, newest], np.ones_like(rows), newest - 1, self._pages.of(slots), rows)
-        self._outputs, logits = self._head.forward(step, self._newest[self._head.index(slots)])
+        newest = history.lengths[slots] - 1
+        rows = np.arange(len(slots))
+        tokens = history.tokens[slots, newest]
+        step = step_of(tokens, np.ones_like(rows), newest - 1, self._pages.row_pages(slots), rows)
+        self._sample_states, logits = self._head.forward(step, self._last_states[self._head.index(slots)])
         return logits
 
-    def _tip_logits(self, step: Step, sources: np.ndarray) -> torch.Tensor:
-        outputs, logits = self._head.forward(step, self._outputs[self._head.index(sources)])
-        self._outputs = torch.cat([self._outputs, outputs])
+    def _tip_logits(self, step: Step, parent_samples: np.ndarray) -> torch.Tensor:
+        states, logits = self._head.forward(step, self._sample_states[self._head.index(parent_samples)])
+        self._sample_states = torch.cat([self._sample_states, states])
         return logits
 
     def _target_ids(self, ids: np.ndarray) -> np.ndarray:
         return self._head.target_ids[ids]
 
     def _target_logits(self, logits: torch.Tensor) -> torch.Tensor:
-        return logits.new_full((len(logits), self._head.vocabulary), -torch.inf).index_copy_(1, self._ids, logits)
+        impossible = logits.new_full((len(logits), self._head.vocabulary), -torch.inf)
+        return impossible.index_copy_(1, self._target_index, logits)

@@ -1,53 +1,64 @@
-"""Which pages of a drafting model's own KV cache each row holds."""
+"""Hands out the pages of a draft model's own KV cache.
+
+Unlike the target's scheduler, it never preempts a row of the current step: one that finds no page just gets no draft.
+"""
 
 from collections.abc import Sequence
 
+import numba
 import numpy as np
 
-from ...model.step import PAGE, pages_for, runs
+from ...compiling import hot
+from ...model.step import PAGE
+from ..block_table import BlockTable, attach_prefix, free_row, grow_row, new_block_table, shared_length
 from ..protocol import History
 
+MIN_PAGES = 16  # beyond the prefix: a few megabytes, so that short rows are drafted however tight memory is
 
-class Pages:
-    """The first pages hold the whole pages of `prefix`, which rows share. A row that finds no page goes without."""
 
-    def __init__(self, slots: int, pool: int, prefix: Sequence[int] = ()) -> None:
+class DraftPages:
+    """Rows share only the whole pages of `prefix`, so that no page is ever copied."""
+
+    def __init__(self, slots: int, pool_pages: int, max_length: int, prefix: Sequence[int] = ()) -> None:
+        """No row may reserve more than `max_length` tokens."""
         self._prefix = np.array(prefix[: len(prefix) // PAGE * PAGE], np.int32)
-        self._table = np.zeros((slots, len(self._prefix) // PAGE + 1), np.int32)
-        self._held, self._shared = np.zeros((2, slots), np.int64)
-        self._free = list(range(pool - 1, len(self._prefix) // PAGE - 1, -1))
-        self.filled = np.zeros(slots, np.int64)  # leading places that hold the row's own keys and values
+        self._block_table = new_block_table(slots, pool_pages, max_length, len(self._prefix))
+        self.computed = self._block_table.computed  # [slots] the drafter advances it
 
     def begin(self, history: History, slots: np.ndarray) -> None:
-        self._release(slots)
-        for slot in slots.tolist():
-            start = history.tokens[slot, : min(len(self._prefix), history.lengths[slot] - 1)]
-            shared = np.append(start != self._prefix[: len(start)], True).argmax() // PAGE
-            self._table[slot, :shared] = np.arange(shared)
-            self._held[slot], self._shared[slot], self.filled[slot] = shared, shared, shared * PAGE
+        _begin(self._block_table, history, slots, self._prefix)
 
-    def reserve(self, slots: np.ndarray, tokens: np.ndarray, running: np.ndarray) -> np.ndarray:
-        """Whether each row has room for `tokens`. Rows that aren't `running` give their pages up if need be."""
-        wanted = np.maximum(pages_for(tokens) - self._held[slots], 0)
-        if not wanted.any():
-            return np.ones(len(slots), bool)
-        if wanted.sum() > len(self._free):
-            self._release(np.setdiff1d(np.flatnonzero(self._held > self._shared), running))
-        fits = (np.cumsum(wanted) <= len(self._free)) | (wanted == 0)
-        wanted *= fits
-        if (missing := (self._held[slots] + wanted).max() - self._table.shape[1]) > 0:
-            self._table = np.pad(self._table, [(0, 0), (0, 2 * missing)])
-        left = len(self._free) - wanted.sum()
-        self._table[np.repeat(slots, wanted), runs(self._held[slots], wanted)] = self._free[left:]
-        del self._free[left:]
-        self._held[slots] += wanted
-        return fits
+    def reserve(self, slots: np.ndarray, lengths: np.ndarray, running: np.ndarray) -> np.ndarray:
+        """Find pages for `lengths` tokens, and return which rows have them. Rows not `running` may lose theirs."""
+        return _reserve(self._block_table, slots, lengths, running)
 
-    def of(self, slots: np.ndarray) -> np.ndarray:
+    def row_pages(self, slots: np.ndarray) -> np.ndarray:
         """[rows, pages]"""
-        return self._table[slots, : self._held[slots].max()]
+        return self._block_table.pages[slots, : self._block_table.held[slots].max()]
 
-    def _release(self, slots: np.ndarray) -> None:
-        for slot in slots.tolist():
-            self._free += self._table[slot, self._shared[slot] : self._held[slot]].tolist()
-        self._held[slots], self.filled[slots] = self._shared[slots], self._shared[slots] * PAGE
+
+@hot
+def _begin(block_table: BlockTable, history: History, slots: np.ndarray, prefix: np.ndarray) -> None:
+    for slot in slots:
+        free_row(block_table, slot)
+        block_table.shared[slot] = shared_length(history, slot, prefix) // PAGE * PAGE
+        attach_prefix(block_table, slot)
+
+
+@numba.njit(cache=True)
+def _reserve(block_table: BlockTable, slots: np.ndarray, lengths: np.ndarray, running: np.ndarray) -> np.ndarray:
+    needed = (lengths + PAGE - 1) // PAGE
+    missing = np.maximum(needed - block_table.held[slots], 0)
+    if missing.sum() > block_table.free_count[0]:
+        is_running = np.zeros(len(block_table.held), np.bool_)
+        for slot in running:
+            is_running[slot] = True
+        for idle in range(len(is_running)):
+            if not is_running[idle]:
+                free_row(block_table, idle)
+                attach_prefix(block_table, idle)
+    fits = (np.cumsum(missing) <= block_table.free_count[0]) | (missing == 0)
+    for row, slot in enumerate(slots):
+        if fits[row]:
+            grow_row(block_table, slot, needed[row])
+    return fits

@@ -1,4 +1,4 @@
-"""`draft`: a smaller model with the same tokenizer proposes the tokens."""
+"""`draft`: classic speculative decoding, in which a smaller model with the same tokenizer proposes the tokens."""
 
 import numpy as np
 import torch
@@ -12,84 +12,98 @@ from ...model.packed import PackedModel
 from ...model.runner import Runner
 from ...model.step import PAGE, Step, pages_for, runs, step_of
 from ...model.traits import draft_misfit
-from ..protocol import LEAST_PAGES, DraftLimits, History, Pass, Resources
-from .pages import Pages
+from ..protocol import DraftLimits, History, Resources, TargetPass
+from .pages import MIN_PAGES, DraftPages
 from .trees import PassCost, TreeDrafter
 
 
-class SmallModel:
+class StandaloneModel:
+    """A `DraftModel` that is a whole language model. Its vocabulary may differ from the target's in its padding."""
+
     def __init__(self, source: Model, target: Checkpoint) -> None:
         self._checkpoint = Checkpoint(source)
         if reason := draft_misfit(self._checkpoint.traits, target.traits):
             raise JobError(reason)
-        self.parameters, self.page_bytes = self._checkpoint.count_parameters(), 0
+        self.parameters = self._checkpoint.count_parameters()
+        self.page_bytes = 0
 
     def load(self, target: PackedModel) -> None:
         self._model = assemble(self._checkpoint, target.shape.device)
-        self._target_vocabulary, self.page_bytes = target.vocabulary, self._model.shape.page_bytes
+        self._target_vocabulary = target.vocabulary
+        self.page_bytes = self._model.shape.page_bytes
 
-    def settle(self, room: DraftLimits) -> None:
-        self.max_context, self.pass_tokens = min(self._checkpoint.max_context, room.max_context), room.pass_tokens
-        self.prefix = np.array(room.prefix[: self.max_context], np.int32)
-        self.runner = Runner(self._model, max(room.pages, pages_for(len(self.prefix)) + LEAST_PAGES))
-        self.runner.record_graphs(room.rows, room.pass_tokens, max(2 * room.rows, PAGE), self.max_context)
+    def allocate(self, limits: DraftLimits) -> None:
+        self.max_context = min(self._checkpoint.max_context, limits.max_context)
+        self.pass_tokens = limits.pass_tokens
+        self.prefix = np.array(limits.prefix[: self.max_context], np.int32)
+        self.runner = Runner(self._model, max(limits.pages, pages_for(len(self.prefix)) + MIN_PAGES))
+        self.runner.record_graphs(limits.rows, limits.pass_tokens, max(2 * limits.rows, PAGE), self.max_context)
         self.cost = PassCost.measure(self.forward, self.max_context)
-        self.runner.store_prefix(self._known(self.prefix).tolist(), room.pass_tokens)
+        self.runner.store_prefix(self._clamp(self.prefix).tolist(), limits.pass_tokens)
 
-    def see_prefix(self, tokens: int) -> None:
+    def observe_prefix(self, tokens: int) -> None:
         """It computes the prefix itself."""
 
     def forward(self, step: Step) -> torch.Tensor:
-        """Vocabularies may differ in their padding."""
-        return self.runner.forward(step._replace(tokens=self._known(step.tokens)))[:, : self._target_vocabulary]
+        logits = self.runner.forward(step._replace(tokens=self._clamp(step.tokens)))
+        return logits[:, : self._target_vocabulary]
 
-    def _known(self, tokens: np.ndarray) -> np.ndarray:
+    def _clamp(self, tokens: np.ndarray) -> np.ndarray:
         return np.minimum(tokens, self._model.vocabulary - 1)
 
 
-class DraftModel(TreeDrafter):
-    assistant = SmallModel
+class StandaloneDrafter(TreeDrafter):
+    """Computes a row's known tokens only once it is asked to draft for that row."""
+
+    model_class = StandaloneModel
 
     def __init__(self, settings: Settled, resources: Resources) -> None:
-        self._model: SmallModel = resources.assistant
-        pages = Pages(resources.slots, self._model.runner.pages, self._model.prefix.tolist())
-        super().__init__(settings, resources.slots, pages, self._model.cost)
-        self._cached = np.full((resources.slots, self.most_nodes), -1)
+        model: StandaloneModel = resources.draft_model
+        max_length = model.max_context + settings.n_max
+        pages = DraftPages(resources.slots, model.runner.pages, max_length, model.prefix.tolist())
+        super().__init__(settings, resources.slots, pages, model.cost)
+        self._model = model
+        self._cached_drafts = np.full((resources.slots, self.max_nodes), -1)
 
-    def reach(self, history: History, slots: np.ndarray) -> np.ndarray:
-        return self._model.max_context + 1 - history.lengths[slots]
-
-    def backlog(self, history: History, slots: np.ndarray) -> np.ndarray:
-        return np.maximum(history.lengths[slots] - self._pages.filled[slots], 1)
-
-    def observe(self, history: History, slots: np.ndarray, added: np.ndarray, target: Pass | None) -> None:
-        """Draft tokens that came true stay in the cache."""
+    def observe(self, history: History, slots: np.ndarray, added: np.ndarray, target: TargetPass | None) -> None:
+        """Cached draft tokens that turned out right count as computed."""
         super().observe(history, slots, added, target)
         drafted = self._guesses.counts[slots] > 0
-        slots, depths = slots[drafted], np.arange(self.most_nodes)
-        positions = np.minimum(self._pages.filled[slots, None] + depths, history.tokens.shape[1] - 1)
-        is_right = (history.tokens[slots[:, None], positions] == self._cached[slots]) & (depths < added[drafted, None])
-        self._pages.filled[slots] += is_right.cumprod(1).sum(1)
+        slots = slots[drafted]
+        offsets = np.arange(self.max_nodes)
+        positions = np.minimum(self._pages.computed[slots, None] + offsets, history.tokens.shape[1] - 1)
+        is_written = offsets < added[drafted, None]
+        is_right = is_written & (history.tokens[slots[:, None], positions] == self._cached_drafts[slots])
+        self._pages.computed[slots] += is_right.cumprod(1).sum(1)
+
+    def max_depths(self, history: History, slots: np.ndarray) -> np.ndarray:
+        return self._model.max_context + 1 - history.lengths[slots]
+
+    def uncomputed_tokens(self, history: History, slots: np.ndarray) -> np.ndarray:
+        return np.maximum(history.lengths[slots] - self._pages.computed[slots], 1)
 
     def _root_logits(self, history: History, slots: np.ndarray) -> torch.Tensor:
-        filled, lengths = self._pages.filled, history.lengths[slots]
-        filled[slots] = np.minimum(filled[slots], lengths - 1)
-        while (lengths - filled[slots]).sum() > max(self._model.pass_tokens, len(slots)):
-            behind = lengths - filled[slots] - 1
+        computed = self._pages.computed
+        lengths = history.lengths[slots]
+        computed[slots] = np.minimum(computed[slots], lengths - 1)
+        # Chunked prefill, until all that is left fits into one pass.
+        while (lengths - computed[slots]).sum() > max(self._model.pass_tokens, len(slots)):
+            behind = lengths - computed[slots] - 1
             chunks = np.diff(np.minimum(np.cumsum(behind), self._model.pass_tokens), prepend=0)
-            self._catch_up(history, slots[chunks > 0], chunks[chunks > 0], samples=False)
-        return self._catch_up(history, slots, lengths - filled[slots], samples=True)
+            self._prefill(history, slots[chunks > 0], chunks[chunks > 0], wants_logits=False)
+        return self._prefill(history, slots, lengths - computed[slots], wants_logits=True)
 
-    def _catch_up(self, history: History, slots: np.ndarray, counts: np.ndarray, *, samples: bool) -> torch.Tensor:
-        cached = self._pages.filled[slots]
+    def _prefill(self, history: History, slots: np.ndarray, counts: np.ndarray, *, wants_logits: bool) -> torch.Tensor:
+        """Compute each row's next `counts` known tokens."""
+        cached = self._pages.computed[slots]
         tokens = history.tokens[np.repeat(slots, counts), runs(cached, counts)]
-        sampled = np.cumsum(counts if samples else counts[:0]) - 1
-        logits = self._model.forward(step_of(tokens, counts, cached, self._pages.of(slots), sampled))
-        self._pages.filled[slots] += counts
+        sampled = np.cumsum(counts) - 1 if wants_logits else np.zeros(0, np.int32)
+        logits = self._model.forward(step_of(tokens, counts, cached, self._pages.row_pages(slots), sampled))
+        self._pages.computed[slots] += counts
         return logits
 
-    def _tip_logits(self, step: Step, sources: np.ndarray) -> torch.Tensor:
+    def _tip_logits(self, step: Step, parent_samples: np.ndarray) -> torch.Tensor:
         return self._model.forward(step)
 
-    def _note_cached(self, slots: np.ndarray, tokens: np.ndarray) -> None:
-        self._cached[slots] = tokens
+    def _record_cached(self, slots: np.ndarray, tokens: np.ndarray) -> None:
+        self._cached_drafts[slots] = tokens

@@ -1,4 +1,4 @@
-"""What the strategies with a model share: growing each row's tree, one pass for each depth."""
+"""What the strategies with a model share: growing each row's draft tree, with one forward pass for each depth."""
 
 import time
 from abc import ABC, abstractmethod
@@ -11,20 +11,21 @@ import torch
 
 from ...config.speculation import Settled
 from ...model.step import PAGE, Step, chain_step, runs, step_of
-from ..lookup.guesses import new_guesses, offer, score
-from ..protocol import NO_LEVEL, DraftPrices, Drafts, History, Pass
+from ..lookup.guesses import new_guesses, score, write_drafts
+from ..protocol import NO_LEVEL, DraftPrices, Drafts, History, TargetPass
 from .forest import Forest
-from .pages import Pages
+from .pages import DraftPages
 
-_CANDIDATES, _MOST_BRANCHES = 10, 8  # a token's confidence is its share among the candidates
+_CANDIDATES = 10  # a token's confidence is its share among this many top tokens
+_MAX_BRANCHES = 8
 _BINS = 10
-# A kind is a bin of confidence, for a first choice or a fork, next to the root or deeper.
+# A guess's kind is a bin of confidence, for a first choice or a fork, next to the root or deeper.
 _PRIORS = np.tile((np.arange(_BINS) + 0.5) / _BINS, 4) * 0.9
-_HOST_SECONDS = 3e-4  # of our own work for a pass
+_HOST_SECONDS = 3e-4  # of our own work for each pass
 
 
 class PassCost(NamedTuple):
-    """In seconds."""
+    """The seconds that a draft model's forward pass takes: a fixed part, and a part for each token."""
 
     fixed: float
     token: float
@@ -32,112 +33,140 @@ class PassCost(NamedTuple):
     @classmethod
     def measure(cls, forward: Callable[[Step], torch.Tensor], max_context: int) -> "PassCost":
         """This writes over the first page of the KV cache."""
-        most = min(PAGE, max_context)
-        best = dict.fromkeys((1, most), np.inf)
-        for tokens in [*best] * 3:
-            step, started = chain_step([[0] * tokens], [0], np.zeros((1, 1), np.int32)), time.perf_counter()
-            forward(step).topk(1).indices.cpu()
-            best[tokens] = min(best[tokens], time.perf_counter() - started)
-        token = max(0.0, best[most] - best[1]) / max(1, most - 1)
-        return cls(max(0.0, best[1] - token) + _HOST_SECONDS, token)
+        many = min(PAGE, max_context)
+        fastest = dict.fromkeys((1, many), np.inf)
+        for _ in range(3):
+            for tokens in fastest:
+                step = chain_step([[0] * tokens], [0], np.zeros((1, 1), np.int32))
+                started = time.perf_counter()
+                forward(step).topk(1).indices.cpu()
+                fastest[tokens] = min(fastest[tokens], time.perf_counter() - started)
+        token = max(0.0, fastest[many] - fastest[1]) / max(1, many - 1)
+        return cls(max(0.0, fastest[1] - token) + _HOST_SECONDS, token)
 
 
 class TreeDrafter(ABC):
-    """A branch takes its model's best token, and ends after one with a confidence below `p_min`."""
+    """Drafts a tree from a model's top tokens. A subclass runs the model.
 
-    lag = 0  # how far the model's positions lie behind the target's
+    A branch goes on with the best token, forks for each other with a confidence above `p_split`, and ends after a token
+    with a confidence below `p_min`.
+    """
 
-    def __init__(self, settings: Settled, slots: int, pages: Pages, cost: PassCost) -> None:
-        self.most_nodes, self.cost, self.passes = settings.n_max, cost, 0
-        self._settings, self._pages = settings, pages
-        self._guesses = new_guesses(slots, self.most_nodes, _PRIORS, NO_LEVEL)
-        self._first_rate = 0.6  # the recent chance of a node's first child
+    position_lag = 0  # how far the model's positions lie behind the target's
 
-    @abstractmethod
-    def reach(self, history: History, slots: np.ndarray) -> np.ndarray:
-        """How deep the model can draft for each row now."""
-
-    @abstractmethod
-    def backlog(self, history: History, slots: np.ndarray) -> np.ndarray:
-        """The tokens that it must compute for each row's first guess."""
-
-    @abstractmethod
-    def _root_logits(self, history: History, slots: np.ndarray) -> torch.Tensor: ...
-
-    @abstractmethod
-    def _tip_logits(self, step: Step, sources: np.ndarray) -> torch.Tensor:
-        """`sources` has the sample that proposed each token, counted over the passes since the roots'."""
-
-    def _target_ids(self, ids: np.ndarray) -> np.ndarray:
-        return ids
-
-    def _target_logits(self, logits: torch.Tensor) -> torch.Tensor:
-        return logits
-
-    def _note_cached(self, slots: np.ndarray, tokens: np.ndarray) -> None:  # noqa: B027
-        """These draft tokens [rows, depths], -1 for none, now lie in the cache after each row's known ones."""
+    def __init__(self, settings: Settled, slots: int, pages: DraftPages, cost: PassCost) -> None:
+        self.max_nodes = settings.n_max
+        self.cost = cost
+        self.passes = 0
+        self._settings = settings
+        self._pages = pages
+        self._guesses = new_guesses(slots, self.max_nodes, _PRIORS, NO_LEVEL)
+        self._first_child_rate = 0.6  # the recent hit rate of a node's first child
 
     def begin(self, history: History, slots: np.ndarray) -> None:
         self._pages.begin(history, slots)
 
     def draft(
-        self, history: History, slots: np.ndarray, depths: np.ndarray, terms: DraftPrices, drafts: Drafts
+        self, history: History, slots: np.ndarray, depths: np.ndarray, prices: DraftPrices, drafts: Drafts
     ) -> None:
         self._guesses.counts[slots] = 0
-        reach = np.minimum(np.minimum(depths, self.reach(history, slots)), self.most_nodes)
-        rows = np.flatnonzero(reach > 0)
-        rows = rows[self._pages.reserve(slots[rows], history.lengths[slots[rows]] + self.most_nodes, slots)]
+        max_depths = np.minimum(np.minimum(depths, self.max_depths(history, slots)), self.max_nodes)
+        rows = np.flatnonzero(max_depths > 0)
+        has_pages = self._pages.reserve(slots[rows], history.lengths[slots[rows]] + self.max_nodes, slots)
+        rows = rows[has_pages]
         if len(rows):
-            with torch.inference_mode(), suppress(torch.OutOfMemoryError):  # the rows then go without
-                self._note(slots[rows], self._grow(history, slots[rows], reach[rows], terms))
-        offer(self._guesses, slots, depths, self._settings.n_min, drafts)
+            with torch.inference_mode(), suppress(torch.OutOfMemoryError):  # the rows then get no draft
+                forest = self._grow(history, slots[rows], max_depths[rows], prices)
+                self._store_guesses(slots[rows], forest)
+        write_drafts(self._guesses, slots, depths, self._settings.n_min, drafts)
 
-    def observe(self, history: History, slots: np.ndarray, added: np.ndarray, target: Pass | None) -> None:
+    def observe(self, history: History, slots: np.ndarray, added: np.ndarray, target: TargetPass | None) -> None:
         score(self._guesses, history, slots, added)
 
-    def _grow(self, history: History, slots: np.ndarray, reach: np.ndarray, terms: DraftPrices) -> Forest:
-        forest, logits = Forest(len(slots), self.most_nodes), self._root_logits(history, slots)
+    @abstractmethod
+    def max_depths(self, history: History, slots: np.ndarray) -> np.ndarray:
+        """[rows] how deep the model can draft now."""
+
+    @abstractmethod
+    def uncomputed_tokens(self, history: History, slots: np.ndarray) -> np.ndarray:
+        """[rows] the tokens that the model must compute before its first guess."""
+
+    @abstractmethod
+    def _root_logits(self, history: History, slots: np.ndarray) -> torch.Tensor:
+        """The logits after each row's last known token."""
+
+    @abstractmethod
+    def _tip_logits(self, step: Step, parent_samples: np.ndarray) -> torch.Tensor:
+        """`parent_samples` has the sample that proposed each token, counted over the passes since the roots'."""
+
+    def _target_ids(self, ids: np.ndarray) -> np.ndarray:
+        """Translate from the model's vocabulary to the target's."""
+        return ids
+
+    def _target_logits(self, logits: torch.Tensor) -> torch.Tensor:
+        """Translate from the model's vocabulary to the target's."""
+        return logits
+
+    def _record_cached(self, slots: np.ndarray, tokens: np.ndarray) -> None:  # noqa: B027
+        """These draft tokens [rows, depths], -1 for none, now lie in the KV cache after each row's known ones."""
+
+    def _grow(self, history: History, slots: np.ndarray, max_depths: np.ndarray, prices: DraftPrices) -> Forest:
+        forest = Forest(len(slots), self.max_nodes)
+        logits = self._root_logits(history, slots)
         while True:
             self.passes += 1
-            is_sure = self._sprout(forest, logits, slots, terms)
-            forest.keep_tips(is_sure & (reach[forest.tip_rows] > forest.depth) & (forest.room[forest.tip_rows] > 0))
-            self._keep_paying_tips(forest, terms)
+            is_confident = self._expand(forest, logits, slots, prices)
+            may_deepen = (max_depths[forest.tip_rows] > forest.depth) & (forest.nodes_left[forest.tip_rows] > 0)
+            forest.keep_tips(is_confident & may_deepen)
+            self._keep_paying_tips(forest, prices)
             if not len(forest.tip_rows):
                 return forest
-            layout = forest.lay_out()
-            own, known = slots[layout.rows], history.lengths[slots[layout.rows]] - self.lag
-            positions = np.repeat(known, layout.counts) + layout.depths - 1
-            tokens, cached = forest.nodes.tokens[layout.nodes], known + layout.trunks
-            step = step_of(tokens, layout.counts, cached, self._pages.of(own), layout.tips, positions)
-            logits = self._tip_logits(step, forest.nodes.sources[layout.nodes])
+            logits = self._forward_tips(history, slots, forest)
 
-    def _sprout(self, forest: Forest, logits: torch.Tensor, slots: np.ndarray, terms: DraftPrices) -> np.ndarray:
-        """Returns whether each new tip may go on."""
+    def _expand(self, forest: Forest, logits: torch.Tensor, slots: np.ndarray, prices: DraftPrices) -> np.ndarray:
+        """Give the tips their children, and return whether each child is confident enough to go on."""
         top = logits.topk(min(_CANDIDATES, logits.shape[1]))
-        shares = top.values.float().softmax(1).nan_to_num(0).cpu().numpy()[:, :_MOST_BRANCHES]
-        tokens = self._target_ids(top.indices.cpu().numpy()[:, :_MOST_BRANCHES])
-        if terms.sample_like_target:
-            # With the target's own random numbers, the two mostly draw alike. That token takes the first rank.
+        confidences = top.values.float().softmax(1).nan_to_num(0).cpu().numpy()[:, :_MAX_BRANCHES]
+        tokens = self._target_ids(top.indices.cpu().numpy()[:, :_MAX_BRANCHES])
+        if prices.sample_like_target:
+            # With the target's own random numbers, the two models mostly draw the same token. It takes the first rank.
             paths = forest.nodes.tokens[forest.tip_paths]
-            drawn = terms.sample_like_target(self._target_logits(logits), slots[forest.tip_rows], paths)
+            drawn = prices.sample_like_target(self._target_logits(logits), slots[forest.tip_rows], paths)
             drawn = np.where(drawn < 0, tokens[:, 0], drawn)[:, None]
             tokens = np.where(tokens == drawn, tokens[:, :1], tokens)
             tokens[:, :1] = drawn
-        is_fork = np.arange(shares.shape[1]) > 0
-        kinds = np.minimum(shares * _BINS, _BINS - 1).astype(np.int64) + _BINS * (is_fork + 2 * (forest.depth > 0))
-        rates = self._guesses.rates[kinds]
-        self._first_rate += 0.05 * (rates[:, 0].mean() - self._first_rate)
-        chosen = forest.sprout(tokens, kinds, rates, ~is_fork | (shares > self._settings.p_split))
-        return shares.ravel()[chosen] >= self._settings.p_min
+        is_fork = np.arange(confidences.shape[1]) > 0
+        bins = np.minimum(confidences * _BINS, _BINS - 1).astype(np.int64)
+        kinds = bins + _BINS * (is_fork + 2 * (forest.depth > 0))
+        hit_rates = self._guesses.hit_rates[kinds]
+        self._first_child_rate += 0.05 * (hit_rates[:, 0].mean() - self._first_child_rate)
+        chosen = forest.expand(tokens, kinds, hit_rates, ~is_fork | (confidences > self._settings.p_split))
+        return confidences.ravel()[chosen] >= self._settings.p_min
 
-    def _keep_paying_tips(self, forest: Forest, terms: DraftPrices) -> None:
-        if terms.second_price and forest.depth >= self._settings.n_min:
-            gains = forest.tip_chances * self._first_rate - terms.token_price - terms.second_price * self.cost.token
-            forest.keep_tips((gains > 0) & (gains[gains > 0].sum() > terms.second_price * self.cost.fixed))
+    def _keep_paying_tips(self, forest: Forest, prices: DraftPrices) -> None:
+        """Keep the tips whose first child should gain more than it costs, if together they pay for another pass."""
+        if prices.second_price and forest.depth >= self._settings.n_min:
+            child_probs = forest.tip_probs * self._first_child_rate
+            gains = child_probs - prices.token_price - prices.second_price * self.cost.token
+            pass_pays = gains[gains > 0].sum() > prices.second_price * self.cost.fixed
+            forest.keep_tips((gains > 0) & pass_pays)
 
-    def _note(self, slots: np.ndarray, forest: Forest) -> None:
-        guesses, nodes, (order, depths) = self._guesses, forest.nodes, forest.depth_first()
-        guesses.counts[slots] = counts = self.most_nodes - forest.room
-        at = np.repeat(slots, counts), runs(0, counts)
-        guesses.tokens[at], guesses.depths[at], guesses.kinds[at] = nodes.tokens[order], depths, nodes.kinds[order]
-        self._note_cached(slots, np.where(forest.cached < 0, -1, nodes.tokens[forest.cached]))
+    def _forward_tips(self, history: History, slots: np.ndarray, forest: Forest) -> torch.Tensor:
+        plan = forest.plan_pass()
+        slots = slots[plan.rows]
+        known = history.lengths[slots] - self.position_lag
+        tokens = forest.nodes.tokens[plan.nodes]
+        positions = np.repeat(known, plan.counts) + plan.depths - 1
+        cached = known + plan.cached_depths
+        step = step_of(tokens, plan.counts, cached, self._pages.row_pages(slots), plan.tips, positions)
+        return self._tip_logits(step, forest.nodes.parent_samples[plan.nodes])
+
+    def _store_guesses(self, slots: np.ndarray, forest: Forest) -> None:
+        order, depths = forest.depth_first()
+        counts = self.max_nodes - forest.nodes_left
+        at = (np.repeat(slots, counts), runs(0, counts))
+        self._guesses.counts[slots] = counts
+        self._guesses.tokens[at] = forest.nodes.tokens[order]
+        self._guesses.depths[at] = depths
+        self._guesses.kinds[at] = forest.nodes.kinds[order]
+        self._record_cached(slots, np.where(forest.cached < 0, -1, forest.nodes.tokens[forest.cached]))
