@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from pipeline import Engine, JobError
-from pipeline.commands.train import trainer as course
+from pipeline.commands.train import trainer
 from pipeline.commands.train.folder import HeadFolder
 from pipeline.drafting.protocol import DraftPrices
 from pipeline.requests import Request
@@ -129,7 +129,8 @@ def test_a_published_head_drafts_as_the_algorithm_says(tmp_path, target, layout,
     # The lookup in front gets drafts accepted, side branches too, whose features the head must then take in.
     speculation |= {"strategies": ["suffix", "eagle3"], "budget": "off"}
     prompt = "An instruction that is longer than one page of the cache: {text}"
-    loop = Engine(target, prompt, sampling={"presence_penalty": -9, "stop_loops": False}, speculation=speculation)._loop
+    engine = Engine(target, prompt, sampling={"presence_penalty": -9, "stop_loops": False}, speculation=speculation)
+    loop = engine._rewriter.backend.loop
     loop._pass_tokens = 24
     loop.add(Request(0, np.array(chat_tokens(target, prompt.format(text=text)), np.int32), 200) for text in TEXTS[:2])
     for _ in range(30):
@@ -204,7 +205,7 @@ def test_a_trained_head_drafts_the_rows_that_it_learnt_from(tmp_path, llama):
 
 def test_a_stopped_training_ends_as_an_unbroken_one(tmp_path, llama, monkeypatch):
     whole, broken = train_head(tmp_path / "whole", llama, epochs=2), tmp_path / "broken"
-    learn = course.Student.train_step
+    learn = trainer.Student.train_step
 
     def stopping(student, lessons, step, steps):
         if step == steps - 2:
@@ -212,7 +213,7 @@ def test_a_stopped_training_ends_as_an_unbroken_one(tmp_path, llama, monkeypatch
         return learn(student, lessons, step, steps)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(course.Student, "train_step", stopping)
+        patch.setattr(trainer.Student, "train_step", stopping)
         train_head(broken, llama, epochs=2)
     with pytest.raises(JobError, match=r"other epochs.*--restart"):
         HeadFolder(str(broken), {"epochs": 3}, restart=False)

@@ -165,7 +165,7 @@ def test_a_draft_model_takes_no_pages_from_the_longest_row(llama):
     own = {"strategies": "draft", "draft_model": str(llama)}
     plain, drafted = (load(llama, speculation, kv=0.1) for speculation in ({}, own))
     assert results(decode(drafted, TEXTS, **own)) == results(decode(plain, TEXTS))
-    assert drafted.capacity.pages == plain.capacity.pages
+    assert drafted.backend.capacity.pages == plain.backend.capacity.pages
 
 
 def test_another_tokenizer_is_refused(llama, tmp_path):
@@ -189,11 +189,10 @@ def test_a_poor_strategy_pauses_and_is_tried_again(llama):
     rewriter = load(llama, own, max_new_tokens=100)
     rewriter.backend.reconfigure(Speculation(**own), 1)
     [paused] = rewriter.rewrite([{"text": TEXTS[0]}], [("", 0)])
+    pauses = rewriter.backend.stats().pauses_by_strategy
     [free] = decode(rewriter, TEXTS[:1], strategies="nasd")
-    assert (
-        rewriter.backend.stats().pauses_by_strategy["nasd"] >= 2
-        and 64 <= paused.drafted_tokens < free.drafted_tokens / 2
-    )
+    assert pauses["nasd"] >= 2
+    assert 64 <= paused.drafted_tokens < free.drafted_tokens / 2
 
 
 class TestAuto:
@@ -217,6 +216,6 @@ class TestAuto:
     def test_it_leaves_one_that_does_not_fit_but_a_named_one_is_refused(self, llama, monkeypatch):
         monkeypatch.setattr(speculator, "memory_left", lambda *_: 1000)
         own = {"draft_model": str(llama)}
-        assert "memory" in load(llama, own).new_loop(Speculation(**own)).notes()["draft"]
+        assert "memory" in load(llama, own).backend.new_loop(Speculation(**own)).notes()["draft"]
         with pytest.raises(JobError, match="doesn't fit"):
             load(llama, {"strategies": "draft", **own})
