@@ -13,7 +13,7 @@ from pipeline.backends.native import NativeBackend
 from pipeline.config.speculation import Speculation
 from pipeline.drafting.protocol import History
 from pipeline.engine.capacity import Capacity
-from pipeline.engine.cost import Load, StepCost
+from pipeline.engine.cost import StepCost, StepSize
 from pipeline.engine.loop import DecodeLoop
 from pipeline.engine.planning import Plan
 from pipeline.model.gpu.layout import Layout
@@ -37,20 +37,20 @@ class GpuCost(StepCost):
     def __init__(self) -> None:
         super().__init__()
         for tokens in 1, 256, 1024, 8192:
-            load = Load(tokens, tokens, 0, tokens)
-            self.add_probe(load, self._seconds(load))
+            size = StepSize(tokens, tokens, 0, tokens)
+            self.add_probe(size, self._seconds(size))
 
-    def add_step(self, load: Load, seconds: float) -> None:
-        super().add_step(load, self._seconds(load))
+    def add_step(self, size: StepSize, seconds: float) -> None:
+        super().add_step(size, self._seconds(size))
 
-    def _seconds(self, load: Load) -> float:
-        return 5e-3 + 4e-8 * load.context + 2e-5 * load.tokens
+    def _seconds(self, size: StepSize) -> float:
+        return 5e-3 + 4e-8 * size.context + 2e-5 * size.tokens
 
 
 class Replay:
     """Stands in for the model and the sampler. Packing a step for the device counts as host work; replaying doesn't."""
 
-    takes_the_best = True
+    is_greedy = True
 
     def __init__(self, answers: np.ndarray) -> None:
         self._answers = answers  # [rows, positions], by a request's key
@@ -108,7 +108,7 @@ def microseconds_a_row(backend: NativeBackend, rows: Sequence[KnownRow], specula
     chain = backend.speculator.new_chain(speculation, ROWS)
     capacity = Capacity(ROWS, PASS_TOKENS, ROWS * (longest // 8 + 8))
     cost = GpuCost() if chain.names and speculation.budget == "auto" else None
-    loop = DecodeLoop(replay, capacity, replay, backend.rules, chain, cost, backend.prefix, backend.max_context)
+    loop = DecodeLoop(replay, capacity, replay, backend.stopping, chain, cost, backend.prefix, backend.max_context)
     loop.add([Request(at, row.prompt, len(row.output), key=at) for at, row in enumerate(rows)])
 
     unfinished = len(rows)
