@@ -11,7 +11,7 @@ from pipeline.commands.train.teacher import Teacher
 from pipeline.commands.train.trainer import Trainer
 from pipeline.config.sections import Model
 from pipeline.model.loading import Checkpoint, fingerprint
-from pipeline.ngram.rows import KnownRow
+from pipeline.ngram.passages import KnownRow
 
 from .tables import sentences
 from .tiny import chat_tokens

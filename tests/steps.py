@@ -4,9 +4,8 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from pipeline.model.attention import Scoring
-from pipeline.model.kv import KVCache
-from pipeline.model.reference import ReferenceAttention
+from pipeline.model.attention import ReferenceAttention, Scoring
+from pipeline.model.kv_cache import KVCache
 from pipeline.model.step import chain_step, pages_for
 
 # Each row has cached tokens, known tokens, and a tree given by how far each node climbs back towards the root.

@@ -20,8 +20,7 @@ from pipeline.drafting.replay import replay
 from pipeline.driver.plan import plan_run
 from pipeline.model.loading import fingerprint
 from pipeline.ngram.levels import Levels
-from pipeline.ngram.passages import START
-from pipeline.ngram.rows import KnownRow, decode_shard, join_shards
+from pipeline.ngram.passages import START, KnownRow, decode_shard, join_shards
 from pipeline.output.folder import OutputFolder, open_run
 from pipeline.output.pending import pending_work
 from pipeline.output.stats import ShardStats

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from ..errors import RedraftError
-from ..ngram.segment import Segment
+from ..ngram.static import Segment
 from ..storage.files import Location, locate, node_folder
 from .store import reaching
 from .versions import PinnedVersion, StoredFile, UnusableCache, damaged

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from ..config.sections import Cache, Model
 from ..errors import JobError, RedraftError, wrap_errors
-from ..model.traits import Traits
+from ..model.compatibility import Traits
 from ..ngram.llamacpp import LONGEST_CONTEXT, read_cache, write_cache
 from ..ngram.passages import Passages
-from ..ngram.segment import Segment, encode_segment
+from ..ngram.static import Segment, encode_segment
 from ..storage.files import locate
 
 _ANY_VOCABULARY = 2**31 - 1

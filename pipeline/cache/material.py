@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..ngram.passages import Passages
-from ..ngram.segment import Segment, stored_bytes
+from ..ngram.static import Segment, stored_bytes
 from .versions import Limits, SegmentEntry, Source, Version
 
 SEGMENT_OVERHEAD = 1536  # the header, borders and alignment, at most

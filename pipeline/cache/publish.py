@@ -12,7 +12,7 @@ from ..cluster.executor import TaskMap
 from ..errors import RedraftError
 from ..ngram import arrays
 from ..ngram.passages import Passages
-from ..ngram.segment import Segment, encode_segment, padded, plan_ranges, sort_range
+from ..ngram.static import Segment, encode_segment, padded, plan_ranges, sort_range
 from ..storage.files import locate
 from .fetch import check, local_copy, open_segment
 from .material import SEGMENT_OVERHEAD, Material, is_too_old, lacking_shards, materials_in, newest_within

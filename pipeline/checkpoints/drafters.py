@@ -10,9 +10,8 @@ from functools import cached_property
 from ..config.sections import Cache
 from ..config.speculation import Speculation
 from ..errors import JobError
-from ..model.eagle.design import Design, is_head
-from ..model.eagle.fitting import head_misfit, plainly_named, refusing_head, require_shapes
-from ..model.traits import Traits, draft_misfit
+from ..model.compatibility import Traits, draft_misfit
+from ..model.eagle.config import Design, head_misfit, is_head, plainly_named, refusing_head, require_shapes
 from ..storage.files import locate
 from .resolve import PinnedModel, is_folder, pin
 

@@ -263,7 +263,7 @@ def _recommend(plan: BenchPlan, settings: Sequence[dict[str, Any]], rows: int) -
 def _write_back(url: str, timings: Timings) -> None:
     """Each row's output counts once, however often it was decoded. A failure must not cost the measurements."""
     from ..cache.lookup_files import add_to_lookup_file  # these import numba
-    from ..ngram.rows import KnownRow, shard_passages
+    from ..ngram.passages import KnownRow, shard_passages
 
     completions = next(iter(timings.runs.values()))[0].completions
     rows = [KnownRow(np.zeros(0, np.int32), 0, np.array(done.tokens, np.int32)) for done in completions]

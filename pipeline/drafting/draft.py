@@ -7,11 +7,11 @@ from ..config.sections import Model
 from ..config.speculation import Settled
 from ..errors import JobError
 from ..model.assembly import assemble
+from ..model.compatibility import draft_misfit
 from ..model.loading import Checkpoint
 from ..model.packed import PackedModel
 from ..model.runner import Runner
 from ..model.step import PAGE, Step, pages_for, runs, step_of
-from ..model.traits import draft_misfit
 from .pages import Pages
 from .protocol import LEAST_PAGES, DraftLimits, History, Pass, Resources
 from .trees import PassCost, TreeDrafter

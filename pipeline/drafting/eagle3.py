@@ -9,10 +9,8 @@ from ..config.sections import Model
 from ..config.speculation import Settled
 from ..model.assembly import checked_kernels
 from ..model.attention import Scoring
-from ..model.eagle.files import read_head
-from ..model.eagle.layer import HeadLayer
-from ..model.eagle.tap import FeatureTap
-from ..model.kv import KVCache, KVShape
+from ..model.eagle.head import FeatureTap, HeadLayer, read_head
+from ..model.kv_cache import KVCache, KVShape
 from ..model.loading import Checkpoint
 from ..model.packed import PackedModel
 from ..model.step import PAGE, Step, pages_for, runs, step_of

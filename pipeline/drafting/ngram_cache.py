@@ -10,8 +10,8 @@ import numpy as np
 
 from ..compiling import hot
 from ..config.speculation import Settled
-from ..ngram.counted import Counted, entries_after, is_imported
 from ..ngram.dynamic import Dynamic, recent_followers
+from ..ngram.llamacpp import Counted, entries_after, is_imported
 from ..ngram.matches import repeats_end, word_at
 from ..ngram.passages import DEPTH, write_pattern
 from ..ngram.static import PLACES, sample_followers

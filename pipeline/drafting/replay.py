@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..ngram.rows import KnownRow
+from ..ngram.passages import KnownRow
 from .protocol import LEVELS, DraftPrices, Drafts, History
 from .stack import Chain
 

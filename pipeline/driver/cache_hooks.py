@@ -113,7 +113,7 @@ class RunCache:
         """Publish the shards as one more segment. None if the cache has them all already."""
         from ..cache.material import Material, lacking_shards, material_of
         from ..cache.publish import Change, publish
-        from ..ngram.rows import join_shards
+        from ..ngram.passages import join_shards
 
         store, url = self._store, self._folder.url
 
@@ -127,9 +127,8 @@ class RunCache:
 
     def _read_tokens(self, shards: list[int], most_bytes: float) -> dict[int, "Passages"]:
         """The last shards first. Those past `most_bytes` would be evicted at once, so they are taken as empty."""
-        from ..ngram.passages import Passages
-        from ..ngram.rows import decode_shard
-        from ..ngram.segment import stored_bytes
+        from ..ngram.passages import Passages, decode_shard
+        from ..ngram.static import stored_bytes
 
         read = {}
         for shard in reversed(shards):

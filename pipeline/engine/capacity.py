@@ -9,7 +9,7 @@ import torch
 
 from ..config.sections import Workers
 from ..errors import JobError
-from ..model.kv import KVShape
+from ..model.kv_cache import KVShape
 from ..model.step import pages_for
 
 _MB = 2**20

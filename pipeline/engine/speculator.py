@@ -16,7 +16,7 @@ from ..model.loading import Checkpoint
 from ..model.packed import PackedModel
 from ..ngram.levels import Levels
 from ..ngram.passages import Passages
-from ..ngram.segment import Segment
+from ..ngram.static import Segment
 from .capacity import memory_left
 
 log = logging.getLogger(__name__)

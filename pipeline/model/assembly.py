@@ -1,4 +1,4 @@
-"""From a checkpoint to the fastest packed model that passes its checks."""
+"""Which kernels suit a device. They are only candidates: loading checks each."""
 
 import logging
 from typing import Any
@@ -6,21 +6,20 @@ from typing import Any
 import torch
 
 from ..errors import brief
-from . import hook
-from .attention import Scoring
+from .attention import ReferenceAttention, Scoring
 from .checks import check_attention, check_logits, probe_tokens, stock_logits
+from .cpu import attention as cpu_attention
+from .cpu import elementwise as cpu_elementwise
+from .cpu.linear import fastest_cpu_linear
 from .cpu.simd import share_threads_with_torch
-from .elementwise import PLAIN
-from .fused import can_fuse, fuse_layers
 from .int8 import int8_linear
-from .kernels import Kernels, kernels_for
-from .kv import KVShape
-from .linear import PlainLinear, replace_linears
+from .kv_cache import KVShape
+from .layers import PLAIN, Kernels, PlainLinear, can_fuse, fuse_layers, replace_linears
 from .loading import Checkpoint
-from .packed import PackedModel
-from .reference import ReferenceAttention
+from .packed import PackedModel, Unpackable, install
 
 log = logging.getLogger(__name__)
+
 
 _INT8_TOLERANCE = 0.5  # only a broken layer is further off
 
@@ -31,7 +30,7 @@ def assemble(checkpoint: Checkpoint, device: torch.device) -> PackedModel:
     probe = probe_tokens(checkpoint.tokenizer, checkpoint.max_context)
     try:
         expected = stock_logits(model, probe)
-        hook.install(model)
+        install(model)
         shape, scorings = _survey(model, checkpoint.text_config.num_hidden_layers)
         check_logits(PackedModel(model, shape, ReferenceAttention), probe, expected)
     except torch.OutOfMemoryError:
@@ -51,7 +50,7 @@ def assemble(checkpoint: Checkpoint, device: torch.device) -> PackedModel:
     # Tuning replaces the weights in place, to keep memory flat.
     model = tuned = None  # type: ignore[assignment]
     model = checkpoint.load_weights(device)
-    hook.install(model)
+    install(model)
     stock = PackedModel(model, shape, kernels.attention, new_recorder=kernels.new_recorder)
     if checkpoint.quantize:
         try:
@@ -84,10 +83,10 @@ def _survey(model: Any, layers: int) -> tuple[KVShape, list[Scoring]]:
     surveyor = _Surveyor()
     model(input_ids=torch.zeros((1, 2), dtype=torch.long, device=model.device), use_cache=False, paged=surveyor)
     if surveyor.layers != list(range(layers)):
-        raise hook.Unpackable("not every layer uses transformers' attention interface (recurrent layers don't)")
+        raise Unpackable("not every layer uses transformers' attention interface (recurrent layers don't)")
     (heads, kv_heads, head_dim, value_dim), *others = surveyor.sizes
     if others or head_dim != value_dim:
-        raise hook.Unpackable("its attention heads differ in size")
+        raise Unpackable("its attention heads differ in size")
     return KVShape(layers, heads, kv_heads, head_dim, model.dtype, model.device), surveyor.scorings
 
 
@@ -109,3 +108,21 @@ def _tune(model: Any, shape: KVShape, scorings: list[Scoring], kernels: Kernels)
     if kernels.linear is not PlainLinear:
         replace_linears(model, kernels.linear)
     return PackedModel(model, shape, kernels.attention, trims_last_layer=fused, new_recorder=kernels.new_recorder)
+
+
+def kernels_for(shape: KVShape) -> Kernels:
+    if shape.device.type == "cuda":
+        return gpu_kernels()
+    if shape.device.type != "cpu" or shape.dtype != torch.float32:
+        return Kernels()
+    attention = cpu_attention.CpuAttention if cpu_attention.suits(shape) else ReferenceAttention
+    return Kernels(attention, cpu_elementwise.KERNELS, fastest_cpu_linear())
+
+
+def gpu_kernels() -> Kernels:
+    try:
+        from .gpu import attention, elementwise, graphs
+    except ImportError as error:
+        log.warning(f"The GPU kernels need Triton ({brief(error)}). Using plain torch, which is much slower.")
+        return Kernels()
+    return Kernels(attention.prepare, elementwise.KERNELS, PlainLinear, graphs.cuda_recorder)

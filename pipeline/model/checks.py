@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .attention import Backend, Scoring
-from .kv import KVCache, KVShape
+from .attention import Backend, ReferenceAttention, Scoring
+from .kv_cache import KVCache, KVShape
 from .packed import PackedModel
-from .reference import ReferenceAttention
 from .step import PAGE, Step, chain_step
 
 _PROBE_TEXT = (

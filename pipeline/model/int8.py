@@ -17,9 +17,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from ..errors import brief
-from .cpu import rounding
+from .cpu import linear as rounding
 from .cpu.simd import HAS_VNNI
-from .linear import LinearMaker
+from .layers import LinearMaker
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import transformers
 
 from ..config.sections import Model, Sampling
 from ..errors import JobError, brief
-from .traits import Traits, fingerprint_of
+from .compatibility import Traits, fingerprint_of
 
 log = logging.getLogger(__name__)
 

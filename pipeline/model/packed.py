@@ -1,13 +1,14 @@
-"""The forward pass over packed rows."""
+"""Routes a stock model's attention calls to ours."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from transformers import AttentionInterface
 
-from .attention import Attention, Backend
-from .kv import KVCache, KVShape
+from .attention import Attention, Backend, Scoring
+from .kv_cache import KVCache, KVShape
 from .step import Step
 from .transfer import to_device
 
@@ -46,3 +47,46 @@ class PackedModel:
             input_ids=tokens[None], position_ids=positions[None], use_cache=False, paged=attention, **wanted
         )
         return output.logits[0]
+
+
+_NAME = "redraft_paged"
+
+
+class Unpackable(Exception):
+    """The model asks something of attention that we don't provide."""
+
+
+def install(model: Any) -> None:
+    """From now on the model must be called with `paged=` an Attention."""
+    AttentionInterface.register(_NAME, _attend)
+    # It reads the tokens on the host, which a CUDA graph can't, to warn of padding that we never have.
+    model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
+    model.set_attn_implementation({"text_config": _NAME} if hasattr(model.config, "text_config") else _NAME)
+
+
+def _attend(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    *,
+    paged: Attention | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    if paged is None:
+        raise Unpackable("its layers don't pass our plan on to attention")
+    if options.get("s_aux") is not None:
+        raise Unpackable("attention sinks are not supported")
+    window = options["sliding_window"] if "sliding_window" in options else _configured_window(module)
+    scoring = Scoring(options.get("scaling") or query.shape[-1] ** -0.5, window or 0, options.get("softcap") or 0.0)
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    return paged.attend(module.layer_idx, query, key, value, scoring)[None], None
+
+
+def _configured_window(module: Any) -> int | None:
+    """Some models put their window only into the mask, which we don't receive."""
+    layer_types = getattr(module.config, "layer_types", None)
+    if layer_types and layer_types[module.layer_idx] != "sliding_attention":
+        return None
+    return getattr(module.config, "sliding_window", None)

@@ -9,7 +9,7 @@ import torch
 
 from ..errors import brief
 from .checks import check_replay
-from .kv import KVCache
+from .kv_cache import KVCache
 from .packed import PackedModel
 from .step import Step, chain_step, pages_for
 

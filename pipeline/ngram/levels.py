@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from .counted import Counted, count_imported
 from .dynamic import add_passages, new_dynamic
+from .llamacpp import Counted, count_imported
 from .passages import Passages
-from .segment import Segment, address_table
+from .static import Segment, address_table
 
 
 class Levels:

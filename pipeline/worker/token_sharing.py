@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import Executor, Future
 
 from ..errors import brief
-from ..ngram.passages import Passages
-from ..ngram.rows import KnownRow, decode_shard, encode_shard, join_shards, shard_passages
+from ..ngram.passages import KnownRow, Passages, decode_shard, encode_shard, join_shards, shard_passages
 from ..output.folder import OutputFolder
 from ..requests import SOUND_FINISHES, Backend
 from ..rewrite.codec import RequestGroup

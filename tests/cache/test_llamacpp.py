@@ -17,8 +17,8 @@ from pipeline.drafting.registry import make_chain
 from pipeline.drafting.replay import replay
 from pipeline.ngram.levels import Levels
 from pipeline.ngram.llamacpp import read_cache, write_cache
-from pipeline.ngram.rows import KnownRow, shard_passages
-from pipeline.ngram.segment import Segment, encode_segment
+from pipeline.ngram.passages import KnownRow, shard_passages
+from pipeline.ngram.static import Segment, encode_segment
 
 from ..conftest import SHARED, SMOL
 from ..tiny import TEXTS

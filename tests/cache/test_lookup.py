@@ -6,10 +6,25 @@ from hypothesis import strategies as st
 
 from pipeline.ngram.dynamic import add_passages, find_in_dynamic, new_dynamic
 from pipeline.ngram.matches import MOST_MATCHES, TOKEN
-from pipeline.ngram.passages import DEPTH, Passages, frame, write_pattern
-from pipeline.ngram.rows import KnownRow, held_out_rows, join_shards, shard_passages
-from pipeline.ngram.segment import Segment, address_table, encode_segment, padded, plan_ranges, sort_range
-from pipeline.ngram.static import find_in_static
+from pipeline.ngram.passages import (
+    DEPTH,
+    KnownRow,
+    Passages,
+    frame,
+    held_out_rows,
+    join_shards,
+    shard_passages,
+    write_pattern,
+)
+from pipeline.ngram.static import (
+    Segment,
+    address_table,
+    encode_segment,
+    find_in_static,
+    padded,
+    plan_ranges,
+    sort_range,
+)
 
 CORPORA = st.tuples(st.integers(0, 99), st.sampled_from([1, 2, 5, 50, 200_000]), st.sampled_from([1, 3, 40, 400]))
 

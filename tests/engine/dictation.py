@@ -10,7 +10,7 @@ from pipeline.drafting.registry import make_chain
 from pipeline.engine.batch import RunningBatch
 from pipeline.ngram.levels import Levels
 from pipeline.ngram.passages import Passages, frame
-from pipeline.ngram.segment import Segment, encode_segment
+from pipeline.ngram.static import Segment, encode_segment
 from pipeline.requests import Request
 
 INSTRUCTION, SOURCE, TURN = [1, 2, 3], list(range(100, 160)), [4, 5]

@@ -7,7 +7,7 @@ from pipeline.drafting.protocol import CONTEXT, DYNAMIC, STATIC
 from pipeline.drafting.stack import Pausing
 from pipeline.ngram.levels import Levels
 from pipeline.ngram.llamacpp import read_cache
-from pipeline.ngram.segment import Segment, encode_segment
+from pipeline.ngram.static import Segment, encode_segment
 
 from .dictation import SOURCE, Row
 

@@ -9,7 +9,7 @@ from triton.compiler import ASTSource
 
 from pipeline.model.gpu import attention, elementwise
 from pipeline.model.gpu.layout import NARROW, WIDE
-from pipeline.model.kv import KVCache, KVShape
+from pipeline.model.kv_cache import KVCache, KVShape
 
 INDICES = {"places", "blocks", "pages", "positions", "subtree_ends"}
 TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}

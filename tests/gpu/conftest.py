@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from pipeline.model import assembly, kernels
+from pipeline.model import assembly
+from pipeline.model import assembly as kernels
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # The interpreter computes with numpy, which has no bfloat16.

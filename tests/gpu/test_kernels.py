@@ -9,8 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pipeline.model.attention import Scoring
-from pipeline.model.elementwise import PLAIN
-from pipeline.model.kv import KVShape
+from pipeline.model.kv_cache import KVShape
+from pipeline.model.layers import PLAIN
 
 from ..steps import ROWS, SCORINGS, assert_attends_like_the_reference
 from .conftest import DEVICE, DTYPES

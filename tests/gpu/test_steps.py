@@ -15,7 +15,7 @@ from pipeline.engine.planning import Plan
 from pipeline.engine.sampling import Sampler
 from pipeline.model import assembly
 from pipeline.model.gpu.layout import BLOCK_FIELDS, NARROW, WIDE, Layout
-from pipeline.model.kv import KVShape
+from pipeline.model.kv_cache import KVShape
 from pipeline.model.step import chain_step
 
 from ..engine.harness import decode, load, oracle_for

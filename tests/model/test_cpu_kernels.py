@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.model.cpu.attention import CpuAttention
-from pipeline.model.cpu.panels import PanelLinear
+from pipeline.model.cpu.linear import PanelLinear
 from pipeline.model.cpu.simd import exp
-from pipeline.model.kv import KVCache, KVShape
+from pipeline.model.kv_cache import KVCache, KVShape
 from pipeline.model.step import chain_step
 
 from ..engine.harness import load

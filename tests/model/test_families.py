@@ -5,9 +5,10 @@ import torch
 import transformers
 
 from pipeline import Engine, JobError
-from pipeline.model import kernels
+from pipeline.model import assembly as kernels
 from pipeline.model.cpu import attention as cpu
-from pipeline.model.linear import OneDnnLinear, PlainLinear
+from pipeline.model.cpu.linear import OneDnnLinear
+from pipeline.model.layers import PlainLinear
 
 from ..engine.harness import decode, load, oracle_for
 from ..tiny import FAMILIES, TEXTS, chat_tokens, generate, make_tokenizer, save_model, stock

@@ -13,7 +13,7 @@ from ...drafting.registry import make_chain
 from ...drafting.replay import LEAST_CHANCE, replay
 from ...errors import JobError, listing
 from ...ngram.levels import Levels
-from ...ngram.rows import KnownRow
+from ...ngram.passages import KnownRow
 from .access import open_store, refuse_other_tokenizers
 from .runs import FinishedRun, find_runs, known_rows
 

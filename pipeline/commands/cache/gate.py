@@ -7,9 +7,8 @@ from ...config.speculation import Speculation
 from ...drafting.registry import make_chain
 from ...drafting.replay import LEAST_CHANCE, replay
 from ...ngram.levels import Levels
-from ...ngram.passages import Passages
-from ...ngram.rows import held_out_rows
-from ...ngram.segment import Segment
+from ...ngram.passages import Passages, held_out_rows
+from ...ngram.static import Segment
 
 _MOST_ROWS = 256
 _TOLERANCE = 0.02  # or chance, and the slight loss from evicting, would block every other night

@@ -10,9 +10,8 @@ from ...cache.store import Store
 from ...cache.versions import Source, Version, as_ranges
 from ...checkpoints.resolve import PinnedModel
 from ...cluster.executor import TaskMap
-from ...ngram.passages import Passages
-from ...ngram.rows import join_shards
-from ...ngram.segment import stored_bytes
+from ...ngram.passages import Passages, join_shards
+from ...ngram.static import stored_bytes
 from .corpus import CorpusFile, tokenize_range
 from .runs import FinishedRun, tokenize_shard
 

@@ -13,8 +13,7 @@ from ...config.fields import PromptTemplates
 from ...config.sections import Prompt
 from ...errors import JobError, RedraftError, wrap_errors
 from ...input.reader import read_fields
-from ...ngram.passages import Passages
-from ...ngram.rows import KnownRow, shard_passages
+from ...ngram.passages import KnownRow, Passages, shard_passages
 from ...output.folder import OutputFolder
 from ...output.identity import Settings
 from ...output.manifest import FileRange, Manifest

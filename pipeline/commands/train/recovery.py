@@ -9,7 +9,7 @@ from ...config.fields import PromptTemplates
 from ...config.job import EngineSettings
 from ...documents.splitting import SplitDocument
 from ...model.loading import Checkpoint
-from ...ngram.rows import KnownRow
+from ...ngram.passages import KnownRow
 from ...rewrite.pieces import RowSplitter, SplitRow
 from ...rewrite.prompts import THINK_CLOSE, THINK_OPEN, PromptEncoder
 from ..cache.runs import ShardOfRun, WrittenRow, written_rows

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ...errors import JobError, listing
 from ...model.loading import Checkpoint
-from ...ngram.rows import KnownRow
+from ...ngram.passages import KnownRow
 from ..cache.runs import FinishedRun
 from .recovery import ShardRecovery
 from .teacher import LONGEST_ROW

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import torch
 import torch.nn.functional as F
 
-from ...model.eagle.design import Design, Layer
-from ...model.eagle.layer import HeadLayer
-from ...model.kernels import Kernels
+from ...model.eagle.config import Design, Layer
+from ...model.eagle.head import HeadLayer
+from ...model.layers import Kernels
 from .teacher import Lesson, Teacher
 from .unrolling import Marks, unroll
 

@@ -8,11 +8,11 @@ import torch
 
 from ...engine.capacity import memory_left
 from ...model.assembly import assemble
-from ...model.eagle.tap import FeatureTap, default_layers
+from ...model.eagle.head import FeatureTap, default_layers
 from ...model.loading import Checkpoint
 from ...model.runner import Runner
 from ...model.step import chain_step, pages_for
-from ...ngram.rows import KnownRow
+from ...ngram.passages import KnownRow
 
 LONGEST_ROW = 2048
 _MOST_VOCABULARY = 32000

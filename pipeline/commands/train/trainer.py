@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ...errors import RedraftError
-from ...model.eagle.files import encode_weights
+from ...model.eagle.head import encode_weights
 from .folder import HeadFolder
 from .student import Student
 from .teacher import Teacher

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...model.eagle.layer import HeadLayer
+from ...model.eagle.head import HeadLayer
 from .teacher import Lesson
 
 DEPTHS = 4

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 
 from ..attention import Scoring
-from ..kv import KVCache, KVShape
+from ..kv_cache import KVCache, KVShape
 from ..step import PAGE, Step
 from .simd import FAST_MATH, HAS_AVX512, exp, larger, share_threads_with_torch, tile_product
 

@@ -4,7 +4,7 @@ import numba
 import numpy as np
 import torch
 
-from ..elementwise import Elementwise
+from ..layers import Elementwise
 from .simd import FAST_MATH, exp
 
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ..attention import Scoring
-from ..kv import KVCache, KVShape
+from ..kv_cache import KVCache, KVShape
 from ..step import PAGE, Step
 from ..transfer import to_device
 from .layout import BLOCK_FIELDS, NARROW, WIDE, Layout, Sections

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..elementwise import Elementwise
+from ..layers import Elementwise
 
 _SILU_LANES = 1024
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..kv import KVCache
+from ..kv_cache import KVCache
 from ..packed import PackedModel
 from ..step import Step
 from .attention import TritonAttention

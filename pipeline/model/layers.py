@@ -1,15 +1,71 @@
 """A leaner stand-in for the decoder layer of Llama and its close relatives."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
-from .attention import Attention, Scoring
-from .kernels import Kernels
+from .attention import Attention, Backend, ReferenceAttention, Scoring
+
+
+class Elementwise(NamedTuple):
+    rms_norm: Callable[[torch.Tensor, torch.Tensor, float], torch.Tensor]
+    rotate: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+    gated_silu: Callable[[torch.Tensor], torch.Tensor]
+
+
+def rms_norm(hidden: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+    # The weight comes after the rounding, as in the stock layer.
+    return weight * F.rms_norm(hidden, weight.shape, None, epsilon)
+
+
+def rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    """Rotary embedding of [tokens, heads, head_dim], with `cos` and `sin` [tokens, head_dim]."""
+    first, second = heads.chunk(2, -1)
+    return heads * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
+
+
+def gated_silu(gate_and_up: torch.Tensor) -> torch.Tensor:
+    gate, up = gate_and_up.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+PLAIN = Elementwise(rms_norm, rotate, gated_silu)
+
+
+# Makes a layer from its weight [outputs, inputs] and bias.
+LinearMaker = Callable[[torch.Tensor, torch.Tensor | None], nn.Module]
+
+
+class PlainLinear(nn.Module):
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        super().__init__()
+        self.weight, self.bias = weight, bias
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return nn.functional.linear(inputs, self.weight, self.bias)
+
+
+def replace_linears(model: Any, make: LinearMaker) -> None:
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if type(child) is nn.Linear:
+                setattr(parent, name, make(child.weight.data, child.bias))
+            elif type(child) is Conv1D:
+                setattr(parent, name, make(child.weight.data.T, child.bias))
+
 
 _LAYER_CLASSES = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
+
+
+class Kernels(NamedTuple):
+    attention: Backend = ReferenceAttention
+    elementwise: Elementwise = PLAIN
+    linear: LinearMaker = PlainLinear
+    new_recorder: Callable[[], Any] | None = None  # for steps of fixed shapes, which need this attention
 
 
 def can_fuse(model: Any) -> bool:
