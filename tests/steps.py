@@ -1,4 +1,4 @@
-"""Random steps, and a comparison of an attention backend with the reference."""
+"""Random steps, and a comparison of an attention kernel with the reference."""
 
 import numpy as np
 import torch
@@ -30,16 +30,17 @@ def tree_step(rows):
     return step, pages.size
 
 
-def assert_attends_like_the_reference(backend, shape, rows, scoring):
+def assert_attends_like_the_reference(attention, shape, rows, scoring):
     step, pages = tree_step(rows)
     torch.manual_seed(0)
-    own, reference = KVCache(shape, pages), KVCache(shape, pages)
+    own = KVCache(shape, pages)
+    reference = KVCache(shape, pages)
     reference.keys.copy_(own.keys.normal_())
     reference.values.copy_(own.values.normal_())
     heads = torch.randn(len(step.tokens), shape.heads + 2 * shape.kv_heads, shape.head_dim)
     states = heads.to(shape.device, shape.dtype).split([shape.heads, shape.kv_heads, shape.kv_heads], 1)
 
-    actual = backend(own, step).attend(0, *states, scoring)
+    actual = attention(own, step).attend(0, *states, scoring)
     expected = ReferenceAttention(reference, step).attend(0, *states, scoring)
 
     tolerance = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}[shape.dtype]

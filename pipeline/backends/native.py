@@ -23,7 +23,7 @@ from ..engine.speculator import Caches, Speculator
 from ..engine.stopping import EndRules
 from ..model.assembly import assemble
 from ..model.loading import Checkpoint
-from ..model.runner import Runner
+from ..model.runner import ModelRunner
 from ..model.step import PAGE, chain_step, pages_for
 from ..ngram.dynamic import add_passages
 from ..ngram.passages import Passages
@@ -52,7 +52,7 @@ def load_native(
         torch.cuda.set_device(device)  # Triton and graphs use the current one
     # These three read no weights, so what they refuse is refused quickly.
     checkpoint = Checkpoint(settings.model)
-    checkpoint.mention_unused_defaults(settings.sampling)
+    checkpoint.warn_of_unused_defaults(settings.sampling)
     codec = RowCodec(settings, templates, checkpoint.tokenizer, checkpoint.max_context, today=today, truncate=truncate)
     speculator = Speculator(
         speculations or [settings.speculation],
@@ -93,7 +93,7 @@ class NativeBackend(Backend):
             is_int8=bool(settings.model.quantize),
             drafting_page_bytes=speculator.page_bytes,
         )
-        self.runner = Runner(self.model, self.capacity.pages)
+        self.runner = ModelRunner(self.model, self.capacity.pages)
 
         # Prefix caching: the instruction that all prompts start with keeps its pages, if it takes at most a quarter.
         prefix = codec.encoder.prefix
@@ -103,7 +103,7 @@ class NativeBackend(Backend):
         # Recording and probing write over the KV cache, so the prefix is stored after them.
         self.runner.record_graphs(rows, 2 * pass_tokens, rows + pass_tokens, self.max_context)
         self._cost = probe_cost(self.runner, pass_tokens, self.max_context)
-        self.runner.store_prefix(self.prefix, pass_tokens, speculator.see_prefix)
+        self.runner.prefill_prefix(self.prefix, pass_tokens, speculator.see_prefix)
 
         self.rules = EndRules(
             is_end=np.isin(np.arange(vocabulary), checkpoint.end_tokens),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..config.sections import Cache, Model
 from ..errors import JobError, RedraftError, wrap_errors
-from ..model.compatibility import Traits
+from ..model.compatibility import ModelInfo
 from ..ngram.llamacpp import LONGEST_CONTEXT, read_cache, write_cache
 from ..ngram.passages import Passages
 from ..ngram.static import Segment, encode_segment
@@ -14,7 +14,7 @@ _ANY_VOCABULARY = 2**31 - 1
 _CHECKED_BYTES = 1 << 22  # so that the driver stays small
 
 
-def require_lookup_files(settings: Cache, model: Traits) -> None:
+def require_lookup_files(settings: Cache, model: ModelInfo) -> None:
     """Refuses a file by its start. Workers read all of it."""
     vocabulary = max(len(model.token_ids), model.vocabulary)
     for url, may_lack in (settings.lookup_static, False), (settings.lookup_dynamic, True):

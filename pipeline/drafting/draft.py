@@ -7,10 +7,10 @@ from ..config.sections import Model
 from ..config.speculation import Settled
 from ..errors import JobError
 from ..model.assembly import assemble
-from ..model.compatibility import draft_misfit
+from ..model.compatibility import draft_incompatibility
 from ..model.loading import Checkpoint
 from ..model.packed import PackedModel
-from ..model.runner import Runner
+from ..model.runner import ModelRunner
 from ..model.step import PAGE, Step, pages_for, runs, step_of
 from .pages import Pages
 from .protocol import LEAST_PAGES, DraftLimits, History, Pass, Resources
@@ -20,7 +20,7 @@ from .trees import PassCost, TreeDrafter
 class SmallModel:
     def __init__(self, source: Model, target: Checkpoint) -> None:
         self._checkpoint = Checkpoint(source)
-        if reason := draft_misfit(self._checkpoint.traits, target.traits):
+        if reason := draft_incompatibility(self._checkpoint.info, target.info):
             raise JobError(reason)
         self.parameters, self.page_bytes = self._checkpoint.count_parameters(), 0
 
@@ -31,10 +31,10 @@ class SmallModel:
     def settle(self, room: DraftLimits) -> None:
         self.max_context, self.pass_tokens = min(self._checkpoint.max_context, room.max_context), room.pass_tokens
         self.prefix = np.array(room.prefix[: self.max_context], np.int32)
-        self.runner = Runner(self._model, max(room.pages, pages_for(len(self.prefix)) + LEAST_PAGES))
+        self.runner = ModelRunner(self._model, max(room.pages, pages_for(len(self.prefix)) + LEAST_PAGES))
         self.runner.record_graphs(room.rows, room.pass_tokens, max(2 * room.rows, PAGE), self.max_context)
         self.cost = PassCost.measure(self.forward, self.max_context)
-        self.runner.store_prefix(self._known(self.prefix).tolist(), room.pass_tokens)
+        self.runner.prefill_prefix(self._known(self.prefix).tolist(), room.pass_tokens)
 
     def see_prefix(self, tokens: int) -> None:
         """It computes the prefix itself."""

@@ -22,12 +22,12 @@ from .trees import PassCost, TreeDrafter
 
 class Head:
     def __init__(self, source: Model, target: Checkpoint) -> None:
-        self._stored = read_head(source, target.traits)
+        self._stored = read_head(source, target.info)
         self.target_ids, self.page_bytes = self._stored.target_ids.numpy(), 0
         self.parameters = sum(weight.numel() for weight in self._stored.weights.values())
 
     def load(self, target: PackedModel) -> None:
-        design, self._target, self.device = self._stored.design, target, target.shape.device
+        design, self._target, self.device = self._stored.config, target, target.shape.device
         layer, dtype = design.layer, target.shape.dtype
         self._shape = KVShape(
             1, layer.num_attention_heads, layer.num_key_value_heads, layer.head_dim, dtype, self.device
@@ -43,7 +43,7 @@ class Head:
 
     def settle(self, room: DraftLimits) -> None:
         # Drafts can double a pass, and graphs pad it.
-        self.tap = FeatureTap(self._target, self._stored.design.target_layers or (), 3 * room.pass_tokens)
+        self.tap = FeatureTap(self._target, self._stored.config.target_layers or (), 3 * room.pass_tokens)
         self.cache = KVCache(self._shape, max(room.pages, LEAST_PAGES) + room.rows * pages_for(len(room.prefix)))
         with torch.inference_mode():
             state = self.prefix_states.new_ones((1, self.prefix_states.shape[1]))
@@ -53,10 +53,10 @@ class Head:
     def see_prefix(self, tokens: int) -> None:
         self.prefix_states = torch.cat([self.prefix_states, self.layer.fuse(self.tap.features[:tokens])])
 
-    def store(self, states: torch.Tensor, tokens: np.ndarray, positions: np.ndarray, places: np.ndarray) -> None:
+    def store(self, states: torch.Tensor, tokens: np.ndarray, positions: np.ndarray, slot_mapping: np.ndarray) -> None:
         """With one layer, an entry's key and value need no attention."""
         entries = self.layer.enter(states, self.index(tokens), self.index(positions))
-        self.cache.store(0, self.index(places), *self.layer.keys_and_values(entries))
+        self.cache.store(0, self.index(slot_mapping), *self.layer.keys_and_values(entries))
 
     def forward(self, step: Step, states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The states and logits of the step's samples."""
@@ -109,8 +109,8 @@ class Eagle3(TreeDrafter):
             states = torch.cat([states, head.prefix_states[head.index(shared)]])
             rows = np.concatenate([rows, np.repeat(np.arange(len(slots)), firsts - starts)])
             positions = np.concatenate([positions, shared])
-        places = self._pages.of(slots)[rows, positions // PAGE] * PAGE + positions % PAGE
-        head.store(states, history.tokens[slots[rows], positions + 1], positions, places)
+        slot_mapping = self._pages.of(slots)[rows, positions // PAGE] * PAGE + positions % PAGE
+        head.store(states, history.tokens[slots[rows], positions + 1], positions, slot_mapping)
         filled[slots] = ends
 
     def _root_logits(self, history: History, slots: np.ndarray) -> torch.Tensor:

@@ -14,7 +14,7 @@ from ..ngram.dynamic import Dynamic, recent_followers
 from ..ngram.llamacpp import Counted, entries_after, is_imported
 from ..ngram.matches import repeats_end, word_at
 from ..ngram.passages import DEPTH, write_pattern
-from ..ngram.static import PLACES, sample_followers
+from ..ngram.static import POSITIONS, sample_followers
 from .guesses import Guesses, new_guesses, offer, score
 from .protocol import CONTEXT, DYNAMIC, STATIC, DraftPrices, Drafts, History, Pass, Resources
 from .votes import DISTINCT, TOTAL, clear, count_of, new_votes, vote
@@ -84,7 +84,7 @@ def _next_token(search: _Search, tokens: np.ndarray, known: int) -> tuple[int, i
     """The token or -1, and the gate that it passed. Only the `known` tokens are counted."""
     clear(search.static_votes)
     for segment in range(len(search.static)):
-        if search.static[segment, PLACES]:
+        if search.static[segment, POSITIONS]:
             pattern = search.pattern[:_STATIC_LENGTH]
             found, weight = sample_followers(search.static[segment], pattern, search.followers)
             _vote_places(search.static_votes, search.followers[:found], weight)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from ..model.runner import Runner
+from ..model.runner import ModelRunner
 from ..model.step import chain_step, pages_for
 from .sampling import greedy
 
@@ -104,7 +104,7 @@ def _learn(
 _READING_ROWS, _READING_CONTEXT = 8, 512
 
 
-def probe_cost(runner: Runner, most_tokens: int, max_context: int) -> StepCost:
+def probe_cost(runner: ModelRunner, most_tokens: int, max_context: int) -> StepCost:
     """Double the tokens until arithmetic dominates, and then read long rows. This writes over the KV cache."""
     cost, fastest = StepCost(), np.inf
     row_tokens, tokens = min(8, max_context), 1
@@ -120,7 +120,7 @@ def probe_cost(runner: Runner, most_tokens: int, max_context: int) -> StepCost:
     return cost
 
 
-def _probe(cost: StepCost, runner: Runner, rows: list[list[int]], cached: int) -> float:
+def _probe(cost: StepCost, runner: ModelRunner, rows: list[list[int]], cached: int) -> float:
     pages = np.arange(len(rows) * pages_for(cached + len(rows[0]))).reshape(len(rows), -1) % runner.pages
     step, times = chain_step(rows, [cached] * len(rows), pages), []
     for _ in range(2):  # the first pass of a size may allocate or compile

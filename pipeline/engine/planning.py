@@ -37,7 +37,7 @@ def _pack(
 ) -> tuple[np.ndarray, ...]:
     total, sample_total = chunks.sum() + drafts.counts.sum(), samples.sum() + drafts.counts.sum()
     tokens, positions = np.empty(total, np.int32), np.empty(total, np.int32)
-    places, subtree_ends = np.empty(total, np.int32), np.empty(total, np.int32)
+    slot_mapping, subtree_ends = np.empty(total, np.int32), np.empty(total, np.int32)
     sampled, sample_slots = np.empty(sample_total, np.int32), np.empty(sample_total, np.int32)
     row_starts, sample_starts = np.zeros(len(slots) + 1, np.int32), np.zeros(len(slots) + 1, np.int32)
     row_pages = np.zeros((len(slots), block_table.held[slots].max()), np.int32)
@@ -47,7 +47,7 @@ def _pack(
         for page in range(block_table.held[slot]):
             row_pages[row, page] = block_table.pages[slot, page]
         for at in range(chunk + nodes):
-            places[start + at] = block_table.pages[slot, (cached + at) // PAGE] * PAGE + (cached + at) % PAGE
+            slot_mapping[start + at] = block_table.pages[slot, (cached + at) // PAGE] * PAGE + (cached + at) % PAGE
         for at in range(chunk):
             tokens[start + at], positions[start + at], subtree_ends[start + at] = (
                 known[slot, cached + at],
@@ -68,7 +68,7 @@ def _pack(
     return (
         tokens,
         positions,
-        places,
+        slot_mapping,
         subtree_ends,
         row_starts,
         row_cached,

@@ -1,4 +1,4 @@
-"""Which kernels suit a device. They are only candidates: loading checks each."""
+"""Builds the fastest packed model that passes its checks: it picks kernels for the device, and falls back if needed."""
 
 import logging
 from typing import Any
@@ -10,33 +10,34 @@ from .attention import ReferenceAttention, Scoring
 from .checks import check_attention, check_logits, probe_tokens, stock_logits
 from .cpu import attention as cpu_attention
 from .cpu import elementwise as cpu_elementwise
-from .cpu.linear import fastest_cpu_linear
+from .cpu.linear import cpu_linear
 from .cpu.simd import share_threads_with_torch
 from .int8 import int8_linear
 from .kv_cache import KVShape
 from .layers import PLAIN, Kernels, PlainLinear, can_fuse, fuse_layers, replace_linears
 from .loading import Checkpoint
-from .packed import PackedModel, Unpackable, install
+from .packed import PackedModel, UnsupportedAttention, install_attention_hook
 
 log = logging.getLogger(__name__)
 
 
-_INT8_TOLERANCE = 0.5  # only a broken layer is further off
+_INT8_TOLERANCE = 0.5  # loose enough that only a broken layer fails
 
 
 def assemble(checkpoint: Checkpoint, device: torch.device) -> PackedModel:
+    """Load the weights, refuse a model that is wrong on packed rows, and then swap in the fast layers."""
     share_threads_with_torch()
     model = checkpoint.load_weights(device)
     probe = probe_tokens(checkpoint.tokenizer, checkpoint.max_context)
     try:
         expected = stock_logits(model, probe)
-        install(model)
-        shape, scorings = _survey(model, checkpoint.text_config.num_hidden_layers)
+        install_attention_hook(model)
+        shape, scorings = _inspect_attention(model, checkpoint.text_config.num_hidden_layers)
         check_logits(PackedModel(model, shape, ReferenceAttention), probe, expected)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # an unknown architecture can fail in any way
-        raise checkpoint.refusal(f"on packed rows {brief(error)}") from error
+        raise checkpoint.unsupported(f"on packed rows {brief(error)}") from error
 
     kernels = checked_kernels(shape, scorings)
     if checkpoint.quantize:
@@ -47,22 +48,64 @@ def assemble(checkpoint: Checkpoint, device: torch.device) -> PackedModel:
         return tuned
     except Exception as error:
         log.warning(f"The tuned layers failed their check ({brief(error)}). Using the stock layers, which are slower.")
-    # Tuning replaces the weights in place, to keep memory flat.
+
+    # Tuning replaced the weights in place to save memory, so they must be freed and loaded again.
     model = tuned = None  # type: ignore[assignment]
     model = checkpoint.load_weights(device)
-    install(model)
+    install_attention_hook(model)
     stock = PackedModel(model, shape, kernels.attention, new_recorder=kernels.new_recorder)
     if checkpoint.quantize:
         try:
             replace_linears(model, kernels.linear)
             check_logits(stock, probe, expected, _INT8_TOLERANCE)
         except Exception as error:
-            raise checkpoint.refusal(f"in int8 {brief(error)}; remove model.quantize") from error
+            raise checkpoint.unsupported(f"in int8 {brief(error)}; remove model.quantize") from error
     return stock
 
 
-class _Surveyor:
-    """Stands in for attention, and notes what each layer asks of it."""
+def checked_kernels(shape: KVShape, scorings: list[Scoring]) -> Kernels:
+    """The device's kernels, or the plain attention and elementwise ones if its attention is wrong for this shape."""
+    kernels = kernels_for(shape)
+    if kernels.attention is ReferenceAttention:
+        return kernels
+    try:
+        check_attention(kernels.attention, shape, scorings)
+    except Exception as error:
+        log.warning(f"The attention kernel failed its check ({brief(error)}). Using plain attention, which is slower.")
+        return kernels._replace(attention=ReferenceAttention, elementwise=PLAIN, new_recorder=None)
+    return kernels
+
+
+def kernels_for(shape: KVShape) -> Kernels:
+    """The fastest kernels for a device and dtype, not yet checked."""
+    if shape.device.type == "cuda":
+        return gpu_kernels()
+    if shape.device.type != "cpu" or shape.dtype != torch.float32:
+        return Kernels()
+    attention = cpu_attention.CpuAttention if cpu_attention.supports(shape) else ReferenceAttention
+    return Kernels(attention, cpu_elementwise.KERNELS, cpu_linear)
+
+
+def gpu_kernels() -> Kernels:
+    try:
+        from .gpu import attention, elementwise, graphs
+    except ImportError as error:
+        log.warning(f"The GPU kernels need Triton ({brief(error)}). Using plain torch, which is much slower.")
+        return Kernels()
+    return Kernels(attention.prepare, elementwise.KERNELS, PlainLinear, graphs.cuda_recorder)
+
+
+def _tune(model: Any, shape: KVShape, scorings: list[Scoring], kernels: Kernels) -> PackedModel:
+    fused = can_fuse(model)
+    if fused:
+        fuse_layers(model, scorings, kernels)
+    if kernels.linear is not PlainLinear:
+        replace_linears(model, kernels.linear)
+    return PackedModel(model, shape, kernels.attention, trims_last_layer=fused, new_recorder=kernels.new_recorder)
+
+
+class _AttentionSpy:
+    """Stands in for attention, and records how each layer calls it."""
 
     def __init__(self) -> None:
         self.layers: list[int] = []
@@ -79,50 +122,13 @@ class _Surveyor:
 
 
 @torch.inference_mode()
-def _survey(model: Any, layers: int) -> tuple[KVShape, list[Scoring]]:
-    surveyor = _Surveyor()
-    model(input_ids=torch.zeros((1, 2), dtype=torch.long, device=model.device), use_cache=False, paged=surveyor)
-    if surveyor.layers != list(range(layers)):
-        raise Unpackable("not every layer uses transformers' attention interface (recurrent layers don't)")
-    (heads, kv_heads, head_dim, value_dim), *others = surveyor.sizes
+def _inspect_attention(model: Any, layers: int) -> tuple[KVShape, list[Scoring]]:
+    """Learn the sizes and options of attention from a forward pass, since configs have no common names for them."""
+    spy = _AttentionSpy()
+    model(input_ids=torch.zeros((1, 2), dtype=torch.long, device=model.device), use_cache=False, paged=spy)
+    if spy.layers != list(range(layers)):
+        raise UnsupportedAttention("not every layer uses transformers' attention interface (recurrent layers don't)")
+    (heads, kv_heads, head_dim, value_dim), *others = spy.sizes
     if others or head_dim != value_dim:
-        raise Unpackable("its attention heads differ in size")
-    return KVShape(layers, heads, kv_heads, head_dim, model.dtype, model.device), surveyor.scorings
-
-
-def checked_kernels(shape: KVShape, scorings: list[Scoring]) -> Kernels:
-    kernels = kernels_for(shape)
-    try:
-        if kernels.attention is not ReferenceAttention:
-            check_attention(kernels.attention, shape, scorings)
-    except Exception as error:
-        log.warning(f"The attention kernel failed its check ({brief(error)}). Using plain attention, which is slower.")
-        return kernels._replace(attention=ReferenceAttention, elementwise=PLAIN, new_recorder=None)
-    return kernels
-
-
-def _tune(model: Any, shape: KVShape, scorings: list[Scoring], kernels: Kernels) -> PackedModel:
-    fused = can_fuse(model)
-    if fused:
-        fuse_layers(model, scorings, kernels)
-    if kernels.linear is not PlainLinear:
-        replace_linears(model, kernels.linear)
-    return PackedModel(model, shape, kernels.attention, trims_last_layer=fused, new_recorder=kernels.new_recorder)
-
-
-def kernels_for(shape: KVShape) -> Kernels:
-    if shape.device.type == "cuda":
-        return gpu_kernels()
-    if shape.device.type != "cpu" or shape.dtype != torch.float32:
-        return Kernels()
-    attention = cpu_attention.CpuAttention if cpu_attention.suits(shape) else ReferenceAttention
-    return Kernels(attention, cpu_elementwise.KERNELS, fastest_cpu_linear())
-
-
-def gpu_kernels() -> Kernels:
-    try:
-        from .gpu import attention, elementwise, graphs
-    except ImportError as error:
-        log.warning(f"The GPU kernels need Triton ({brief(error)}). Using plain torch, which is much slower.")
-        return Kernels()
-    return Kernels(attention.prepare, elementwise.KERNELS, PlainLinear, graphs.cuda_recorder)
+        raise UnsupportedAttention("its attention heads differ in size")
+    return KVShape(layers, heads, kv_heads, head_dim, model.dtype, model.device), spy.scorings

@@ -1,4 +1,7 @@
-"""Attention in plain torch, row by row: right on any device and dtype, and the measure of the fast kernels."""
+"""Paged attention: the interface that a model's layers call, and a reference implementation in plain torch.
+
+The fast implementations are in `cpu/attention.py` and `gpu/attention.py`.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -12,7 +15,7 @@ from .step import Step, pages_for
 
 
 class Scoring(NamedTuple):
-    """How one layer scores keys. A window or soft cap of 0 is none."""
+    """How one layer computes attention scores. 0 means no sliding window, or no soft cap."""
 
     scale: float
     window: int = 0
@@ -20,18 +23,20 @@ class Scoring(NamedTuple):
 
 
 class Attention(Protocol):
-    """Prepared once for a step, then called by each layer."""
+    """Built once for each step, then called by each layer."""
 
     def attend(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
-        """Store `key` and `value` [tokens, kv_heads, head_dim], and answer `query` [tokens, heads, head_dim]."""
+        """Cache `key` and `value` [tokens, kv_heads, head_dim], and attend with `query` [tokens, heads, head_dim]."""
 
 
-Backend = Callable[[KVCache, Step], Attention]
+AttentionFactory = Callable[[KVCache, Step], Attention]
 
 
 class _Row(NamedTuple):
+    """One row's part of a step, with its attention mask."""
+
     tokens: slice
     pages: torch.Tensor
     visible: torch.Tensor  # [queries, keys]
@@ -39,23 +44,28 @@ class _Row(NamedTuple):
 
 
 class ReferenceAttention:
+    """Attends row by row. It works on any device and dtype, and the fast kernels are checked against it."""
+
     def __init__(self, cache: KVCache, step: Step) -> None:
         self._cache = cache
-        self._places = torch.as_tensor(step.places, dtype=torch.long, device=cache.shape.device)
+        self._slot_mapping = torch.as_tensor(step.slot_mapping, dtype=torch.long, device=cache.shape.device)
         self._rows = [_plan_row(step, row, cache.shape.device) for row in range(len(step.row_cached))]
 
     def attend(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
-        keys, values = self._cache.keys[layer], self._cache.values[layer]
-        self._cache.store(layer, self._places, key, value)
+        keys = self._cache.keys[layer]
+        values = self._cache.values[layer]
+        self._cache.store(layer, self._slot_mapping, key, value)
         output = torch.empty(query.shape, dtype=values.dtype, device=query.device)
         for row in self._rows:
             length = row.visible.shape[1]
             row_keys, row_values = (
                 pool[row.pages].transpose(0, 1).flatten(1, 2)[:, :length] for pool in (keys, values)
             )
-            visible = row.visible & (row.distances < scoring.window) if scoring.window else row.visible
+            visible = row.visible
+            if scoring.window:
+                visible = visible & (row.distances < scoring.window)
             queries = query[row.tokens].transpose(0, 1).to(keys.dtype)
             output[row.tokens] = _attend(queries, row_keys, row_values, visible, scoring).transpose(0, 1)
         return output

@@ -1,4 +1,4 @@
-"""The paged KV cache's memory. Who holds which page is the scheduler's business."""
+"""The memory of the paged KV cache. The scheduler's block table says which row holds which page."""
 
 from dataclasses import dataclass
 
@@ -12,6 +12,8 @@ from .transfer import to_device
 
 @dataclass(frozen=True)
 class KVShape:
+    """The sizes of a model's attention, which decide the shape of its KV cache."""
+
     layers: int
     heads: int
     kv_heads: int
@@ -38,9 +40,10 @@ class KVCache:
         else:
             self.keys = _zeros((*outer, PAGE, shape.head_dim), shape)
 
-    def store(self, layer: int, places: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+    def store(self, layer: int, slot_mapping: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
         """`key` and `value` are [tokens, kv_heads, head_dim]."""
-        pages, offsets = places // PAGE, places % PAGE
+        pages = slot_mapping // PAGE
+        offsets = slot_mapping % PAGE
         self.keys[layer][pages, :, offsets] = key.to(self.shape.dtype)
         self.values[layer][pages, :, offsets] = value.to(self.shape.dtype)
 
@@ -53,4 +56,6 @@ class KVCache:
 def _zeros(size: tuple[int, ...], shape: KVShape) -> torch.Tensor:
     if shape.device.type != "cpu":
         return torch.zeros(size, dtype=shape.dtype, device=shape.device)
-    return torch.from_numpy(aligned_zeros((*size[:-1], size[-1] * shape.dtype.itemsize), np.uint8)).view(shape.dtype)
+    # Allocated as bytes, because numpy has no bfloat16.
+    memory = aligned_zeros((*size[:-1], size[-1] * shape.dtype.itemsize), np.uint8)
+    return torch.from_numpy(memory).view(shape.dtype)

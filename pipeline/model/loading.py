@@ -1,4 +1,4 @@
-"""Reading a checkpoint with transformers, and refusing what can't run correctly on packed rows."""
+"""Reads a checkpoint with transformers, and refuses a model that can't run correctly on packed rows."""
 
 import logging
 from collections.abc import Iterator
@@ -10,50 +10,12 @@ import transformers
 
 from ..config.sections import Model, Sampling
 from ..errors import JobError, brief
-from .compatibility import Traits, fingerprint_of
+from .compatibility import ModelInfo, fingerprint_of
 
 log = logging.getLogger(__name__)
 
-
-def load_tokenizer(settings: Model) -> Any:
-    with explaining(settings, "tokenizer"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            settings.name, revision=settings.revision, trust_remote_code=settings.trust_remote_code
-        )
-    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-        raise JobError(f"The model {settings.name} has no usable tokenizer. Save a tokenizer.json beside its weights.")
-    return tokenizer
-
-
-def fingerprint(tokenizer: Any) -> str:
-    return fingerprint_of(tokenizer.get_vocab())
-
-
-@contextmanager
-def explaining(settings: Model, part: str) -> Iterator[None]:
-    """Words a failure to load `part` of a model for the user."""
-    try:
-        yield
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # each file format and hub failure has its own type
-        if "trust_remote_code" in str(error) and not settings.trust_remote_code:
-            raise JobError(
-                f"The model {settings.name} needs to run its own Python code. "
-                "If you trust it, set model.trust_remote_code: true."
-            ) from error
-        raise JobError(f"Can't load the {part} of the model {settings.name}: {brief(error)}") from error
-
-
 _UNSTATED_CONTEXT = 4096
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention", "attention"}
-
-
-def local_device(gpus: float | str) -> torch.device:
-    """For a model that runs in this process, given `workers.gpus`."""
-    if gpus not in ("auto", 0) and not torch.cuda.is_available():
-        raise JobError(f"workers.gpus is {gpus}, but torch sees no GPU. Set it to 0 or auto.")
-    return torch.device("cuda" if gpus != 0 and torch.cuda.is_available() else "cpu")
 
 
 class Checkpoint:
@@ -64,7 +26,7 @@ class Checkpoint:
         self.quantize = settings.quantize
         self.settings = settings
         self._options = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
-        with explaining(self.settings, "configuration"):
+        with _wrap_load_errors(self.settings, "configuration"):
             self.config = transformers.AutoConfig.from_pretrained(self.name, **self._options)
         self.text_config = self.config.get_text_config()
         self._refuse_unpackable()
@@ -80,20 +42,28 @@ class Checkpoint:
         found: set[int] = set()
         for source in self.generation, self.config, self.text_config, self.tokenizer:
             ids = getattr(source, "eos_token_id", None)
-            found.update([] if ids is None else [ids] if isinstance(ids, int) else ids)
+            if isinstance(ids, int):
+                found.add(ids)
+            elif ids is not None:
+                found.update(ids)
         return sorted(found)
 
     @property
-    def traits(self) -> Traits:
+    def info(self) -> ModelInfo:
         config = self.text_config
-        sizes = config.hidden_size, config.num_hidden_layers, config.vocab_size
-        return Traits(self.name, *sizes, self.tokenizer.get_vocab())
+        return ModelInfo(
+            name=self.name,
+            width=config.hidden_size,
+            layers=config.num_hidden_layers,
+            vocabulary=config.vocab_size,
+            token_ids=self.tokenizer.get_vocab(),
+        )
 
     def load_weights(self, device: torch.device) -> Any:
-        """The stock model with its plainest attention, which honours soft caps."""
+        """The stock model with eager attention, because that implementation applies soft caps."""
         saved_as = str(self.text_config.dtype or self.config.dtype).removeprefix("torch.")
         dtype = self.settings.resolve_dtype(saved_as=saved_as, on_gpu=device.type != "cpu")
-        with explaining(self.settings, "weights"):
+        with _wrap_load_errors(self.settings, "weights"):
             model, report = transformers.AutoModelForCausalLM.from_pretrained(
                 self.name, dtype=dtype, attn_implementation="eager", output_loading_info=True, **self._options
             )
@@ -106,10 +76,11 @@ class Checkpoint:
 
     def count_parameters(self) -> int:
         trusts = self.settings.trust_remote_code
-        with explaining(self.settings, "configuration"), torch.device("meta"):
+        with _wrap_load_errors(self.settings, "configuration"), torch.device("meta"):
             return transformers.AutoModelForCausalLM.from_config(self.config, trust_remote_code=trusts).num_parameters()
 
-    def mention_unused_defaults(self, sampling: Sampling) -> None:
+    def warn_of_unused_defaults(self, sampling: Sampling) -> None:
+        """Warn where generation_config.json differs from the job's sampling, since only the job's applies."""
         keys = ["temperature", "top_k", "top_p"] if self.generation.do_sample else []
         defaults = {key: getattr(self.generation, key) for key in [*keys, "repetition_penalty"]}
         if self.generation.do_sample and defaults["temperature"] is None:
@@ -120,19 +91,22 @@ class Checkpoint:
                 f"The checkpoint suggests {', '.join(differing)}. The job's own sampling section applies instead."
             )
 
-    def refusal(self, reason: str) -> JobError:
+    def unsupported(self, reason: str) -> JobError:
+        """The error to raise for a model that Redraft can't run."""
         return JobError(f"Redraft can't run {self.name} (a '{self.config.model_type}' model): {reason}.")
 
     def _refuse_unpackable(self) -> None:
         if getattr(self.config, "is_encoder_decoder", False):
-            raise self.refusal("it is an encoder-decoder, and only decoder-only models work")
+            raise self.unsupported("it is an encoder-decoder, and only decoder-only models work")
         others = set(getattr(self.text_config, "layer_types", None) or ()) - _PACKABLE_LAYERS
         if others:
-            raise self.refusal(f"its {', '.join(sorted(others))} layers can't share a pass with other rows")
+            raise self.unsupported(f"its {', '.join(sorted(others))} layers can't share a pass with other rows")
 
     def _usable_context(self) -> int:
-        config, asked = self.text_config, self.settings.max_context
-        most, why = getattr(config, "max_position_embeddings", None), "the model's context"
+        config = self.text_config
+        asked = self.settings.max_context
+        most = getattr(config, "max_position_embeddings", None)
+        why = "the model's context"
         rope = getattr(config, "rope_parameters", None) or {}
         for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
             if parameters.get("rope_type") == "longrope":
@@ -146,3 +120,40 @@ class Checkpoint:
         if most and asked > most:
             raise JobError(f"model.max_context is {asked}, but it can be at most {most}, {why}.")
         return asked
+
+
+def load_tokenizer(settings: Model) -> Any:
+    with _wrap_load_errors(settings, "tokenizer"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            settings.name, revision=settings.revision, trust_remote_code=settings.trust_remote_code
+        )
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise JobError(f"The model {settings.name} has no usable tokenizer. Save a tokenizer.json beside its weights.")
+    return tokenizer
+
+
+def fingerprint(tokenizer: Any) -> str:
+    return fingerprint_of(tokenizer.get_vocab())
+
+
+def local_device(gpus: float | str) -> torch.device:
+    """The device for a model that runs in this process, given `workers.gpus`."""
+    if gpus not in ("auto", 0) and not torch.cuda.is_available():
+        raise JobError(f"workers.gpus is {gpus}, but torch sees no GPU. Set it to 0 or auto.")
+    return torch.device("cuda" if gpus != 0 and torch.cuda.is_available() else "cpu")
+
+
+@contextmanager
+def _wrap_load_errors(settings: Model, part: str) -> Iterator[None]:
+    """Turn a failure to load `part` of a model into a JobError."""
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # each file format and hub failure has its own type
+        if "trust_remote_code" in str(error) and not settings.trust_remote_code:
+            raise JobError(
+                f"The model {settings.name} needs to run its own Python code. "
+                "If you trust it, set model.trust_remote_code: true."
+            ) from error
+        raise JobError(f"Can't load the {part} of the model {settings.name}: {brief(error)}") from error

@@ -1,4 +1,8 @@
-"""Routes a stock model's attention calls to ours."""
+"""A stock transformers model, run on rows that are packed into one sequence.
+
+Only attention looks across tokens, so only attention has to know where a row ends. A hook in transformers' attention
+interface sends each layer's call to our paged attention.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,25 +11,29 @@ import numpy as np
 import torch
 from transformers import AttentionInterface
 
-from .attention import Attention, Backend, Scoring
+from .attention import Attention, AttentionFactory, Scoring
 from .kv_cache import KVCache, KVShape
 from .step import Step
 from .transfer import to_device
 
+_HOOK_NAME = "redraft_paged"
+
 
 class PackedModel:
+    """A model that has the attention hook, and the implementation of attention that it runs with."""
+
     def __init__(
         self,
         model: Any,
         shape: KVShape,
-        backend: Backend,
+        attention: AttentionFactory,
         *,
         trims_last_layer: bool = False,
         new_recorder: Callable[[], Any] | None = None,
     ) -> None:
         self.module = model
         self.shape = shape
-        self.backend = backend
+        self.attention = attention
         self.new_recorder = new_recorder
         self.vocabulary: int = model.get_input_embeddings().num_embeddings
         self._trims_last_layer = trims_last_layer
@@ -33,15 +41,17 @@ class PackedModel:
     @torch.inference_mode()
     def forward(self, cache: KVCache, step: Step) -> torch.Tensor:
         """Cache the step's tokens, and return the logits [samples, vocabulary]."""
+        wanted = step.sampled if len(step.sampled) else [0]  # the layers can't take an empty tensor
         tokens, positions, sampled = (
-            to_device(np.array(array, np.int64), self.shape.device)
-            for array in (step.tokens, step.positions, step.sampled if len(step.sampled) else [0])
+            to_device(np.array(array, np.int64), self.shape.device) for array in (step.tokens, step.positions, wanted)
         )
-        return self.run(tokens, positions, sampled, self.backend(cache, step))[: len(step.sampled)]
+        logits = self.run(tokens, positions, sampled, self.attention(cache, step))
+        return logits[: len(step.sampled)]
 
     def run(
         self, tokens: torch.Tensor, positions: torch.Tensor, sampled: torch.Tensor, attention: Attention
     ) -> torch.Tensor:
+        """The part of `forward` that stays on the device, so that a CUDA graph can capture it."""
         wanted = {"kept_tokens": sampled} if self._trims_last_layer else {"logits_to_keep": sampled}
         output = self.module(
             input_ids=tokens[None], position_ids=positions[None], use_cache=False, paged=attention, **wanted
@@ -49,19 +59,17 @@ class PackedModel:
         return output.logits[0]
 
 
-_NAME = "redraft_paged"
+class UnsupportedAttention(Exception):
+    """The model needs something of attention that paged attention doesn't provide."""
 
 
-class Unpackable(Exception):
-    """The model asks something of attention that we don't provide."""
-
-
-def install(model: Any) -> None:
-    """From now on the model must be called with `paged=` an Attention."""
-    AttentionInterface.register(_NAME, _attend)
-    # It reads the tokens on the host, which a CUDA graph can't, to warn of padding that we never have.
+def install_attention_hook(model: Any) -> None:
+    """From now on, the model must be called with an `Attention` as its `paged` argument."""
+    AttentionInterface.register(_HOOK_NAME, _attend)
+    # This check reads the tokens on the host, which a CUDA graph can't do. Packed rows have no padding to warn of.
     model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
-    model.set_attn_implementation({"text_config": _NAME} if hasattr(model.config, "text_config") else _NAME)
+    is_multimodal = hasattr(model.config, "text_config")
+    model.set_attn_implementation({"text_config": _HOOK_NAME} if is_multimodal else _HOOK_NAME)
 
 
 def _attend(
@@ -74,18 +82,23 @@ def _attend(
     paged: Attention | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
+    """What transformers calls. The states are [1, heads, tokens, head_dim]."""
     if paged is None:
-        raise Unpackable("its layers don't pass our plan on to attention")
+        raise UnsupportedAttention("its layers don't pass our plan on to attention")
     if options.get("s_aux") is not None:
-        raise Unpackable("attention sinks are not supported")
+        raise UnsupportedAttention("attention sinks are not supported")
     window = options["sliding_window"] if "sliding_window" in options else _configured_window(module)
-    scoring = Scoring(options.get("scaling") or query.shape[-1] ** -0.5, window or 0, options.get("softcap") or 0.0)
+    scoring = Scoring(
+        scale=options.get("scaling") or query.shape[-1] ** -0.5,
+        window=window or 0,
+        softcap=options.get("softcap") or 0.0,
+    )
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
     return paged.attend(module.layer_idx, query, key, value, scoring)[None], None
 
 
 def _configured_window(module: Any) -> int | None:
-    """Some models put their window only into the mask, which we don't receive."""
+    """Some models put their sliding window only into the mask, which the hook doesn't receive."""
     layer_types = getattr(module.config, "layer_types", None)
     if layer_types and layer_types[module.layer_idx] != "sliding_attention":
         return None

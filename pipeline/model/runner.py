@@ -1,4 +1,4 @@
-"""A packed model together with its KV cache."""
+"""The model runner: the engine gives it a step, and gets logits back."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -16,7 +16,9 @@ from .step import Step, chain_step, pages_for
 log = logging.getLogger(__name__)
 
 
-class Runner:
+class ModelRunner:
+    """A packed model with its KV cache and, on a GPU, its CUDA graphs."""
+
     def __init__(self, model: PackedModel, pages: int) -> None:
         self._model = model
         self._cache = KVCache(model.shape, pages)
@@ -25,20 +27,21 @@ class Runner:
         self.replays_graphs = False
 
     def record_graphs(self, rows: int, most_tokens: int, most_samples: int, max_context: int) -> None:
-        """Replay steps up to these sizes from now on, where the device can. This writes over the KV cache."""
+        """Capture CUDA graphs for steps up to these sizes, where the device can. This overwrites the KV cache."""
         if self._model.new_recorder is None:
             return
-        from .gpu.graphs import PaddedSteps
+        from .gpu.graphs import GraphRunner  # imports Triton
 
         most_pages = rows * min(self.pages, pages_for(max_context) + 1)
         try:
             record = self._model.new_recorder()
-            padded = PaddedSteps(self._model, self._cache, rows, most_tokens, most_samples, most_pages, record)
-            check_replay(padded.forward, self._forward, self._model, min(rows, 2), max_context)
-        except Exception as error:  # out of memory too: without graphs the model may still fit
+            graphs = GraphRunner(self._model, self._cache, rows, most_tokens, most_samples, most_pages, record)
+            check_replay(graphs.forward, self._forward, self._model, min(rows, 2), max_context)
+        except Exception as error:  # even when out of memory, since the model may still fit without graphs
             log.warning(f"CUDA graphs failed their check ({brief(error)}). Going on without them, which is slower.")
             return
-        self._forward, self.replays_graphs = padded.forward, True
+        self._forward = graphs.forward
+        self.replays_graphs = True
 
     def forward(self, step: Step) -> torch.Tensor:
         """Cache the step's tokens. The logits [samples, vocabulary] are valid until the next call."""
@@ -47,10 +50,13 @@ class Runner:
     def copy_pages(self, sources: np.ndarray, targets: np.ndarray) -> None:
         self._cache.copy_pages(sources, targets)
 
-    def store_prefix(
+    def prefill_prefix(
         self, prefix: Sequence[int], pass_tokens: int, after_pass: Callable[[int], None] = lambda _: None
     ) -> None:
-        """Compute `prefix` into the first pages. `after_pass` is told each pass's number of tokens."""
+        """Prefix caching: compute the tokens that all prompts share, once, into the first pages.
+
+        `after_pass` is called with the number of tokens in each forward pass.
+        """
         pages = np.arange(pages_for(len(prefix)))[None]
         for start in range(0, len(prefix), pass_tokens):
             step = chain_step([prefix[start : start + pass_tokens]], [start], pages)

@@ -1,4 +1,4 @@
-"""The plan of one forward pass. It needs no torch, so that lookups can use its helpers."""
+"""The input of one forward pass, as flat arrays. It needs no torch, so the scheduler and drafters can use it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
@@ -11,20 +11,21 @@ _Tokens = TypeVar("_Tokens", int, np.ndarray)
 
 
 class Step(NamedTuple):
-    """The tokens of all rows, packed flat. Every array is int32.
+    """The new tokens of all rows, packed without padding. Every array is int32.
 
-    A row's tokens are its known ones, then its draft tree in depth-first order. They take the row's next places
-    in the cache. Token i sees its row's cached tokens, and each token j of this step with j <= i < subtree_ends[j].
+    Prefill, decode and draft tokens share one step. A row's known tokens come first, then its draft tree in
+    depth-first order, and they take the row's next slots in the KV cache. Token i attends to its row's cached tokens,
+    and to each token j of this step with j <= i < subtree_ends[j].
     """
 
     tokens: np.ndarray  # [tokens]
     positions: np.ndarray  # [tokens]
-    places: np.ndarray  # [tokens] page * PAGE + offset
-    subtree_ends: np.ndarray  # [tokens]
-    row_starts: np.ndarray  # [rows + 1] into tokens
+    slot_mapping: np.ndarray  # [tokens] where each goes in the KV cache: page * PAGE + offset
+    subtree_ends: np.ndarray  # [tokens] the index after each token's last descendant
+    row_starts: np.ndarray  # [rows + 1] indices into tokens
     row_cached: np.ndarray  # [rows] tokens cached before this step
-    row_pages: np.ndarray  # [rows, pages]
-    sampled: np.ndarray  # [samples] the tokens whose logits are wanted, ascending
+    row_pages: np.ndarray  # [rows, pages] the block table
+    sampled: np.ndarray  # [samples] the indices of the tokens whose logits are wanted, ascending
 
 
 def pages_for(tokens: _Tokens) -> _Tokens:
@@ -32,26 +33,37 @@ def pages_for(tokens: _Tokens) -> _Tokens:
 
 
 def runs(starts: np.ndarray | int, counts: np.ndarray) -> np.ndarray:
-    """`counts[i]` numbers from `starts[i]` upwards, for each i in turn."""
+    """The concatenation of `range(starts[i], starts[i] + counts[i])` for each i."""
     return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
 
 
 def step_of(
-    tokens: np.ndarray, counts: np.ndarray, cached: np.ndarray, row_pages: np.ndarray, sampled: np.ndarray,
+    tokens: np.ndarray,
+    counts: np.ndarray,
+    cached: np.ndarray,
+    row_pages: np.ndarray,
+    sampled: np.ndarray,
     positions: np.ndarray | None = None,
-) -> Step:  # fmt: skip
-    """Rows that each add `counts` tokens to their `cached` ones: chains, or with `positions`, trees."""
-    starts, in_row = np.concatenate([[0], np.cumsum(counts)]), runs(cached, counts)
-    owners = np.repeat(np.arange(len(counts)), counts)
-    places = row_pages[owners, in_row // PAGE] * PAGE + in_row % PAGE
-    ends = starts[owners + 1] if positions is None else _subtree_ends(positions, starts[owners + 1])
-    arrays = tokens, in_row if positions is None else positions, places, ends, starts, cached, row_pages, sampled
+) -> Step:
+    """A step in which row i adds `counts[i]` tokens to its `cached[i]`. With `positions`, they may form trees."""
+    row_starts = np.concatenate([[0], np.cumsum(counts)])
+    token_rows = np.repeat(np.arange(len(counts)), counts)
+    in_row = runs(cached, counts)
+    slot_mapping = row_pages[token_rows, in_row // PAGE] * PAGE + in_row % PAGE
+    row_ends = row_starts[token_rows + 1]
+    if positions is None:
+        positions = in_row
+        subtree_ends = row_ends
+    else:
+        subtree_ends = _subtree_ends(positions, row_ends)
+    arrays = tokens, positions, slot_mapping, subtree_ends, row_starts, cached, row_pages, sampled
     return Step(*(np.ascontiguousarray(array, np.int32) for array in arrays))
 
 
 def chain_step(rows: Sequence[Sequence[int]], cached: Sequence[int], row_pages: np.ndarray) -> Step:
-    """A step without drafts that samples everywhere, for checks and measurements."""
-    tokens, counts = np.concatenate(rows), np.array([len(row) for row in rows])
+    """A step without trees that asks for every token's logits."""
+    tokens = np.concatenate(rows)
+    counts = np.array([len(row) for row in rows])
     return step_of(tokens, counts, np.array(cached), row_pages, np.arange(len(tokens)))
 
 

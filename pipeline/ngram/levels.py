@@ -1,4 +1,4 @@
-"""The levels that outlive a row."""
+"""The two n-gram levels that all rows share: the dynamic one and the static one."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,7 +10,7 @@ from .static import Segment, address_table
 
 
 class Levels:
-    """The dynamic level starts with `earlier`."""
+    """`earlier` holds the passages that the dynamic level starts with."""
 
     def __init__(self, dynamic_mb: float, static: Sequence[Segment] = (), earlier: Sequence[Passages] = ()) -> None:
         self.dynamic = new_dynamic(dynamic_mb * 2**20)
@@ -22,5 +22,5 @@ class Levels:
 
     @cached_property
     def imported_counts(self) -> tuple[Counted, Counted]:
-        """Of the dynamic level, and of the static one."""
+        """The counts of the n-grams that came from llama.cpp's files, in the dynamic level and in the static one."""
         return count_imported(self._earlier), count_imported([segment.passages for segment in self._segments])

@@ -1,6 +1,6 @@
-"""The context level: a row's own prompt and output.
+"""The list of matches that every level fills, and the search of a row's own prompt and output.
 
-It needs no index, and so can't outlive its row: scanning a row costs far less than attending to it.
+That search needs no index, because scanning a row costs far less than attending to it.
 """
 
 from typing import Any
@@ -14,9 +14,11 @@ from ..compiling import hot
 
 MOST_MATCHES = 16
 LONGEST_MATCH = 32  # a longer match predicts no better
-TOKEN = 4  # bytes
-# Matches are an int64 array [MOST_MATCHES, 2] with a count beside it.
-FOLLOWER, LENGTH = 0, 1
+TOKEN = 4  # bytes in a token
+
+# A list of matches is an int64 array [MOST_MATCHES, 2] and a separate count. These are its columns.
+FOLLOWER = 0  # the address of the token after the match
+LENGTH = 1
 
 
 @intrinsic
@@ -32,7 +34,8 @@ def word_at(typing: Any, address: Any) -> Any:
 @intrinsic
 def prefetch(typing: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        word, pointer = ir.IntType(32), ir.IntType(8).as_pointer()
+        word = ir.IntType(32)
+        pointer = ir.IntType(8).as_pointer()
         kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
@@ -56,15 +59,17 @@ def match_length(follower: int, pattern: np.ndarray) -> int:
 
 @hot
 def add_match(matches: np.ndarray, count: int, follower: int, length: int) -> int:
-    """Returns the new count. When there is no room, a longer match replaces the shortest."""
+    """Add a match, and return the new count. In a full list, a longer match replaces the shortest."""
     at = count
     if count == MOST_MATCHES:
         at = 0
         for other in range(count):
-            at = other if matches[other, LENGTH] <= matches[at, LENGTH] else at
+            if matches[other, LENGTH] <= matches[at, LENGTH]:
+                at = other
         if matches[at, LENGTH] >= length:
             return count
-    matches[at, FOLLOWER], matches[at, LENGTH] = follower, length
+    matches[at, FOLLOWER] = follower
+    matches[at, LENGTH] = length
     return min(count + 1, MOST_MATCHES)
 
 
@@ -84,7 +89,8 @@ def extend_matches(matches: np.ndarray, count: int, token: int) -> int:
 @hot
 def find_in_context(tokens: np.ndarray, matches: np.ndarray) -> int:
     """Find earlier occurrences of the end of `tokens`, and return how many are kept."""
-    last, count = len(tokens) - 1, 0
+    last = len(tokens) - 1
+    count = 0
     for end in range(last - 1, -1, -1):
         if tokens[end] == tokens[last]:
             length = 1

@@ -1,7 +1,10 @@
-"""Finished rows as passages.
+"""Passages: finished outputs, in the form that the dynamic and static levels hold and that shards store.
 
-A few rows of each run are held out: stored with their whole prompt and never indexed, so that any two versions of a
-cache can be compared on rows that neither has seen.
+A passage is BORDER, the source's first tokens in reverse, START, and then the output. An output's first tokens are
+thus looked up by how its source begins, which finds the earlier rewrite of a similar document.
+
+A few rows of each run are held out. They are stored with their whole prompt and never indexed, so that any two
+versions of a cache can be compared on rows that neither has seen.
 """
 
 import zlib
@@ -13,24 +16,33 @@ import numpy as np
 from ..compiling import hot
 from . import arrays
 
-BORDER, START, NOTHING = -1, -2, -3
+# Markers, which are negative so that they equal no token.
+BORDER = -1  # begins a passage
+START = -2  # begins its output
+NOTHING = -3  # pads a pattern, and matches nothing
+
 DEPTH = 16  # tokens that a lookup compares
-_SOURCE_TOKENS = 6
+_SOURCE_TOKENS = 6  # that a passage keeps of its source
+
+_HELD_OUT_SHARE = 16  # one row in about so many, at most
+_MOST_HELD_OUT = 32  # for all the shards that join a cache together
 
 
 class Passages(NamedTuple):
-    """Every array is int32."""
+    """Many passages, end to end. Every array is int32, and the field names are stored in files."""
 
     tokens: np.ndarray
     sizes: np.ndarray  # [passages]
-    leads: np.ndarray  # [passages] the first tokens, which are never looked up as followers
-    counts: np.ndarray  # [passages] 0 for text; above, an imported n-gram seen this often; below, a held-out row
+    leads: np.ndarray  # [passages] how many of its first tokens are only context, and are never drafted
+    # [passages] 0 for an output, how often it was seen for an imported n-gram, and -1 - source_start for a held-out row
+    counts: np.ndarray
 
     @classmethod
     def of(cls, framed: Sequence[tuple[np.ndarray, int]]) -> Self:
-        """From each passage's tokens and lead."""
+        """Build them from the tokens and lead of each, as `frame` returns them."""
         tokens = np.concatenate([np.zeros(0, np.int32), *(tokens for tokens, _ in framed)], dtype=np.int32)
-        sizes, leads = np.array([(len(tokens), lead) for tokens, lead in framed], np.int32).reshape(-1, 2).T.copy()
+        sizes = np.array([len(tokens) for tokens, _ in framed], np.int32)
+        leads = np.array([lead for _, lead in framed], np.int32)
         return cls(tokens, sizes, leads, np.zeros(len(framed), np.int32))
 
     @classmethod
@@ -39,11 +51,13 @@ class Passages(NamedTuple):
 
     @property
     def starts(self) -> np.ndarray:
-        """[passages + 1] into tokens."""
+        """[passages + 1] indices into tokens."""
         return np.concatenate([[0], np.cumsum(self.sizes, dtype=np.int64)])
 
     def cut(self, first: int, end: int) -> "Passages":
-        start, size = (int(sizes.sum(dtype=np.int64)) for sizes in (self.sizes[:first], self.sizes[first:end]))
+        """The passages from `first` to `end`, as views."""
+        start = int(self.sizes[:first].sum(dtype=np.int64))
+        size = int(self.sizes[first:end].sum(dtype=np.int64))
         return Passages(self.tokens[start : start + size], *(array[first:end] for array in self[1:]))
 
 
@@ -55,9 +69,10 @@ def frame(source: np.ndarray, output: np.ndarray) -> tuple[np.ndarray, int]:
 
 @hot
 def write_passage(target: np.ndarray, tokens: np.ndarray, source_start: int, prompt_length: int) -> int:
-    """`frame`, for a row in flight. Returns the lead."""
+    """Write what `frame` gives into `target`, without allocating. Returns the lead."""
     head = min(_SOURCE_TOKENS, prompt_length - source_start)
-    target[0], target[head + 1] = BORDER, START
+    target[0] = BORDER
+    target[head + 1] = START
     for at in range(head):
         target[head - at] = tokens[source_start + at]
     for at in range(len(tokens) - prompt_length):
@@ -72,39 +87,43 @@ def passage_size(length: int, source_start: int, prompt_length: int) -> int:
 
 @hot
 def write_pattern(pattern: np.ndarray, tokens: np.ndarray, source_start: int, prompt_length: int) -> None:
-    """The last DEPTH tokens of the row's passage so far, the newest first."""
-    written, head = len(tokens) - prompt_length, min(_SOURCE_TOKENS, prompt_length - source_start)
+    """Fill `pattern` with the last DEPTH tokens of a running row's passage, newest first."""
+    written = len(tokens) - prompt_length
+    head = min(_SOURCE_TOKENS, prompt_length - source_start)
     for at in range(DEPTH):
         if at < written:
             pattern[at] = tokens[len(tokens) - 1 - at]
         elif at == written:
             pattern[at] = START
+        elif at - written <= head:
+            pattern[at] = tokens[source_start + at - written - 1]
         else:
-            pattern[at] = tokens[source_start + at - written - 1] if at - written <= head else NOTHING
-
-
-_HELD_OUT_SHARE = 16  # one row in about so many, at most
-_MOST_HELD_OUT = 32  # for all the shards that join a cache together
+            pattern[at] = NOTHING
 
 
 class KnownRow(NamedTuple):
+    """The tokens of a finished row."""
+
     prompt: np.ndarray  # empty where it isn't known
-    source_start: int
+    source_start: int  # where the document begins in the prompt
     output: np.ndarray
 
 
 def shard_passages(rows: Sequence[KnownRow]) -> Passages:
-    """With candidates for holding out at the end; `join_shards` decides on them."""
+    """A shard's rows as passages. Candidates for holding out come last, and `join_shards` chooses among them."""
+    # Rows are drawn by their prompts, so that the size of shards doesn't matter.
     drawn = [at for at, row in enumerate(rows) if zlib.crc32(row.prompt.tobytes()) % _HELD_OUT_SHARE == 1]
-    held = set(drawn[:_MOST_HELD_OUT])  # by its prompt, so that the size of shards doesn't matter
+    held = set(drawn[:_MOST_HELD_OUT])
     others = [row for at, row in enumerate(rows) if at not in held]
     return Passages.join([_indexed(others), *(_held_out(rows[at]) for at in sorted(held))])
 
 
 def join_shards(shards: Sequence[Passages], most_held_out: int = _MOST_HELD_OUT) -> Passages:
-    """Holds out an even choice of the shards' candidates, and indexes the rest."""
+    """Hold out an evenly spaced choice of the shards' candidates, and index all other rows."""
     total = sum(int((shard.counts < 0).sum()) for shard in shards)
-    parts, seen, most = [], 0, min(most_held_out, total)
+    parts = []
+    seen = 0
+    most = min(most_held_out, total)
     for shard in shards:
         candidates = held_out_rows(shard)
         parts.append(shard.cut(0, len(shard.sizes) - len(candidates)))
@@ -116,11 +135,13 @@ def join_shards(shards: Sequence[Passages], most_held_out: int = _MOST_HELD_OUT)
 
 
 def held_out_rows(passages: Passages) -> list[KnownRow]:
-    rows, starts = [], passages.starts
+    rows = []
+    starts = passages.starts
     for at in np.flatnonzero(passages.counts < 0):
         tokens = passages.tokens[starts[at] + 1 : starts[at + 1]]
         middle = int(np.argmax(tokens == START))
-        rows.append(KnownRow(tokens[:middle], -1 - int(passages.counts[at]), tokens[middle + 1 :]))
+        source_start = -1 - int(passages.counts[at])
+        rows.append(KnownRow(tokens[:middle], source_start, tokens[middle + 1 :]))
     return rows
 
 
@@ -129,7 +150,7 @@ def encode_shard(passages: Passages, run_id: str) -> bytearray:
 
 
 def decode_shard(data: bytes, run_id: str) -> Passages:
-    """Raises ValueError."""
+    """Raises ValueError if the file is damaged, or belongs to another run."""
     try:
         header, parts = arrays.decode(data)
         passages = Passages(**parts)

@@ -31,10 +31,12 @@ CORPORA = st.tuples(st.integers(0, 99), st.sampled_from([1, 2, 5, 50, 200_000]),
 
 def make_rows(seed, vocabulary, count):
     random = np.random.default_rng(seed)
-    return [
-        KnownRow(*(random.integers(vocabulary, size=random.integers(1, 9), dtype=np.int32), 0), output)
-        for output in (random.integers(vocabulary, size=random.integers(1, 50), dtype=np.int32) for _ in range(count))
-    ]
+    rows = []
+    for _ in range(count):
+        output = random.integers(vocabulary, size=random.integers(1, 50), dtype=np.int32)
+        prompt = random.integers(vocabulary, size=random.integers(1, 9), dtype=np.int32)
+        rows.append(KnownRow(prompt, 0, output))
+    return rows
 
 
 def passages_of(rows):
@@ -47,8 +49,8 @@ def pattern_of(row, written):
     return pattern
 
 
-def lengths_by_place(tokens, places, pattern):
-    return np.cumprod(tokens[places[:, None] - 1 - np.arange(DEPTH)] == pattern, 1).sum(1)
+def lengths_by_position(tokens, positions, pattern):
+    return np.cumprod(tokens[positions[:, None] - 1 - np.arange(DEPTH)] == pattern, 1).sum(1)
 
 
 def found(find, level, pattern, tokens):
@@ -62,15 +64,16 @@ def found(find, level, pattern, tokens):
 def test_the_static_level_finds_the_longest_match_and_reports_true_lengths(corpus):
     rows = make_rows(*corpus)
     segment = Segment.decode(encode_segment("tokenizer", passages_of(rows)))
-    tokens, order = segment.parts["tokens"], segment.parts["order"]
+    tokens = segment.parts["tokens"]
+    order = segment.parts["order"]
     assert len(set(order.tolist())) == sum(len(row.output) for row in rows)
     for row in [*rows[:3], *make_rows(100, corpus[1], 5)]:
         for written in 0, len(row.output) // 2, len(row.output):
             pattern = pattern_of(row, written)
-            places, lengths = found(find_in_static, address_table([segment]), pattern, tokens)
-            assert lengths.max(initial=0) == lengths_by_place(tokens, order, pattern).max()
-            assert lengths.tolist() == lengths_by_place(tokens, places, pattern).tolist()
-            assert set(places) <= set(order.tolist())
+            positions, lengths = found(find_in_static, address_table([segment]), pattern, tokens)
+            assert lengths.max(initial=0) == lengths_by_position(tokens, order, pattern).max()
+            assert lengths.tolist() == lengths_by_position(tokens, positions, pattern).tolist()
+            assert set(positions) <= set(order.tolist())
 
 
 def test_many_matches_are_sampled_evenly():
@@ -78,8 +81,8 @@ def test_many_matches_are_sampled_evenly():
     rows = [KnownRow(np.array([1]), 0, np.array([n + 100, 5, 8 if n < 100 else 9])) for n in range(2000)]
     segment = Segment.decode(encode_segment("tokenizer", passages_of(rows)))
     pattern = pattern_of(KnownRow(np.array([1], np.int32), 0, np.array([7, 5], np.int32)), 2)
-    places, _ = found(find_in_static, address_table([segment]), pattern, segment.parts["tokens"])
-    assert (segment.parts["tokens"][places] == 9).mean() > 0.8
+    positions, _ = found(find_in_static, address_table([segment]), pattern, segment.parts["tokens"])
+    assert (segment.parts["tokens"][positions] == 9).mean() > 0.8
 
 
 @settings(max_examples=30)
@@ -94,15 +97,16 @@ def test_ranges_sorted_apart_give_the_same_segment(corpus, ranges):
 @settings(max_examples=60)
 @given(CORPORA, st.sampled_from([0, 600, 3000, 100_000]))
 def test_the_dynamic_level_keeps_to_its_bytes_and_never_reports_a_false_match(corpus, most_bytes):
-    rows, dynamic = make_rows(*corpus), new_dynamic(most_bytes)
+    rows = make_rows(*corpus)
+    dynamic = new_dynamic(most_bytes)
     add_passages(dynamic, passages_of(rows))
     assert sum(array.nbytes for array in dynamic[:3]) <= max(most_bytes, 480)
     for row in rows[:4] + rows[-4:]:
         pattern = pattern_of(row, len(row.output) - 1)
-        places, lengths = found(find_in_dynamic, dynamic, pattern, dynamic.tokens)
-        assert lengths.tolist() == lengths_by_place(dynamic.tokens, places, pattern).tolist()
-        assert (dynamic.tokens[places] >= 0).all()
-    assert len(places) or most_bytes < 3000
+        positions, lengths = found(find_in_dynamic, dynamic, pattern, dynamic.tokens)
+        assert lengths.tolist() == lengths_by_position(dynamic.tokens, positions, pattern).tolist()
+        assert (dynamic.tokens[positions] >= 0).all()
+    assert len(positions) or most_bytes < 3000
 
 
 def test_the_dynamic_level_forgets_the_oldest_first():
@@ -118,7 +122,8 @@ def test_the_dynamic_level_forgets_the_oldest_first():
 def test_each_row_is_indexed_or_held_out_whole(sizes):
     shards = [make_rows(seed, 50, size) for seed, size in enumerate(sizes)]
     joined = join_shards([shard_passages(rows) for rows in shards])
-    held, every = held_out_rows(joined), [row for rows in shards for row in rows]
+    held = held_out_rows(joined)
+    every = [row for rows in shards for row in rows]
     assert min(32, len(every) // 50) <= len(held) <= 32 and len(joined.sizes) == len(every)
     indexed = (joined.sizes - joined.leads).sum()
     assert indexed + sum(len(row.output) for row in held) == sum(len(row.output) for row in every)

@@ -14,7 +14,7 @@ from pipeline import JobError, RedraftError, retry, run, status, verify
 from pipeline.backends import native
 from pipeline.cli.main import main
 from pipeline.cluster.start import connect
-from pipeline.model.runner import Runner
+from pipeline.model.runner import ModelRunner
 
 from ..tables import sentences, write
 from ..tiny import generate, save_model, stock
@@ -184,9 +184,9 @@ def test_recompute_respects_a_retry_and_tells_a_wrong_text_from_a_near_tie(tmp_p
             logits = exact(runner, step)
             return logits + size * torch.randn(logits.shape[1], generator=torch.Generator().manual_seed(0)).sign()
 
-        monkeypatch.setattr(Runner, "forward", forward)
+        monkeypatch.setattr(ModelRunner, "forward", forward)
 
-    exact = Runner.forward
+    exact = ModelRunner.forward
     with_noise(0.1)
     with pytest.raises(RedraftError, match="comes out differently"):
         verify(out, recompute=100)

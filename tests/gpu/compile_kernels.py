@@ -11,7 +11,7 @@ from pipeline.model.gpu import attention, elementwise
 from pipeline.model.gpu.layout import NARROW, WIDE
 from pipeline.model.kv_cache import KVCache, KVShape
 
-INDICES = {"places", "blocks", "pages", "positions", "subtree_ends"}
+INDICES = {"slot_mapping", "blocks", "pages", "positions", "subtree_ends"}
 TYPES = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
 
 
@@ -21,7 +21,9 @@ def build(kernel, dtype, constants, options=None):
             return "constexpr"
         if name in ("scale", "epsilon"):
             return "fp32"
-        return "i32" if name == "window" or name.endswith("_stride") else "*i32" if name in INDICES else TYPES[dtype]
+        if name == "window" or name.endswith("_stride"):
+            return "i32"
+        return "*i32" if name in INDICES else TYPES[dtype]
 
     signature = {name: type_of(name) for name in kernel.arg_names}
     # As at a real launch, where alignment lets loads be staged through shared memory.

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from pipeline.model import assembly
-from pipeline.model import assembly as kernels
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # The interpreter computes with numpy, which has no bfloat16.
@@ -14,7 +13,7 @@ needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 
 @pytest.fixture
 def gpu_path(monkeypatch):
-    """Without a GPU: its kernels all the same, and padded steps that run again where a graph would replay."""
+    """Without a GPU, use its kernels anyway, and run each padded step again in place of replaying a graph."""
     if DEVICE.type != "cuda":
-        chosen = kernels.gpu_kernels()._replace(new_recorder=lambda: lambda work: work)
+        chosen = assembly.gpu_kernels()._replace(new_recorder=lambda: lambda work: work)
         monkeypatch.setattr(assembly, "kernels_for", lambda shape: chosen)

@@ -14,7 +14,7 @@ from pipeline.engine import capacity
 from pipeline.engine.planning import Plan
 from pipeline.engine.sampling import Sampler
 from pipeline.model import assembly
-from pipeline.model.gpu.layout import BLOCK_FIELDS, NARROW, WIDE, Layout
+from pipeline.model.gpu.layout import BLOCK_FIELDS, NARROW, WIDE, StepBuffer
 from pipeline.model.kv_cache import KVShape
 from pipeline.model.step import chain_step
 
@@ -25,7 +25,7 @@ from .conftest import DEVICE, needs_gpu
 
 pytest.importorskip("triton")
 
-from pipeline.model.gpu.graphs import PaddedSteps, token_buckets
+from pipeline.model.gpu.graphs import GraphRunner, token_buckets
 
 SMALL = {"batch_size": 3, "kv_cache_mb": 1}
 
@@ -38,7 +38,8 @@ def few_probes(monkeypatch):
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
 def test_padded_steps_give_the_tokens_of_generate(gpu_path, tiny_model, family, caplog):
-    folder, texts = tiny_model(family), TEXTS[:3]
+    folder = tiny_model(family)
+    texts = TEXTS[:3]
     rewriter = load(folder, device=DEVICE, workers=SMALL, max_new_tokens=8)
     plain = decode(rewriter, texts, rows=2, pass_tokens=23)
     drafted = decode(rewriter, texts, oracle_for(rewriter, texts, plain, depth=4, branches=0.5), rows=3)
@@ -50,8 +51,9 @@ def test_padded_steps_give_the_tokens_of_generate(gpu_path, tiny_model, family, 
 
 def test_padding_writes_nothing_and_a_step_too_large_runs_without_a_graph(gpu_path, llama):
     rewriter = load(llama, device=DEVICE, workers=SMALL)
-    model, cache = rewriter.backend.model, rewriter.backend.runner._cache
-    padded = PaddedSteps(model, cache, 2, 16, 16, 8, model.new_recorder())
+    model = rewriter.backend.model
+    cache = rewriter.backend.runner._cache
+    padded = GraphRunner(model, cache, 2, 16, 16, 8, model.new_recorder())
     before = cache.keys.clone()
     for length in 3, 20:
         step = chain_step([range(5, 5 + length)], [0], np.array([[4, 5]]))
@@ -71,9 +73,10 @@ def test_a_graph_that_replays_old_results_is_not_used(gpu_path, llama, monkeypat
 @given(ROWS, st.sampled_from([1, 3, 8, 20]), st.integers(0, 9))
 def test_a_layout_has_room_for_every_query(rows, group, padding):
     step, _ = tree_step(rows)
-    layout = Layout(len(step.tokens) + padding, len(step.sampled), len(rows), group)
-    sections, queries = layout.split(layout.pack(step)), []
-    for most, blocks in (NARROW, sections.narrow_blocks), (WIDE, sections.wide_blocks):
+    layout = StepBuffer(len(step.tokens) + padding, len(step.sampled), len(rows), group)
+    views = layout.split(layout.pack(step))
+    queries = []
+    for most, blocks in (NARROW, views.narrow_blocks), (WIDE, views.wide_blocks):
         for first, end, *_ in blocks.reshape(-1, BLOCK_FIELDS):
             assert end - first <= most
             queries += range(first, end)
@@ -102,7 +105,8 @@ class CountingTransfers(TorchDispatchMode):
     [{}, {"temperature": 1, "top_p": 0.9}, {"temperature": 1, "top_k": 5, "repetition_penalty": 1.2}],
 )
 def test_sampling_makes_one_transfer_to_the_host(settings):
-    step, slots = chain_step([[1, 2, 3]], [0], np.zeros((1, 1))), np.zeros(3, np.int32)
+    step = chain_step([[1, 2, 3]], [0], np.zeros((1, 1)))
+    slots = np.zeros(3, np.int32)
     plan = Plan(step, slots[:1], np.array([0, 3], np.int32), slots)
     history = History(np.ones((1, 9), np.int32), *np.ones((3, 1), np.int32))
     sampler = Sampler(Sampling(**settings), 1, 999, torch.device("meta"))

@@ -16,8 +16,10 @@ from ..steps import ROWS, SCORINGS, assert_attends_like_the_reference
 @given(st.integers(1, 220), st.integers(1, 20), st.integers(1, 70), st.booleans(), st.booleans())
 def test_a_product_is_right_and_the_same_in_any_batch(tokens, quarter_inputs, outputs, from_bfloat16, biased):
     torch.manual_seed(tokens)
-    weight, inputs = torch.randn(outputs, 4 * quarter_inputs), torch.randn(1, tokens, 4 * quarter_inputs)
-    weight, bias = weight.bfloat16().float() if from_bfloat16 else weight, torch.randn(outputs) if biased else None
+    weight = torch.randn(outputs, 4 * quarter_inputs)
+    inputs = torch.randn(1, tokens, 4 * quarter_inputs)
+    weight = weight.bfloat16().float() if from_bfloat16 else weight
+    bias = torch.randn(outputs) if biased else None
     layer = PanelLinear(weight, bias)
     torch.testing.assert_close(layer(inputs), torch.nn.functional.linear(inputs, weight, bias), atol=1e-4, rtol=1e-5)
     assert torch.equal(layer(inputs)[:, -1], layer(inputs[:, -1]))
@@ -30,10 +32,12 @@ def test_attention_equals_the_reference(rows, scoring, heads):
 
 
 def test_logits_are_the_same_to_the_bit_however_a_row_is_cut_into_passes(tiny_model):
-    model, tokens = load(tiny_model("qwen2")).backend.model, np.random.default_rng(0).integers(300, size=200)
+    model = load(tiny_model("qwen2")).backend.model
+    tokens = np.random.default_rng(0).integers(300, size=200)
 
     def logits(size):
-        cache, pages = KVCache(model.shape, 13), np.arange(13)[None]
+        cache = KVCache(model.shape, 13)
+        pages = np.arange(13)[None]
         steps = (chain_step([tokens[at : at + size]], [at], pages) for at in range(0, len(tokens), size))
         return torch.cat([model.forward(cache, step) for step in steps])
 

@@ -5,9 +5,8 @@ import torch
 import transformers
 
 from pipeline import Engine, JobError
-from pipeline.model import assembly as kernels
+from pipeline.model import assembly
 from pipeline.model.cpu import attention as cpu
-from pipeline.model.cpu.linear import OneDnnLinear
 from pipeline.model.layers import PlainLinear
 
 from ..engine.harness import decode, load, oracle_for
@@ -61,9 +60,8 @@ def test_half_precision_picks_nearly_the_best_token(tiny_model, family, dtype, c
     rewriter = load(folder, model={"dtype": dtype}, max_new_tokens=12)
     assert rewriter.backend.model.shape.dtype == getattr(torch, dtype) and "failed" not in caplog.text
     for text, done in zip(TEXTS, decode(rewriter, TEXTS, strategies="suffix"), strict=True):
-        logits = stock(folder)[0](torch.tensor([[*chat_tokens(folder, text), *done.tokens[:-1]]])).logits[
-            0, -done.output_tokens :
-        ]
+        tokens = torch.tensor([[*chat_tokens(folder, text), *done.tokens[:-1]]])
+        logits = stock(folder)[0](tokens).logits[0, -done.output_tokens :]
         assert (logits.amax(-1) - logits[range(done.output_tokens), done.tokens]).max() < 0.3
 
 
@@ -99,7 +97,8 @@ def test_length_dependent_rotary_scaling_limits_the_context(tmp_path):
 
 
 def test_remote_code_runs_only_when_trusted(tmp_path):
-    folder, trace = save_model(tmp_path / "custom"), tmp_path / "ran"
+    folder = save_model(tmp_path / "custom")
+    trace = tmp_path / "ran"
     expected = generate(folder, "Short.", 5)
     (folder / "own.py").write_text(
         f"from transformers import LlamaConfig, LlamaForCausalLM\nopen({str(trace)!r}, 'w').close()\n"
@@ -130,19 +129,11 @@ def test_a_wrong_attention_kernel_is_not_used(llama, monkeypatch, caplog):
     prepare = cpu.CpuAttention.__init__
     blind_to_trees = lambda self, cache, step: prepare(self, cache, step._replace(subtree_ends=step.subtree_ends + 99))  # noqa: E731
     monkeypatch.setattr(cpu.CpuAttention, "__init__", blind_to_trees)
-    assert load(llama).backend.model.backend is not cpu.CpuAttention
+    assert load(llama).backend.model.attention is not cpu.CpuAttention
     assert "attention kernel failed its check" in caplog.text
 
 
 def test_wrong_tuned_layers_are_not_used(llama, monkeypatch, caplog):
-    monkeypatch.setattr(kernels, "fastest_cpu_linear", lambda: lambda weight, bias: PlainLinear(weight.flip(0), bias))
+    monkeypatch.setattr(assembly, "cpu_linear", lambda weight, bias: PlainLinear(weight.flip(0), bias))
     assert tokens_of(decode(load(llama, max_new_tokens=9), ["Short."])) == [generate(llama, "Short.", 9)]
     assert "tuned layers failed their check" in caplog.text
-
-
-@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
-def test_weights_packed_for_onednn_give_the_same_tokens(tiny_model, family, monkeypatch, caplog):
-    monkeypatch.setattr(kernels, "fastest_cpu_linear", lambda: OneDnnLinear)
-    folder = tiny_model(family)
-    assert tokens_of(decode(load(folder, max_new_tokens=9), TEXTS)) == [generate(folder, text, 9) for text in TEXTS]
-    assert "failed" not in caplog.text

@@ -16,23 +16,29 @@ CPU = torch.device("cpu")
 @given(st.integers(1, 40), st.sampled_from([64, 192, 576]), st.integers(8, 70))
 def test_a_layer_is_close_despite_a_huge_channel_and_the_same_in_any_batch(has_vnni, tokens, inputs, outputs):
     torch.manual_seed(0)
-    weight, bias, rows = torch.randn(outputs, inputs), torch.randn(outputs), torch.randn(tokens, inputs)
-    rows[:, 3], weight[:, 3] = 100, 0
+    weight = torch.randn(outputs, inputs)
+    bias = torch.randn(outputs)
+    rows = torch.randn(tokens, inputs)
+    rows[:, 3] = 100
+    weight[:, 3] = 0
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(int8, "HAS_VNNI", has_vnni)
         product = int8._checked_product.__wrapped__(CPU)
-    layer, expected = int8.Int8Linear(product, weight, bias), torch.nn.functional.linear(rows, weight, bias)
+    layer = int8.Int8Linear(product, weight, bias)
+    expected = torch.nn.functional.linear(rows, weight, bias)
     assert (layer(rows) - expected).norm() < 0.25 * expected.norm()
     assert torch.equal(layer(torch.cat([rows, 1000 * rows]))[0], layer(rows[:1])[0])
 
 
 @pytest.mark.parametrize("width", [7, 96, 576])
 def test_the_cpu_kernel_rounds_as_torch_does(width):
-    rows, turn = torch.randn(9, width), int8.hadamard({7: 1, 96: 32, 576: 64}[width])
-    (integers, scales), expected = int8.quantize(rows, turn, 127), int8.quantize_in_torch(rows, turn, 127)
+    rows = torch.randn(9, width)
+    rotation = int8.hadamard({7: 1, 96: 32, 576: 64}[width])
+    integers, scales = int8.quantize(rows, rotation, 127)
+    expected = int8.quantize_in_torch(rows, rotation, 127)
     torch.testing.assert_close(scales, expected[1])
     assert (integers.int() - expected[0]).abs().max() <= 1
-    assert int8.quantize(rows.index_fill(1, torch.tensor(2), torch.nan), turn, 127)[1].isnan().all()
+    assert int8.quantize(rows.index_fill(1, torch.tensor(2), torch.nan), rotation, 127)[1].isnan().all()
 
 
 def test_a_wrong_integer_product_is_not_used(monkeypatch, caplog):

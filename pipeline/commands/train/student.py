@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 import torch.nn.functional as F
 
-from ...model.eagle.config import Design, Layer
+from ...model.eagle.config import HeadConfig, LayerConfig
 from ...model.eagle.head import HeadLayer
 from ...model.layers import Kernels
 from .teacher import Lesson, Teacher
@@ -81,11 +81,11 @@ class Student:
         return torch.cat([lesson.features for lesson in lessons]) * self._scales
 
 
-def _design_for(teacher: Teacher, tokenizer: str) -> Design:
+def _design_for(teacher: Teacher, tokenizer: str) -> HeadConfig:
     """One layer of the target's own size."""
     shape, config = teacher.model.shape, teacher.model.module.config.get_text_config()
     width = config.hidden_size
-    layer = Layer(
+    layer = LayerConfig(
         hidden_size=width,
         intermediate_size=min(getattr(config, "intermediate_size", None) or 4 * width, 4 * width),
         num_attention_heads=shape.heads,
@@ -94,4 +94,4 @@ def _design_for(teacher: Teacher, tokenizer: str) -> Design:
         vocab_size=config.vocab_size,
         rope_parameters={"rope_type": "default", "rope_theta": 1e6},
     )
-    return Design(layer, len(teacher.target_ids), width, teacher.layers, tokenizer=tokenizer)
+    return HeadConfig(layer, len(teacher.target_ids), width, teacher.layers, tokenizer=tokenizer)

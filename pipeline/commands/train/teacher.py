@@ -10,7 +10,7 @@ from ...engine.capacity import memory_left
 from ...model.assembly import assemble
 from ...model.eagle.head import FeatureTap, default_layers
 from ...model.loading import Checkpoint
-from ...model.runner import Runner
+from ...model.runner import ModelRunner
 from ...model.step import chain_step, pages_for
 from ...ngram.passages import KnownRow
 
@@ -37,7 +37,7 @@ class Teacher:
         self.layers = default_layers(self.model.shape.layers)
         self.target_ids = _commonest_tokens(rows).to(device)
         self._tap = FeatureTap(self.model, self.layers, LONGEST_ROW)
-        self._runner = Runner(self.model, pages_for(LONGEST_ROW))
+        self._runner = ModelRunner(self.model, pages_for(LONGEST_ROW))
         self._rows, self._temperature = rows, max(temperature, _COLDEST)
         self._kept: dict[int, Lesson] = {}
         self._room = memory_left(torch.device("cpu"), 0.25)

@@ -1,4 +1,4 @@
-"""The cheap parts of a Llama-style layer, each as one pass."""
+"""RMS norm, rotary embedding and gated SiLU for float32 on a CPU, each as one numba kernel."""
 
 import numba
 import numpy as np
@@ -28,7 +28,8 @@ KERNELS = Elementwise(rms_norm, rotate, gated_silu)
 def _rms_norm(hidden: np.ndarray, weight: np.ndarray, epsilon: float) -> np.ndarray:
     output = np.empty_like(hidden)
     for token in numba.prange(len(hidden)):
-        source, target = hidden[token], output[token]
+        source = hidden[token]
+        target = output[token]
         squares = np.float32(0)
         for at in range(len(source)):
             squares += source[at] * source[at]
@@ -40,12 +41,17 @@ def _rms_norm(hidden: np.ndarray, weight: np.ndarray, epsilon: float) -> np.ndar
 
 @numba.njit(cache=True, parallel=True, nogil=True, fastmath=FAST_MATH, error_model="numpy")
 def _rotate(heads: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
-    output, half = np.empty_like(heads), heads.shape[2] // 2
+    output = np.empty_like(heads)
+    half = heads.shape[2] // 2
     for token in numba.prange(len(heads)):
-        c, s = cos[token], sin[token]  # each holds its half twice
+        # The second halves of cos and sin repeat the first.
+        c = cos[token]
+        s = sin[token]
         for head in range(heads.shape[1]):
-            first, second = heads[token, head, :half], heads[token, head, half:]
-            low, high = output[token, head, :half], output[token, head, half:]
+            first = heads[token, head, :half]
+            second = heads[token, head, half:]
+            low = output[token, head, :half]
+            high = output[token, head, half:]
             for at in range(half):
                 low[at] = first[at] * c[at] - second[at] * s[at]
             for at in range(half):
@@ -58,7 +64,9 @@ def _gated_silu(gate_and_up: np.ndarray) -> np.ndarray:
     width = gate_and_up.shape[1] // 2
     output = np.empty((len(gate_and_up), width), np.float32)
     for token in numba.prange(len(output)):
-        gate, up, target = gate_and_up[token, :width], gate_and_up[token, width:], output[token]
+        gate = gate_and_up[token, :width]
+        up = gate_and_up[token, width:]
+        target = output[token]
         for at in range(width):
             target[at] = gate[at] / (np.float32(1) + exp(-gate[at])) * up[at]
     return output

@@ -1,1 +1,1 @@
-"""EAGLE-3 heads: their files, their one layer, and the target's features that they read."""
+"""EAGLE-3 heads: one-layer drafters that read the target's hidden states. Only `head` needs torch."""

@@ -1,4 +1,8 @@
-"""The inputs of a few of the target's layers, copied aside during each pass."""
+"""An EAGLE-3 head: its weight files, its one layer, and the hook that copies its features from the target.
+
+The head has its own KV cache. Entry t of a row pairs the hidden state at position t with token t + 1, and predicts
+token t + 2.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -15,45 +19,51 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from ...config.sections import Model
-from ..compatibility import Traits
+from ..compatibility import ModelInfo
 from ..layers import Kernels
 from ..packed import PackedModel
-from .config import Design, Layer, head_misfit, plainly_named, refusing_head, require_shapes
+from .config import HeadConfig, LayerConfig, head_incompatibility, normalize_names, require_shapes, wrap_head_errors
 
 _OUTSIDE_THE_LAYER = ("fc", "norm", "lm_head")
 
 
 @dataclass(frozen=True)
 class StoredHead:
-    design: Design
-    weights: dict[str, torch.Tensor]  # by the names of `Design.shapes`, and maybe embed_tokens
-    target_ids: torch.Tensor  # [draft vocabulary]
+    """A head as it was read from its files."""
+
+    config: HeadConfig
+    weights: dict[str, torch.Tensor]  # by the names of `HeadConfig.shapes`, and maybe embed_tokens
+    target_ids: torch.Tensor  # [draft vocabulary] the target's id of each token
 
 
-def read_head(source: Model, target: Traits) -> StoredHead:
-    with refusing_head(source.name, target.name):
+def read_head(source: Model, target: ModelInfo) -> StoredHead:
+    """Load a head from a folder or the hub, and refuse one that doesn't suit `target`."""
+    with wrap_head_errors(source.name, target.name):
         folder = Path(source.name if Path(source.name).is_dir() else _download(source))
-        design = Design.from_config(json.loads((folder / "config.json").read_bytes()))
-        if reason := head_misfit(design, target):
+        config = HeadConfig.from_config(json.loads((folder / "config.json").read_bytes()))
+        if reason := head_incompatibility(config, target):
             raise ValueError(reason)
-        rotary_of(design.layer)  # only transformers knows what each kind needs
-        weights = {name: tensor.detach() for name, tensor in plainly_named(_read_tensors(folder)).items()}
-        require_shapes(design, {name: tensor.shape for name, tensor in weights.items()})
-        target_ids = torch.arange(design.draft_vocabulary) + weights.pop("d2t", torch.zeros(1)).long()
-        if not 0 <= target_ids.min() <= target_ids.max() < design.layer.vocab_size:
+        _make_rotary(config.layer)  # to fail early, since only transformers knows which parameters each type needs
+        weights = {name: tensor.detach() for name, tensor in normalize_names(_read_tensors(folder)).items()}
+        require_shapes(config, {name: tensor.shape for name, tensor in weights.items()})
+        # d2t holds what to add to each draft id to get the target's id.
+        target_ids = torch.arange(config.draft_vocabulary) + weights.pop("d2t", torch.zeros(1)).long()
+        if not 0 <= target_ids.min() <= target_ids.max() < config.layer.vocab_size:
             raise ValueError("its d2t leads outside its vocabulary")
-    if not (is_known := target_ids < target.vocabulary).all():  # padding that the target lacks
-        weights["lm_head"], target_ids = weights["lm_head"][is_known], target_ids[is_known]
-    layers = design.target_layers or default_layers(target.layers)
-    return StoredHead(replace(design, target_layers=layers, draft_vocabulary=len(target_ids)), weights, target_ids)
+    is_known = target_ids < target.vocabulary
+    if not is_known.all():  # the head's vocabulary has padding that the target's lacks
+        weights["lm_head"] = weights["lm_head"][is_known]
+        target_ids = target_ids[is_known]
+    layers = config.target_layers or default_layers(target.layers)
+    return StoredHead(replace(config, target_layers=layers, draft_vocabulary=len(target_ids)), weights, target_ids)
 
 
 def encode_weights(weights: Mapping[str, torch.Tensor], target_ids: torch.Tensor, vocabulary: int) -> bytes:
-    """As safetensors, in the layout of `Design.to_config`."""
-    tensors = {
-        f"{'' if name in _OUTSIDE_THE_LAYER else 'layers.0.'}{name}.weight": tensor.detach().to("cpu", torch.bfloat16)
-        for name, tensor in weights.items()
-    }
+    """The content of model.safetensors, in the layout of vLLM's speculators."""
+    tensors = {}
+    for name, tensor in weights.items():
+        prefix = "" if name in _OUTSIDE_THE_LAYER else "layers.0."
+        tensors[f"{prefix}{name}.weight"] = tensor.detach().to("cpu", torch.bfloat16)
     target_ids = target_ids.cpu()
     tensors["d2t"] = target_ids - torch.arange(len(target_ids))
     tensors["t2d"] = torch.isin(torch.arange(vocabulary), target_ids)
@@ -62,7 +72,7 @@ def encode_weights(weights: Mapping[str, torch.Tensor], target_ids: torch.Tensor
 
 def _download(source: Model) -> str:
     def with_weights(pattern: str) -> str:
-        # Given a commit, the hub's version 1 asks for its files even when offline.
+        # Without local_files_only, huggingface_hub 1.x asks for a commit's file list even when offline.
         return snapshot_download(
             source.name,
             revision=source.revision,
@@ -86,7 +96,9 @@ def _read_tensors(folder: Path) -> dict[str, torch.Tensor]:
 
 
 class Entries(NamedTuple):
-    inputs: torch.Tensor  # [entries, 2 * width] what attention projects
+    """The head's layer just before attention, for a batch of entries."""
+
+    inputs: torch.Tensor  # [entries, 2 * width] the input of the q, k and v projections
     residual: torch.Tensor  # [entries, width]
     cos: torch.Tensor  # [entries, head_dim]
     sin: torch.Tensor
@@ -95,41 +107,41 @@ class Entries(NamedTuple):
         return Entries(*(tensor[at] for tensor in self))
 
 
-def rotary_of(layer: Layer) -> torch.nn.Module:
-    """Of one attention head, since LlamaConfig refuses a width that the heads don't divide."""
-    config = LlamaConfig(
-        hidden_size=layer.head_dim,
-        num_attention_heads=1,
-        max_position_embeddings=layer.max_position_embeddings,
-        rope_parameters=dict(layer.rope_parameters),
-    )
-    return LlamaRotaryEmbedding(config)
-
-
 class HeadLayer:
+    """The head's layer, except for attention, which the caller runs between `enter` and `finish`.
+
+    Drafting gives it the device's kernels, and training gives it plain torch.
+    """
+
     def __init__(
-        self, design: Design, weights: Mapping[str, torch.Tensor], embedding: torch.Tensor, kernels: Kernels
+        self, config: HeadConfig, weights: Mapping[str, torch.Tensor], embedding: torch.Tensor, kernels: Kernels
     ) -> None:
         def joined(*names: str) -> torch.nn.Module:
-            return kernels.linear(
-                torch.cat([weights[name] for name in names]) if names[1:] else weights[names[0]], None
-            )
+            parts = [weights[name] for name in names]
+            return kernels.linear(torch.cat(parts) if len(parts) > 1 else parts[0], None)
 
-        self._design, self._embedding, self._elementwise = design, embedding, kernels.elementwise
+        self._config = config
+        self._embedding = embedding
+        self._elementwise = kernels.elementwise
         self._norms = {name: weight for name, weight in weights.items() if name.endswith("norm")}
-        self._rotary = rotary_of(design.layer).to(embedding.device)
-        self._query, self._key_value = joined("self_attn.q_proj"), joined("self_attn.k_proj", "self_attn.v_proj")
-        self._out, self._down = joined("self_attn.o_proj"), joined("mlp.down_proj")
-        self._gate_up, self._scores = joined("mlp.gate_proj", "mlp.up_proj"), joined("lm_head")
-        self.fuse = joined("fc")  # from the target's features to a state
-        self.scale = design.scale
+        self._rotary = _make_rotary(config.layer).to(embedding.device)
+        self._query = joined("self_attn.q_proj")
+        self._key_value = joined("self_attn.k_proj", "self_attn.v_proj")
+        self._out = joined("self_attn.o_proj")
+        self._down = joined("mlp.down_proj")
+        self._gate_up = joined("mlp.gate_proj", "mlp.up_proj")
+        self._lm_head = joined("lm_head")
+        self.fuse = joined("fc")  # turns the target's features into a hidden state
+        self.scale = config.scale
 
     def enter(self, states: torch.Tensor, tokens: torch.Tensor, positions: torch.Tensor) -> Entries:
+        """Pair each hidden state with the embedding of its next token."""
         embedded = self._embedding[tokens.clamp_max(len(self._embedding) - 1)].to(states.dtype)
         normed = self._norm(states, "hidden_norm")
         cos, sin = self._rotary(states, positions[None])
         inputs = torch.cat([self._norm(embedded, "input_layernorm"), normed], 1)
-        return Entries(inputs, normed if self._design.norm_before_residual else states, cos[0], sin[0])
+        residual = normed if self._config.norm_before_residual else states
+        return Entries(inputs, residual, cos[0], sin[0])
 
     def queries(self, entries: Entries) -> torch.Tensor:
         return self._elementwise.rotate(self._heads(self._query(entries.inputs)), entries.cos, entries.sin)
@@ -139,37 +151,54 @@ class HeadLayer:
         return self._elementwise.rotate(keys, entries.cos, entries.sin), values
 
     def finish(self, attended: torch.Tensor, residual: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The states for the next depth, and the logits over the draft vocabulary."""
+        """The hidden states for the next draft depth, and the logits over the draft vocabulary."""
         hidden = self._out(attended.flatten(1)) + residual
         inner = self._elementwise.gated_silu(self._gate_up(self._norm(hidden, "post_attention_layernorm")))
         hidden = self._down(inner) + hidden
         normed = self._norm(hidden, "norm")
-        return normed if self._design.feeds_back_normed else hidden, self._scores(normed)
+        states = normed if self._config.norm_output else hidden
+        return states, self._lm_head(normed)
 
     def _norm(self, hidden: torch.Tensor, name: str) -> torch.Tensor:
-        return self._elementwise.rms_norm(hidden, self._norms[name], self._design.layer.rms_norm_eps)
+        return self._elementwise.rms_norm(hidden, self._norms[name], self._config.layer.rms_norm_eps)
 
     def _heads(self, projected: torch.Tensor) -> torch.Tensor:
-        return projected.unflatten(1, (-1, self._design.layer.head_dim))
+        return projected.unflatten(1, (-1, self._config.layer.head_dim))
+
+
+def _make_rotary(layer: LayerConfig) -> torch.nn.Module:
+    """The config has a single attention head, since LlamaConfig refuses a width that the heads don't divide."""
+    config = LlamaConfig(
+        hidden_size=layer.head_dim,
+        num_attention_heads=1,
+        max_position_embeddings=layer.max_position_embeddings,
+        rope_parameters=dict(layer.rope_parameters),
+    )
+    return LlamaRotaryEmbedding(config)
 
 
 def default_layers(count: int) -> tuple[int, ...]:
+    """EAGLE-3's low, middle and high layer, for a target of `count` layers."""
     return tuple(min(max(layer, 0), count - 1) for layer in (2, count // 2, count - 3))
 
 
 class FeatureTap:
-    """It writes to one fixed buffer, so that CUDA graphs recorded afterwards fill it too."""
+    """Copies the inputs of a few of the target's layers during each forward pass.
+
+    It writes to one fixed buffer, so that CUDA graphs captured afterwards fill it too.
+    """
 
     def __init__(self, target: PackedModel, layers: Sequence[int], most_tokens: int) -> None:
-        shape, width = target.shape, target.module.config.get_text_config().hidden_size
+        shape = target.shape
+        width = target.module.config.get_text_config().hidden_size
         self._buffer = torch.empty((most_tokens, len(layers), width), dtype=shape.dtype, device=shape.device)
-        stack = next(
+        decoder_layers = next(
             module
             for module in target.module.get_decoder().modules()
             if isinstance(module, nn.ModuleList) and len(module) == shape.layers
         )
         for at, layer in enumerate(layers):
-            stack[layer].register_forward_pre_hook(partial(self._copy, at), with_kwargs=True)
+            decoder_layers[layer].register_forward_pre_hook(partial(self._copy, at), with_kwargs=True)
 
     @property
     def features(self) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Paged attention over packed rows in Triton, with tree masks, grouped heads, windows and soft caps."""
+"""Paged attention in Triton, with tree masks, grouped-query attention, sliding windows and soft caps."""
 
 from typing import Any
 
@@ -10,41 +10,61 @@ from ..attention import Scoring
 from ..kv_cache import KVCache, KVShape
 from ..step import PAGE, Step
 from ..transfer import to_device
-from .layout import BLOCK_FIELDS, NARROW, WIDE, Layout, Sections
+from .layout import BLOCK_FIELDS, NARROW, WIDE, StepBuffer, StepViews
 
 _NO_WINDOW = 2**30
 
 
 def prepare(cache: KVCache, step: Step) -> "TritonAttention":
-    layout = Layout(len(step.tokens), 0, len(step.row_cached), cache.shape.heads // cache.shape.kv_heads)
+    """Attention for a step that runs without a CUDA graph."""
+    layout = StepBuffer(len(step.tokens), 0, len(step.row_cached), cache.shape.heads // cache.shape.kv_heads)
     array = layout.pack(step._replace(sampled=step.sampled[:0]))
     return TritonAttention(cache, layout.split(to_device(array, cache.shape.device)))
 
 
 class TritonAttention:
-    """Reads the step from `sections` on the device alone, so that a CUDA graph can replay it for another step."""
+    """It reads the step only from `views` on the device, so that a CUDA graph can replay it for another step."""
 
-    def __init__(self, cache: KVCache, sections: Sections) -> None:
-        self._cache, self._sections = cache, sections
+    def __init__(self, cache: KVCache, views: StepViews) -> None:
+        self._cache = cache
+        self._views = views
 
     def attend(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
-        shape, sections = self._cache.shape, self._sections
-        keys, values = self._cache.keys[layer], self._cache.values[layer]
+        shape = self._cache.shape
+        views = self._views
+        keys = self._cache.keys[layer]
+        values = self._cache.values[layer]
         query, key, value = (_with_dense_heads(states.to(shape.dtype)) for states in (query, key, value))
         store_kernel[len(key), shape.kv_heads](
-            key, value, keys, values, sections.places, *key.stride()[:2], *value.stride()[:2],
+            key,
+            value,
+            keys,
+            values,
+            views.slot_mapping,
+            *key.stride()[:2],
+            *value.stride()[:2],
             **store_constants(self._cache),
-        )  # fmt: skip
-        output = query.new_zeros(query.shape)  # padding stays finite
-        for queries, blocks in (NARROW, sections.narrow_blocks), (WIDE, sections.wide_blocks):
+        )
+        output = query.new_zeros(query.shape)  # zeros, so that padding tokens stay finite
+        for queries, blocks in (NARROW, views.narrow_blocks), (WIDE, views.wide_blocks):
             if len(blocks):
                 attend_kernel[len(blocks) // BLOCK_FIELDS, shape.kv_heads](
-                    query, keys, values, output, blocks, sections.pages, sections.positions, sections.subtree_ends,
-                    *query.stride()[:2], float(scoring.scale), scoring.window or _NO_WINDOW,
-                    **attend_constants(self._cache, queries, scoring.softcap), **launch_options(shape),
-                )  # fmt: skip
+                    query,
+                    keys,
+                    values,
+                    output,
+                    blocks,
+                    views.pages,
+                    views.positions,
+                    views.subtree_ends,
+                    *query.stride()[:2],
+                    float(scoring.scale),
+                    scoring.window or _NO_WINDOW,
+                    **attend_constants(self._cache, queries, scoring.softcap),
+                    **launch_options(shape),
+                )
         return output
 
 
@@ -68,15 +88,23 @@ def attend_constants(cache: KVCache, queries: int, softcap: float) -> dict[str, 
         **store_constants(cache),
         "GROUP": cache.shape.heads // cache.shape.kv_heads,
         "QUERIES": queries,
-        "KEYS": 64 if _head_bytes(cache.shape) <= 256 else 32 if _head_bytes(cache.shape) <= 512 else 16,
+        "KEYS": _keys_per_tile(cache.shape),
         "FIELDS": BLOCK_FIELDS,
         "SOFTCAP": float(softcap),
     }
 
 
 def launch_options(shape: KVShape) -> dict[str, int]:
-    """With the number of keys in a turn, these keep within the 99 KB of shared memory that the smaller cards have."""
+    """Together with `_keys_per_tile`, these stay within the 99 KB of shared memory that smaller cards have."""
     return {"num_warps": 4 if _head_bytes(shape) <= 256 else 8, "num_stages": 2 if _head_bytes(shape) <= 512 else 1}
+
+
+def _keys_per_tile(shape: KVShape) -> int:
+    if _head_bytes(shape) <= 256:
+        return 64
+    if _head_bytes(shape) <= 512:
+        return 32
+    return 16
 
 
 def _head_bytes(shape: KVShape) -> int:
@@ -85,17 +113,31 @@ def _head_bytes(shape: KVShape) -> int:
 
 @triton.jit
 def store_kernel(
-    key: tl.tensor, value: tl.tensor, keys: tl.tensor, values: tl.tensor, places: tl.tensor,
-    key_token_stride: int, key_head_stride: int, value_token_stride: int, value_head_stride: int,
-    KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, PAGE: tl.constexpr,
-    KEY_STRIDE: tl.constexpr, KEY_DIM_STRIDE: tl.constexpr,
-) -> None:  # fmt: skip
-    token, head, dim = tl.program_id(0), tl.program_id(1), tl.arange(0, DIMS)
-    place = tl.load(places + token).to(tl.int64)
-    if place < 0:
+    key: tl.tensor,
+    value: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slot_mapping: tl.tensor,
+    key_token_stride: int,
+    key_head_stride: int,
+    value_token_stride: int,
+    value_head_stride: int,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    PAGE: tl.constexpr,
+    KEY_STRIDE: tl.constexpr,
+    KEY_DIM_STRIDE: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    head = tl.program_id(1)
+    dim = tl.arange(0, DIMS)
+    slot = tl.load(slot_mapping + token).to(tl.int64)
+    if slot < 0:  # a padding token
         return
     real = dim < HEAD_DIM
-    page_at, offset = (place // PAGE * KV_HEADS + head) * PAGE * HEAD_DIM, place % PAGE
+    page_at = (slot // PAGE * KV_HEADS + head) * PAGE * HEAD_DIM
+    offset = slot % PAGE
     new_key = tl.load(key + token * key_token_stride + head * key_head_stride + dim, real)
     new_value = tl.load(value + token * value_token_stride + head * value_head_stride + dim, real)
     tl.store(keys + page_at + offset * KEY_STRIDE + dim * KEY_DIM_STRIDE, new_key, real)
@@ -104,51 +146,82 @@ def store_kernel(
 
 @triton.jit
 def attend_kernel(
-    query: tl.tensor, keys: tl.tensor, values: tl.tensor, output: tl.tensor, blocks: tl.tensor, pages: tl.tensor,
-    positions: tl.tensor, subtree_ends: tl.tensor, token_stride: int, head_stride: int, scale: float, window: int,
-    KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, PAGE: tl.constexpr,
-    KEY_STRIDE: tl.constexpr, KEY_DIM_STRIDE: tl.constexpr, GROUP: tl.constexpr, QUERIES: tl.constexpr,
-    KEYS: tl.constexpr, FIELDS: tl.constexpr, SOFTCAP: tl.constexpr,
-) -> None:  # fmt: skip
-    """One block of queries against one KV head, with a running softmax over the row's keys."""
-    block, kv_head = blocks + tl.program_id(0) * FIELDS, tl.program_id(1)
-    first, end = tl.load(block), tl.load(block + 1)
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    output: tl.tensor,
+    blocks: tl.tensor,
+    pages: tl.tensor,
+    positions: tl.tensor,
+    subtree_ends: tl.tensor,
+    token_stride: int,
+    head_stride: int,
+    scale: float,
+    window: int,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    PAGE: tl.constexpr,
+    KEY_STRIDE: tl.constexpr,
+    KEY_DIM_STRIDE: tl.constexpr,
+    GROUP: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    FIELDS: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+) -> None:
+    """One block of queries against one KV head, with an online softmax over the row's keys."""
+    block = blocks + tl.program_id(0) * FIELDS
+    kv_head = tl.program_id(1)
+    first = tl.load(block)
+    end = tl.load(block + 1)
     if first >= end:
         return
-    start, cached, row_pages = tl.load(block + 2), tl.load(block + 3), pages + tl.load(block + 4)
+    start = tl.load(block + 2)
+    cached = tl.load(block + 3)
+    row_pages = pages + tl.load(block + 4)
 
-    lane, dim = first + tl.arange(0, QUERIES)[:, None], tl.arange(0, DIMS)[None, :]
+    lane = first + tl.arange(0, QUERIES)[:, None]
+    dim = tl.arange(0, DIMS)[None, :]
     own = tl.minimum(lane, end - 1)  # spare lanes repeat the last query
-    token, head = own // GROUP, kv_head * GROUP + own % GROUP
+    token = own // GROUP
+    head = kv_head * GROUP + own % GROUP
     queries = tl.load(query + token * token_stride + head * head_stride + dim, dim < HEAD_DIM, 0.0)
     oldest = tl.load(positions + token) - window + 1
     key_count = cached + (end - 1) // GROUP - start + 1
 
     top = tl.full([QUERIES], -1e30, tl.float32)
-    total, mixed = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, DIMS], tl.float32)
-    for turn in range(tl.maximum(0, cached - window + 1) // KEYS * KEYS, key_count, KEYS):
-        key = turn + tl.arange(0, KEYS)
+    total = tl.zeros([QUERIES], tl.float32)
+    weighted_sum = tl.zeros([QUERIES, DIMS], tl.float32)
+    for tile_start in range(tl.maximum(0, cached - window + 1) // KEYS * KEYS, key_count, KEYS):
+        key = tile_start + tl.arange(0, KEYS)
         exists = key < key_count
         page = tl.load(row_pages + key // PAGE, exists, 0).to(tl.int64)
-        page_at, offset = ((page * KV_HEADS + kv_head) * PAGE * HEAD_DIM)[:, None], (key % PAGE)[:, None]
+        page_at = ((page * KV_HEADS + kv_head) * PAGE * HEAD_DIM)[:, None]
+        offset = (key % PAGE)[:, None]
         filled = exists[:, None] & (dim < HEAD_DIM)
-        turn_keys = tl.load(keys + page_at + offset * KEY_STRIDE + dim * KEY_DIM_STRIDE, filled, 0.0)
-        scores = tl.dot(queries, tl.trans(turn_keys), input_precision="ieee") * scale
+        tile_keys = tl.load(keys + page_at + offset * KEY_STRIDE + dim * KEY_DIM_STRIDE, filled, 0.0)
+        scores = tl.dot(queries, tl.trans(tile_keys), input_precision="ieee") * scale
         if SOFTCAP > 0:
             scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
 
-        key_token, is_new = start + key - cached, exists & (key >= cached)
+        key_token = start + key - cached
+        is_new = exists & (key >= cached)
         key_ends = tl.load(subtree_ends + key_token, is_new, 2147483647)[None, :]
         key_positions = tl.where(is_new, tl.load(positions + key_token, is_new, 0), key)[None, :]
         visible = (key_token[None, :] <= token) & (token < key_ends) & (key_positions >= oldest)
-        # What a wholly masked turn adds is wiped out by the first visible key; a query always sees itself.
+        # What a wholly masked tile adds is wiped out by the first visible key; a query always sees itself.
         scores = tl.where(visible, scores, -1e30)
 
         new_top = tl.maximum(top, tl.max(scores, 1))
-        fading, weights = tl.exp(top - new_top), tl.exp(scores - new_top[:, None])
-        turn_values = tl.load(values + page_at + offset * HEAD_DIM + dim, filled, 0.0)
-        mixed = tl.dot(weights.to(turn_values.dtype), turn_values, mixed * fading[:, None], input_precision="ieee")
-        top, total = new_top, total * fading + tl.sum(weights, 1)
+        rescale = tl.exp(top - new_top)
+        weights = tl.exp(scores - new_top[:, None])
+        tile_values = tl.load(values + page_at + offset * HEAD_DIM + dim, filled, 0.0)
+        weighted_sum = tl.dot(
+            weights.to(tile_values.dtype), tile_values, weighted_sum * rescale[:, None], input_precision="ieee"
+        )
+        top = new_top
+        total = total * rescale + tl.sum(weights, 1)
 
     target = output + (token * KV_HEADS * GROUP + head) * HEAD_DIM + dim
-    tl.store(target, mixed / total[:, None], (lane < end) & (dim < HEAD_DIM))
+    tl.store(target, weighted_sum / total[:, None], (lane < end) & (dim < HEAD_DIM))

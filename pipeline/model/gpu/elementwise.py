@@ -1,4 +1,4 @@
-"""The cheap parts of a Llama-style layer, each as one Triton kernel."""
+"""RMS norm, rotary embedding and gated SiLU on a GPU, each as one Triton kernel."""
 
 import torch
 import triton
@@ -10,7 +10,8 @@ _SILU_LANES = 1024
 
 
 def rms_norm(hidden: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
-    hidden, width = hidden.contiguous(), len(weight)
+    hidden = hidden.contiguous()
+    width = len(weight)
     output = torch.empty_like(hidden)
     rms_norm_kernel[(hidden.numel() // width,)](hidden, weight, output, epsilon, width, triton.next_power_of_2(width))
     return output
@@ -20,14 +21,23 @@ def rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.T
     tokens, count, head_dim = heads.shape
     output = heads.new_empty(heads.shape)
     rotate_kernel[(tokens,)](
-        heads, cos.contiguous(), sin.contiguous(), output, heads.stride(0), heads.stride(1),
-        count, head_dim // 2, triton.next_power_of_2(count), triton.next_power_of_2(head_dim // 2),
-    )  # fmt: skip
+        heads,
+        cos.contiguous(),
+        sin.contiguous(),
+        output,
+        heads.stride(0),
+        heads.stride(1),
+        count,
+        head_dim // 2,
+        triton.next_power_of_2(count),
+        triton.next_power_of_2(head_dim // 2),
+    )
     return output
 
 
 def gated_silu(gate_and_up: torch.Tensor) -> torch.Tensor:
-    tokens, width = len(gate_and_up), gate_and_up.shape[1] // 2
+    tokens = len(gate_and_up)
+    width = gate_and_up.shape[1] // 2
     output = gate_and_up.new_empty(tokens, width)
     gated_silu_kernel[tokens, triton.cdiv(width, _SILU_LANES)](gate_and_up.contiguous(), output, width, _SILU_LANES)
     return output
@@ -49,14 +59,25 @@ def rms_norm_kernel(
 
 @triton.jit
 def rotate_kernel(
-    heads: tl.tensor, cos: tl.tensor, sin: tl.tensor, output: tl.tensor, token_stride: int, head_stride: int,
-    HEADS: tl.constexpr, HALF: tl.constexpr, HEAD_LANES: tl.constexpr, HALF_LANES: tl.constexpr,
-) -> None:  # fmt: skip
-    token, head, dim = tl.program_id(0), tl.arange(0, HEAD_LANES)[:, None], tl.arange(0, HALF_LANES)[None, :]
+    heads: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    output: tl.tensor,
+    token_stride: int,
+    head_stride: int,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    HEAD_LANES: tl.constexpr,
+    HALF_LANES: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    head = tl.arange(0, HEAD_LANES)[:, None]
+    dim = tl.arange(0, HALF_LANES)[None, :]
     inside = (head < HEADS) & (dim < HALF)
     source = heads + token * token_stride + head * head_stride + dim
-    first, second = tl.load(source, inside).to(tl.float32), tl.load(source + HALF, inside).to(tl.float32)
-    c = tl.load(cos + token * 2 * HALF + dim, dim < HALF).to(tl.float32)  # each holds its half twice
+    first = tl.load(source, inside).to(tl.float32)
+    second = tl.load(source + HALF, inside).to(tl.float32)
+    c = tl.load(cos + token * 2 * HALF + dim, dim < HALF).to(tl.float32)  # the second halves repeat the first
     s = tl.load(sin + token * 2 * HALF + dim, dim < HALF).to(tl.float32)
     target = output + (token * HEADS + head) * 2 * HALF + dim
     tl.store(target, first * c - second * s, inside)
@@ -65,7 +86,9 @@ def rotate_kernel(
 
 @triton.jit
 def gated_silu_kernel(gate_and_up: tl.tensor, output: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr) -> None:
-    token, lane = tl.program_id(0).to(tl.int64), tl.program_id(1) * LANES + tl.arange(0, LANES)
+    token = tl.program_id(0).to(tl.int64)
+    lane = tl.program_id(1) * LANES + tl.arange(0, LANES)
     source = gate_and_up + token * 2 * WIDTH + lane
-    gate, up = tl.load(source, lane < WIDTH).to(tl.float32), tl.load(source + WIDTH, lane < WIDTH).to(tl.float32)
+    gate = tl.load(source, lane < WIDTH).to(tl.float32)
+    up = tl.load(source + WIDTH, lane < WIDTH).to(tl.float32)
     tl.store(output + token * WIDTH + lane, gate * tl.sigmoid(gate) * up, lane < WIDTH)

@@ -1,45 +1,58 @@
-"""Steps padded to a few fixed shapes, each replayed as a CUDA graph: launching kernels one by one takes longer than
-running them."""
+"""CUDA graphs. In a small step, launching the kernels one by one takes longer than running them."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..kv_cache import KVCache
 from ..packed import PackedModel
 from ..step import Step
 from .attention import TritonAttention
-from .layout import Layout
+from .layout import StepBuffer
 
-# Takes work whose inputs and outputs lie at fixed addresses, and returns what does that work again.
+# Captures a function whose inputs and outputs are at fixed addresses, and returns a function that replays it.
 Recorder = Callable[[Callable[[], None]], Callable[[], None]]
 
 
 def token_buckets(most: int) -> list[int]:
-    """Padding is nearly free while weights bound the step. From 128 tokens on it is under a quarter."""
+    """The step sizes that get a graph.
+
+    Padding is nearly free while reading the weights bounds a step's time. From 128 tokens on, it is under a quarter.
+    """
     buckets = [8]
     while buckets[-1] < most:
         last = buckets[-1]
-        buckets.append(last + (min(last, 32) if last < 128 else 2 ** (last.bit_length() - 3)))
+        increase = min(last, 32) if last < 128 else 2 ** (last.bit_length() - 3)
+        buckets.append(last + increase)
     return buckets
 
 
-class PaddedSteps:
-    """`most_pages` bounds the pages of a step's rows, summed."""
+class GraphRunner:
+    """Pads each step to one of a few fixed shapes, and replays that shape's CUDA graph.
+
+    `most_pages` bounds the pages of all a step's rows together.
+    """
 
     @torch.inference_mode()
     def __init__(
-        self, model: PackedModel, cache: KVCache, rows: int, most_tokens: int, most_samples: int, most_pages: int,
+        self,
+        model: PackedModel,
+        cache: KVCache,
+        rows: int,
+        most_tokens: int,
+        most_samples: int,
+        most_pages: int,
         record: Recorder,
-    ) -> None:  # fmt: skip
-        self._model, self._cache, self._rows = model, cache, rows
+    ) -> None:
+        self._model = model
+        self._cache = cache
+        self._rows = rows
         shape = model.shape
-        # Prompt tokens need no logits, so larger steps come with a few sizes of head.
+        # Prefill tokens need no logits, so larger steps also get graphs that sample a half and a quarter of the tokens.
         layouts = {
-            Layout(tokens, min(tokens // part, most_samples), rows, shape.heads // shape.kv_heads)
+            StepBuffer(tokens, min(tokens // part, most_samples), rows, shape.heads // shape.kv_heads)
             for tokens in token_buckets(most_tokens)
             for part in ((1, 2, 4) if tokens >= 128 else (1,))
         }
@@ -50,25 +63,30 @@ class PaddedSteps:
         self._replays = {}
         for layout in reversed(self._layouts):  # the smaller graphs then fit into the largest one's memory
             self._inputs.zero_()
-            layout.split(self._inputs).places.fill_(-1)
+            layout.split(self._inputs).slot_mapping.fill_(-1)
             self._replays[layout] = record(partial(self._run, layout))
 
     @torch.inference_mode()
     def forward(self, step: Step) -> torch.Tensor:
-        """The logits are valid until the next call."""
-        tokens, samples = len(step.tokens), len(step.sampled)
+        """The logits are valid until the next call. A step that fits no graph runs without one."""
+        tokens = len(step.tokens)
+        samples = len(step.sampled)
         layout = next((fit for fit in self._layouts if fit.tokens >= tokens and fit.samples >= samples), None)
-        array = layout.pack(step) if layout and len(step.row_cached) <= self._rows else np.zeros(0)
-        if layout is None or not 0 < len(array) <= len(self._inputs):
+        if layout is None or len(step.row_cached) > self._rows:
+            return self._model.forward(self._cache, step)
+        array = layout.pack(step)
+        if len(array) > len(self._inputs):
             return self._model.forward(self._cache, step)
         self._inputs[: len(array)].copy_(torch.from_numpy(array), non_blocking=True)
         self._replays[layout]()
         return self._logits[:samples]
 
-    def _run(self, layout: Layout) -> None:
-        sections = layout.split(self._inputs)
-        tokens, positions, sampled = sections.tokens.long(), sections.positions.long(), sections.sampled.long()
-        logits = self._model.run(tokens, positions, sampled, TritonAttention(self._cache, sections))
+    def _run(self, layout: StepBuffer) -> None:
+        views = layout.split(self._inputs)
+        tokens = views.tokens.long()
+        positions = views.positions.long()
+        sampled = views.sampled.long()
+        logits = self._model.run(tokens, positions, sampled, TritonAttention(self._cache, views))
         self._logits[: layout.samples].copy_(logits)
 
 
