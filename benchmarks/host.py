@@ -8,9 +8,10 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+from pipeline.commands.cache.access import pinned_model
+from pipeline.ngram.rows import KnownRow
 
 from pipeline.backends.native import Rewriter
-from pipeline.commands.cache.access import pinned_model
 from pipeline.commands.cache.runs import find_runs, known_rows
 from pipeline.config.speculation import Speculation
 from pipeline.drafting.protocol import History
@@ -20,7 +21,6 @@ from pipeline.engine.loop import DecodeLoop
 from pipeline.engine.planning import Plan
 from pipeline.model.gpu.layout import Layout
 from pipeline.model.step import Step
-from pipeline.ngram.rows import KnownRow
 from pipeline.requests import Request
 
 from .workloads import parser, show, show_header, workload

@@ -3,10 +3,10 @@
 import time
 
 import torch
-
 from pipeline.model.cpu.panels import PanelLinear
-from pipeline.model.cpu.simd import share_threads_with_torch
 from pipeline.model.linear import OneDnnLinear, PlainLinear
+
+from pipeline.model.cpu.simd import share_threads_with_torch
 
 from .workloads import show, show_header
 

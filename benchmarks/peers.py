@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 import transformers
-
 from pipeline.model.linear import OneDnnLinear, PlainLinear, fastest_cpu_linear
 
 from .workloads import SIX, Workload, json_from, parser, show, show_header, spread, workload

@@ -16,8 +16,8 @@ from pipeline.backends.native import load_native
 from pipeline.config.fields import PromptTemplates
 from pipeline.config.job import EngineSettings
 from pipeline.config.speculation import REGISTRY, Speculation
+from pipeline.drafting.models.trees import PassCost
 from pipeline.drafting.protocol import DraftPrices
-from pipeline.drafting.trees import PassCost
 from pipeline.engine import speculator
 
 from ..heads import train_head
@@ -72,7 +72,7 @@ def test_every_strategy_chain_and_tree_gives_the_text_of_plain_decoding(llama, m
     @given(
         texts=st.lists(st.text("abc de.\n", min_size=1, max_size=60).filter(str.strip), min_size=1, max_size=5),
         sampling=st.sampled_from([1, 2, 0]),
-        kv=st.sampled_from(["auto", 0.13]),  # 16 pages: rows must wait and be evicted
+        kv=st.sampled_from(["auto", 0.13]),  # 16 pages: rows must wait and be preempted
         rows=st.integers(1, 5),
         pass_tokens=st.integers(8, 80),
         limit=st.sampled_from([40, 23, 7, 2, 1]),
@@ -161,11 +161,11 @@ def test_vocabularies_may_differ_in_padding(llama, tmp_path, padded):
     assert results(completions) == results(decode(rewriter, TEXTS)) and accepted(completions)
 
 
-def test_a_draft_model_takes_no_room_from_the_longest_row(llama):
+def test_a_draft_model_takes_no_pages_from_the_longest_row(llama):
     own = {"strategies": "draft", "draft_model": str(llama)}
     plain, drafted = (load(llama, speculation, kv=0.1) for speculation in ({}, own))
     assert results(decode(drafted, TEXTS, **own)) == results(decode(plain, TEXTS))
-    assert drafted.capacity.pages == plain.capacity.pages
+    assert drafted.backend.capacity.pages == plain.backend.capacity.pages
 
 
 def test_another_tokenizer_is_refused(llama, tmp_path):
@@ -189,19 +189,18 @@ def test_a_poor_strategy_pauses_and_is_tried_again(llama):
     rewriter = load(llama, own, max_new_tokens=100)
     rewriter.backend.reconfigure(Speculation(**own), 1)
     [paused] = rewriter.rewrite([{"text": TEXTS[0]}], [("", 0)])
+    pauses = rewriter.backend.stats().pauses_by_strategy
     [free] = decode(rewriter, TEXTS[:1], strategies="nasd")
-    assert (
-        rewriter.backend.stats().pauses_by_strategy["nasd"] >= 2
-        and 64 <= paused.drafted_tokens < free.drafted_tokens / 2
-    )
+    assert pauses["nasd"] >= 2
+    assert 64 <= paused.drafted_tokens < free.drafted_tokens / 2
 
 
 class TestAuto:
     def run(self, llama, cost):
         own = {"draft_model": str(llama), "p_min": 0}
         rewriter = load(llama, own)
-        [assistant] = rewriter.backend.speculator._assistants.values()
-        assistant.cost = cost
+        [draft_model] = rewriter.backend.speculator._draft_models.values()
+        draft_model.cost = cost
         rewriter.backend.reconfigure(Speculation(**own), 1)
         completions = rewriter.rewrite([{"text": text} for text in TEXTS], [("", 0)] * 5)
         return accepted(completions), rewriter.backend.stats().strategy_notes
@@ -217,6 +216,6 @@ class TestAuto:
     def test_it_leaves_one_that_does_not_fit_but_a_named_one_is_refused(self, llama, monkeypatch):
         monkeypatch.setattr(speculator, "memory_left", lambda *_: 1000)
         own = {"draft_model": str(llama)}
-        assert "memory" in load(llama, own).new_loop(Speculation(**own)).notes()["draft"]
+        assert "memory" in load(llama, own).backend.new_loop(Speculation(**own)).notes()["draft"]
         with pytest.raises(JobError, match="doesn't fit"):
             load(llama, {"strategies": "draft", **own})
