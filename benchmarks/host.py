@@ -16,9 +16,9 @@ from pipeline.engine.capacity import Capacity
 from pipeline.engine.cost import StepCost, StepSize
 from pipeline.engine.loop import DecodeLoop
 from pipeline.engine.planning import Plan
-from pipeline.model.gpu.layout import Layout
+from pipeline.model.gpu.layout import StepBuffer
 from pipeline.model.step import Step
-from pipeline.ngram.rows import KnownRow
+from pipeline.ngram.passages import KnownRow
 from pipeline.requests import Request
 from testbed.workloads import Workload
 
@@ -58,7 +58,7 @@ class Replay:
         self.rows = 0  # summed over the steps
 
     def forward(self, step: Step) -> Any:
-        Layout(len(step.tokens), len(step.sampled), ROWS, 4).pack(step)
+        StepBuffer(len(step.tokens), len(step.sampled), ROWS, 4).pack(step)
 
     def copy_pages(self, sources: np.ndarray, targets: np.ndarray) -> None:
         pass

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 from ..config.sections import Cache, Model
 from ..errors import JobError, RedraftError, wrap_errors
-from ..model.traits import Traits
+from ..model.compatibility import ModelInfo
 from ..ngram.llamacpp import LONGEST_CONTEXT, read_cache, write_cache
 from ..ngram.passages import Passages
-from ..ngram.segment import Segment, encode_segment
+from ..ngram.static import Segment, encode_segment
 from ..storage.files import locate
 
 _ANY_VOCABULARY = 2**31 - 1
 _CHECKED_BYTES = 1 << 22  # so that the driver stays small
 
 
-def require_lookup_files(settings: Cache, model: Traits) -> None:
+def require_lookup_files(settings: Cache, model: ModelInfo) -> None:
     """Refuse a bad file early. This checks only its start; workers read all of it."""
     vocabulary = max(len(model.token_ids), model.vocabulary)
     if settings.lookup_static:

@@ -16,7 +16,7 @@ from ..cluster.executor import TaskMap
 from ..errors import RedraftError
 from ..ngram import arrays
 from ..ngram.passages import Passages
-from ..ngram.segment import Segment, encode_segment, padded, plan_ranges, sort_range, stored_bytes
+from ..ngram.static import Segment, encode_segment, padded, plan_ranges, sort_range, stored_bytes
 from ..storage.files import locate
 from .fetch import check_segments, local_copy, open_segment
 from .store import Store

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from ..model.runner import Runner
+from ..model.runner import ModelRunner
 from ..model.step import chain_step, pages_for
 from .sampling import greedy
 
@@ -64,7 +64,7 @@ class StepCost:
         return max(0.0, float(_features(size.tokens, 0, size.context, 0) @ self._weights) - slope * size.tokens)
 
 
-def probe_cost(runner: Runner, max_tokens: int, max_context: int) -> StepCost:
+def probe_cost(runner: ModelRunner, max_tokens: int, max_context: int) -> StepCost:
     """Double the tokens until arithmetic dominates, and then read long rows. This writes over the KV cache."""
     cost = StepCost()
     fastest = np.inf
@@ -82,7 +82,7 @@ def probe_cost(runner: Runner, max_tokens: int, max_context: int) -> StepCost:
     return cost
 
 
-def _probe(cost: StepCost, runner: Runner, rows: list[list[int]], cached: int) -> float:
+def _probe(cost: StepCost, runner: ModelRunner, rows: list[list[int]], cached: int) -> float:
     """Time one step, add it to `cost`, and return its seconds."""
     pages = np.arange(len(rows) * pages_for(cached + len(rows[0]))).reshape(len(rows), -1) % runner.pages
     step = chain_step(rows, [cached] * len(rows), pages)

@@ -43,7 +43,7 @@ def _pack(
     token_count = chunks.sum() + drafts.counts.sum()
     tokens = np.empty(token_count, np.int32)
     positions = np.empty(token_count, np.int32)
-    places = np.empty(token_count, np.int32)
+    slot_mapping = np.empty(token_count, np.int32)
     subtree_ends = np.empty(token_count, np.int32)
     sample_count = samples.sum() + drafts.counts.sum()
     sampled = np.empty(sample_count, np.int32)
@@ -66,7 +66,7 @@ def _pack(
         for page in range(block_table.held[slot]):
             row_pages[row, page] = block_table.pages[slot, page]
         for at in range(chunk + nodes):
-            places[start + at] = block_table.pages[slot, (cached + at) // PAGE] * PAGE + (cached + at) % PAGE
+            slot_mapping[start + at] = block_table.pages[slot, (cached + at) // PAGE] * PAGE + (cached + at) % PAGE
 
         # The known tokens.
         for at in range(chunk):
@@ -90,5 +90,5 @@ def _pack(
             sampled[sample_starts[row] + at] = root + at
             sample_slots[sample_starts[row] + at] = slot
 
-    step_fields = (tokens, positions, places, subtree_ends, row_starts, row_cached, row_pages, sampled)
+    step_fields = (tokens, positions, slot_mapping, subtree_ends, row_starts, row_cached, row_pages, sampled)
     return step_fields, sample_starts, sample_slots

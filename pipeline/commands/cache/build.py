@@ -30,9 +30,8 @@ from ...drafting.registry import make_chain
 from ...drafting.replay import MIN_ACCEPT_PROB, replay
 from ...errors import JobError, listing
 from ...ngram.levels import Levels
-from ...ngram.passages import Passages
-from ...ngram.rows import held_out_rows, join_shards
-from ...ngram.segment import Segment, stored_bytes
+from ...ngram.passages import Passages, held_out_rows, join_shards
+from ...ngram.static import Segment, stored_bytes
 from ...output.folder import OutputFolder
 from ...storage.files import locate
 from .corpus import CorpusFile, find_corpus, tokenize_range

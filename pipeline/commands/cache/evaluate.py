@@ -13,8 +13,8 @@ from ...drafting.registry import make_chain
 from ...drafting.replay import MIN_ACCEPT_PROB, replay
 from ...errors import JobError, listing
 from ...ngram.levels import Levels
-from ...ngram.rows import KnownRow
-from ...ngram.segment import Segment
+from ...ngram.passages import KnownRow
+from ...ngram.static import Segment
 from .manage import open_store, refuse_other_tokenizers
 from .runs import FinishedRun, find_runs, known_rows
 

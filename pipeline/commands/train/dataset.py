@@ -12,7 +12,7 @@ from ...config.job import EngineSettings
 from ...documents.splitting import SplitDocument
 from ...errors import JobError, listing
 from ...model.loading import Checkpoint
-from ...ngram.rows import KnownRow
+from ...ngram.passages import KnownRow
 from ...rewrite.pieces import RowSplitter, SplitRow
 from ...rewrite.prompts import THINK_CLOSE, THINK_OPEN
 from ..cache.runs import FinishedRun, ShardOfRun, WrittenRow, written_rows

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ...model.eagle.design import Design, Layer
-from ...model.eagle.layer import HeadLayer
-from ...model.kernels import Kernels
+from ...model.eagle.config import HeadConfig, LayerConfig
+from ...model.eagle.head import HeadLayer
+from ...model.layers import Kernels
 from .teacher import Teacher, TrainingExample
 
 _LEARNING_RATE_TIMES_WIDTH = 0.8  # Adam's best rate falls about as the width grows
@@ -108,12 +108,12 @@ def _initial_weight(shape: tuple[int, ...], generator: torch.Generator) -> torch
     return torch.randn(shape, generator=generator) * 0.5 / shape[1] ** 0.5
 
 
-def _design_for(teacher: Teacher, tokenizer: str) -> Design:
+def _design_for(teacher: Teacher, tokenizer: str) -> HeadConfig:
     """One layer of the target's own size."""
     shape = teacher.model.shape
     config = teacher.model.module.config.get_text_config()
     width = config.hidden_size
-    layer = Layer(
+    layer = LayerConfig(
         hidden_size=width,
         intermediate_size=min(getattr(config, "intermediate_size", None) or 4 * width, 4 * width),
         num_attention_heads=shape.heads,
@@ -122,7 +122,7 @@ def _design_for(teacher: Teacher, tokenizer: str) -> Design:
         vocab_size=config.vocab_size,
         rope_parameters={"rope_type": "default", "rope_theta": 1e6},
     )
-    return Design(layer, len(teacher.target_ids), width, teacher.layers, tokenizer=tokenizer)
+    return HeadConfig(layer, len(teacher.target_ids), width, teacher.layers, tokenizer=tokenizer)
 
 
 def _unroll(

@@ -8,11 +8,11 @@ import torch
 
 from ...engine.capacity import memory_left
 from ...model.assembly import assemble
-from ...model.eagle.tap import FeatureTap, default_layers
+from ...model.eagle.head import FeatureTap, default_layers
 from ...model.loading import Checkpoint
-from ...model.runner import Runner
+from ...model.runner import ModelRunner
 from ...model.step import chain_step, pages_for
-from ...ngram.rows import KnownRow
+from ...ngram.passages import KnownRow
 
 MAX_ROW_TOKENS = 2048
 _MAX_DRAFT_VOCABULARY = 32000
@@ -40,7 +40,7 @@ class Teacher:
         self.layers = default_layers(self.model.shape.layers)
         self.target_ids = _commonest_tokens(rows).to(device)
         self._tap = FeatureTap(self.model, self.layers, MAX_ROW_TOKENS)
-        self._runner = Runner(self.model, pages_for(MAX_ROW_TOKENS))
+        self._runner = ModelRunner(self.model, pages_for(MAX_ROW_TOKENS))
         self._rows = rows
         self._temperature = max(temperature, _MIN_TEMPERATURE)
         self._cached: dict[int, TrainingExample] = {}

@@ -10,11 +10,11 @@ import numpy as np
 
 from ...compiling import hot
 from ...config.speculation import Settled
-from ...ngram.counted import Counted, entries_after, is_imported
 from ...ngram.dynamic import Dynamic, recent_followers
+from ...ngram.llamacpp import Counted, entries_after, is_imported
 from ...ngram.matches import repeats_end, word_at
 from ...ngram.passages import DEPTH, write_pattern
-from ...ngram.static import PLACES, sample_followers
+from ...ngram.static import POSITIONS, sample_followers
 from ..protocol import CONTEXT, DYNAMIC, STATIC, DraftPrices, Drafts, History, Resources, TargetPass
 from .guesses import Guesses, new_guesses, score, write_drafts
 from .votes import DISTINCT, TOTAL, clear, count_of, new_votes, vote
@@ -108,7 +108,7 @@ def _next_token(search: _Search, tokens: np.ndarray, known: int) -> tuple[int, i
     """Return the token or -1, and the gate that it passed. Of `tokens`, only the `known` ones vote, not the guessed."""
     clear(search.static_votes)
     for segment in range(len(search.static)):
-        if search.static[segment, PLACES]:
+        if search.static[segment, POSITIONS]:
             pattern = search.pattern[:_STATIC_LENGTH]
             found, weight = sample_followers(search.static[segment], pattern, search.followers)
             _vote_followers(search.static_votes, search.followers[:found], weight)

@@ -12,10 +12,8 @@ from ...config.sections import Model
 from ...config.speculation import Settled
 from ...model.assembly import checked_kernels
 from ...model.attention import Scoring
-from ...model.eagle.files import read_head
-from ...model.eagle.layer import HeadLayer
-from ...model.eagle.tap import FeatureTap
-from ...model.kv import KVCache, KVShape
+from ...model.eagle.head import FeatureTap, HeadLayer, read_head
+from ...model.kv_cache import KVCache, KVShape
 from ...model.loading import Checkpoint
 from ...model.packed import PackedModel
 from ...model.step import PAGE, Step, pages_for, runs, step_of
@@ -29,14 +27,14 @@ class Eagle3Head:
     """A `DraftModel` that is an EAGLE-3 head."""
 
     def __init__(self, source: Model, target: Checkpoint) -> None:
-        self._stored = read_head(source, target.traits)
+        self._stored = read_head(source, target.info)
         self.target_ids = self._stored.target_ids.numpy()  # the target's token for each of the head's
         self.parameters = sum(weight.numel() for weight in self._stored.weights.values())
         self.page_bytes = 0
 
     def load(self, target: PackedModel) -> None:
-        design = self._stored.design
-        layer = design.layer
+        config = self._stored.config
+        layer = config.layer
         dtype = target.shape.dtype
         device = target.shape.device
         self._target = target
@@ -44,20 +42,20 @@ class Eagle3Head:
         self.index = partial(to_index, device=device)
 
         self._shape = KVShape(1, layer.num_attention_heads, layer.num_key_value_heads, layer.head_dim, dtype, device)
-        self._scoring = Scoring(design.scale, design.window)
+        self._scoring = Scoring(config.scale, config.window)
         self._kernels = checked_kernels(self._shape, [self._scoring])
         self.page_bytes = self._shape.page_bytes
 
         weights = {name: weight.to(device, dtype) for name, weight in self._stored.weights.items()}
         self._stored.weights.clear()
         embedding = weights.get("embed_tokens", target.module.get_input_embeddings().weight)
-        self.layer = HeadLayer(design, weights, embedding, self._kernels)
+        self.layer = HeadLayer(config, weights, embedding, self._kernels)
         self.prefix_states = torch.zeros((0, layer.hidden_size), dtype=dtype, device=device)
 
     def allocate(self, limits: DraftLimits) -> None:
         self.max_context = limits.max_context
         # Drafts can double the tokens of a pass, and CUDA graphs pad them.
-        self.tap = FeatureTap(self._target, self._stored.design.target_layers or (), 3 * limits.pass_tokens)
+        self.tap = FeatureTap(self._target, self._stored.config.target_layers or (), 3 * limits.pass_tokens)
         # Each row has its own copy of the prefix.
         self.cache = KVCache(self._shape, max(limits.pages, MIN_PAGES) + limits.rows * pages_for(len(limits.prefix)))
         with torch.inference_mode():
@@ -68,10 +66,10 @@ class Eagle3Head:
     def observe_prefix(self, tokens: int) -> None:
         self.prefix_states = torch.cat([self.prefix_states, self.layer.fuse(self.tap.features[:tokens])])
 
-    def store(self, states: torch.Tensor, tokens: np.ndarray, positions: np.ndarray, places: np.ndarray) -> None:
+    def store(self, states: torch.Tensor, tokens: np.ndarray, positions: np.ndarray, slot_mapping: np.ndarray) -> None:
         """Write entries into the KV cache. With only one layer, their keys and values need no attention."""
         entries = self.layer.enter(states, self.index(tokens), self.index(positions))
-        self.cache.store(0, self.index(places), *self.layer.keys_and_values(entries))
+        self.cache.store(0, self.index(slot_mapping), *self.layer.keys_and_values(entries))
 
     def forward(self, step: Step, states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the states and the logits of the step's samples."""
@@ -139,8 +137,8 @@ class Eagle3Drafter(TreeDrafter):
             states = torch.cat([states, head.prefix_states[head.index(gap_positions)]])
             rows = np.concatenate([rows, np.repeat(np.arange(len(slots)), firsts - starts)])
             positions = np.concatenate([positions, gap_positions])
-        places = self._pages.row_pages(slots)[rows, positions // PAGE] * PAGE + positions % PAGE
-        head.store(states, history.tokens[slots[rows], positions + 1], positions, places)
+        slot_mapping = self._pages.row_pages(slots)[rows, positions // PAGE] * PAGE + positions % PAGE
+        head.store(states, history.tokens[slots[rows], positions + 1], positions, slot_mapping)
         self._pages.computed[slots] = ends
 
     def _root_logits(self, history: History, slots: np.ndarray) -> torch.Tensor:

@@ -7,11 +7,11 @@ from ...config.sections import Model
 from ...config.speculation import Settled
 from ...errors import JobError
 from ...model.assembly import assemble
+from ...model.compatibility import draft_incompatibility
 from ...model.loading import Checkpoint
 from ...model.packed import PackedModel
-from ...model.runner import Runner
+from ...model.runner import ModelRunner
 from ...model.step import PAGE, Step, pages_for, runs, step_of
-from ...model.traits import draft_misfit
 from ..protocol import DraftLimits, History, Resources, TargetPass
 from .pages import MIN_PAGES, DraftPages
 from .trees import PassCost, TreeDrafter
@@ -22,7 +22,7 @@ class StandaloneModel:
 
     def __init__(self, source: Model, target: Checkpoint) -> None:
         self._checkpoint = Checkpoint(source)
-        if reason := draft_misfit(self._checkpoint.traits, target.traits):
+        if reason := draft_incompatibility(self._checkpoint.info, target.info):
             raise JobError(reason)
         self.parameters = self._checkpoint.count_parameters()
         self.page_bytes = 0
@@ -36,10 +36,10 @@ class StandaloneModel:
         self.max_context = min(self._checkpoint.max_context, limits.max_context)
         self.pass_tokens = limits.pass_tokens
         self.prefix = np.array(limits.prefix[: self.max_context], np.int32)
-        self.runner = Runner(self._model, max(limits.pages, pages_for(len(self.prefix)) + MIN_PAGES))
+        self.runner = ModelRunner(self._model, max(limits.pages, pages_for(len(self.prefix)) + MIN_PAGES))
         self.runner.record_graphs(limits.rows, limits.pass_tokens, max(2 * limits.rows, PAGE), self.max_context)
         self.cost = PassCost.measure(self.forward, self.max_context)
-        self.runner.store_prefix(self._clamp(self.prefix).tolist(), limits.pass_tokens)
+        self.runner.prefill_prefix(self._clamp(self.prefix).tolist(), limits.pass_tokens)
 
     def observe_prefix(self, tokens: int) -> None:
         """It computes the prefix itself."""

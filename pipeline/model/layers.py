@@ -1,0 +1,167 @@
+"""Faster replacements for a stock model's layers, and the plain torch versions of the kernels that they call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from .attention import Attention, AttentionFactory, ReferenceAttention, Scoring
+
+# Makes a linear layer from its weight [outputs, inputs] and bias. It may repack the weight for the device.
+LinearMaker = Callable[[torch.Tensor, torch.Tensor | None], nn.Module]
+
+_FUSABLE_LAYERS = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
+
+
+class Elementwise(NamedTuple):
+    """The parts of a Llama-style layer other than attention and matrix products."""
+
+    rms_norm: Callable[[torch.Tensor, torch.Tensor, float], torch.Tensor]
+    rotate: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+    gated_silu: Callable[[torch.Tensor], torch.Tensor]
+
+
+def rms_norm(hidden: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+    # The weight is applied after rounding to the model's dtype, as in the stock layer.
+    return weight * F.rms_norm(hidden, weight.shape, None, epsilon)
+
+
+def rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    """Rotary embedding of [tokens, heads, head_dim], with `cos` and `sin` [tokens, head_dim]."""
+    first, second = heads.chunk(2, -1)
+    return heads * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
+
+
+def gated_silu(gate_and_up: torch.Tensor) -> torch.Tensor:
+    gate, up = gate_and_up.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+PLAIN = Elementwise(rms_norm, rotate, gated_silu)
+
+
+class PlainLinear(nn.Module):
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        super().__init__()
+        self.weight = weight
+        self.bias = bias
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return nn.functional.linear(inputs, self.weight, self.bias)
+
+
+def replace_linears(model: Any, make: LinearMaker) -> None:
+    """Replace each stock linear layer in place. GPT-2's `Conv1D` is one too, with its weight transposed."""
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if type(child) is nn.Linear:
+                setattr(parent, name, make(child.weight.data, child.bias))
+            elif type(child) is Conv1D:
+                setattr(parent, name, make(child.weight.data.T, child.bias))
+
+
+class Kernels(NamedTuple):
+    """The implementations that a model runs on. The defaults are plain torch, and work on any device."""
+
+    attention: AttentionFactory = ReferenceAttention
+    elementwise: Elementwise = PLAIN
+    linear: LinearMaker = PlainLinear
+    new_recorder: Callable[[], Any] | None = None  # makes a recorder of CUDA graphs, which need Triton attention
+
+
+def can_fuse(model: Any) -> bool:
+    layers = getattr(model.base_model, "layers", [None])
+    return (
+        type(layers[0]).__name__ in _FUSABLE_LAYERS
+        and type(layers[0]).__module__.startswith("transformers.models.")
+        and model.config.hidden_act == "silu"
+    )
+
+
+def fuse_layers(model: Any, scorings: Sequence[Scoring], kernels: Kernels) -> None:
+    """From now on, the model must be called with `kept_tokens`, and returns logits for those tokens alone."""
+    layers = model.base_model.layers
+    for index, scoring in enumerate(scorings):
+        layers[index] = FusedLayer(layers[index], scoring, kernels, is_last=index == len(scorings) - 1)
+
+
+class FusedLayer(nn.Module):
+    """The decoder layer of Llama and its close relatives, with fewer calls.
+
+    The q, k and v projections are one matrix product, and so are the gate and up projections. After attention, the
+    last layer goes on only with the tokens that are sampled.
+    """
+
+    def __init__(self, stock: Any, scoring: Scoring, kernels: Kernels, *, is_last: bool) -> None:
+        super().__init__()
+
+        def joined(*linears: nn.Linear) -> nn.Module:
+            bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
+            return kernels.linear(torch.cat([linear.weight for linear in linears]), bias)
+
+        attention = stock.self_attn
+        mlp = stock.mlp
+        self._projections = (
+            joined(attention.q_proj, attention.k_proj, attention.v_proj),
+            joined(attention.o_proj),
+            joined(mlp.gate_proj, mlp.up_proj),
+            joined(mlp.down_proj),
+        )
+        self._input_norm = stock.input_layernorm.weight.data
+        self._post_attention_norm = stock.post_attention_layernorm.weight.data
+        self._head_norms = None
+        if hasattr(attention, "q_norm"):
+            self._head_norms = attention.q_norm.weight.data, attention.k_norm.weight.data
+        self._elementwise = kernels.elementwise
+        self._epsilon = float(stock.input_layernorm.variance_epsilon)
+        self._head_dim = attention.head_dim
+        self._heads = attention.q_proj.out_features // attention.head_dim
+        self._kv_heads = attention.k_proj.out_features // attention.head_dim
+        self._index = attention.layer_idx
+        self._scoring = scoring
+        self._is_last = is_last
+        self.attention_type = getattr(stock, "attention_type", None)  # some models pick a layer's mask by this
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        *,
+        position_embeddings: tuple[torch.Tensor, torch.Tensor],
+        paged: Attention,
+        kept_tokens: torch.Tensor,
+        **unused: Any,
+    ) -> torch.Tensor:
+        qkv, out, gate_up, down = (projection.forward for projection in self._projections)
+        rms_norm, _, gated_silu = self._elementwise
+        hidden = hidden_states[0]  # [tokens, width]
+
+        normed = rms_norm(hidden, self._input_norm, self._epsilon)
+        query, key, value = self._split_and_rotate(qkv(normed), *position_embeddings)
+        attended = paged.attend(self._index, query, key, value, self._scoring).flatten(1)
+        if self._is_last:
+            hidden = hidden[kept_tokens]
+            attended = attended[kept_tokens]
+        hidden = out(attended).add_(hidden)
+
+        normed = rms_norm(hidden, self._post_attention_norm, self._epsilon)
+        return down(gated_silu(gate_up(normed))).add_(hidden)[None]
+
+    def _split_and_rotate(
+        self, qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The query, key and value. The first two stay side by side, so that one call rotates both."""
+        rms_norm, rotate, _ = self._elementwise
+        heads = qkv.view(len(qkv), -1, self._head_dim)
+        rotated_heads = self._heads + self._kv_heads
+        query_key = heads[:, :rotated_heads]
+        value = heads[:, rotated_heads:]
+        if self._head_norms:
+            query_norm, key_norm = self._head_norms
+            query = rms_norm(query_key[:, : self._heads], query_norm, self._epsilon)
+            key = rms_norm(query_key[:, self._heads :], key_norm, self._epsilon)
+            query_key = torch.cat([query, key], 1)
+        query_key = rotate(query_key, cos[0], sin[0])
+        return query_key[:, : self._heads], query_key[:, self._heads :], value
