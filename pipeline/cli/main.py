@@ -6,25 +6,56 @@ import sys
 from typing import Any, NoReturn
 
 import click
+from click import shell_completion
 
 from ..commands.report.wording import inert
 from ..config.job import Job
+from ..config.schema import job_schema
 from ..errors import RedraftError, Unfinished
 from . import terminal
-from .audit import retry, verify
-from .bench_report import describe_bench
+from .bench import describe_bench
 from .cache import cache
-from .completion import completion, offer_paths
-from .export import export
 from .llamacpp import llamacpp_flags
 from .options import address_option, json_option, list_option, takes_job
 from .preview import preview
-from .report import report
-from .run_report import describe_run
-from .schema import schema
-from .status import status
-from .submit import submit
-from .training import train_draft
+from .results import export, report
+from .run import describe_run, retry, status, submit, verify
+from .train import train_draft
+
+_PATHS = {"[JOB]", "FILE", "OUTPUT", "PATH"}  # as help shows them
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@json_option
+def completion(shell: str, as_json: bool) -> None:
+    """Print the script that completes commands in a shell.
+
+    \b
+    bash, in ~/.bashrc:    eval "$(redraft completion bash)"
+    zsh, in ~/.zshrc:      eval "$(redraft completion zsh)"
+    fish, in config.fish:  redraft completion fish | source
+    """
+    kind = shell_completion.get_completion_class(shell)
+    assert kind
+    script = kind(click.get_current_context().find_root().command, {}, "redraft", "_REDRAFT_COMPLETE").source()
+    click.echo(json.dumps({"shell": shell, "script": script}) if as_json else script)
+
+
+def offer_paths(command: click.Command) -> None:
+    """Once a shell has our script, it completes file names only where a parameter's type asks for them."""
+    for parameter in command.params:
+        if parameter.type is click.STRING and (parameter.metavar or parameter.human_readable_name) in _PATHS:
+            parameter.type = click.Path(readable=False)  # checks nothing, so that URLs and globs pass
+    for inner in command.commands.values() if isinstance(command, click.Group) else ():
+        offer_paths(inner)
+
+
+@click.command()
+@json_option
+def schema(as_json: bool) -> None:
+    """Print a JSON Schema of the job file, for editors."""
+    click.echo(json.dumps(job_schema(), indent=None if as_json else 2))
 
 
 class _Commands(click.Group):

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from click.testing import CliRunner
 
-from pipeline.cli import status
+from pipeline.cli import run as status
 from pipeline.cli.main import main
 
 

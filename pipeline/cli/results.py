@@ -1,4 +1,4 @@
-"""`redraft export`."""
+"""`redraft report`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,6 +7,7 @@ import click
 
 from ..errors import counted
 from .options import json_option, list_option
+from .run import describe_run
 from .terminal import print_result, tally
 
 
@@ -22,10 +23,10 @@ def export(output: str, as_json: bool, **options: Any) -> None:
     """Write a run's rewrites as JSON Lines, CSV, or files named like their sources."""
     from ..commands.export import export as write
 
-    print_result(write(output, **options), as_json, _describe)
+    print_result(write(output, **options), as_json, _describe_export)
 
 
-def _describe(result: dict[str, Any]) -> str:
+def _describe_export(result: dict[str, Any]) -> str:
     statuses, is_folder = tally(result["rows_by_status"]), result["format"] == "files"
     written = counted(result["rows"], "file" if is_folder else "row")
     lines = [f"Wrote {written} to {result['to']}" + (f": {statuses}." if statuses else ".")]
@@ -50,3 +51,19 @@ def _named(rows: list[dict[str, Any]], total: int) -> Iterator[str]:
         yield f"  {place}: {', '.join([row['status'], *row['flags']])}"
     if total > len(rows):
         yield f"  and {total - len(rows):,} more; an export as CSV has every row's status and flags"
+
+
+@click.command()
+@click.argument("output")
+@click.option("--html", required=True, metavar="FILE", help="The page to write, such as report.html.")
+@click.option("--examples", default=5, show_default=True, help="Rows to show for each flag and status; 0 shows none.")
+@json_option
+def report(output: str, html: str, examples: int, as_json: bool) -> None:
+    """Write one self-contained page about a run, during or after it."""
+    from ..commands.report.command import write_report
+
+    print_result(write_report(output, html, examples=examples), as_json, _describe_report)
+
+
+def _describe_report(result: dict[str, Any]) -> str:
+    return f"{describe_run(result)}\nWrote {result['html']} ({result['html_bytes'] / 1000:,.0f} KB)"
