@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from pipeline import JobError
-from pipeline.cli.results import export as command
+from pipeline.cli.results import export_command as command
 from pipeline.cluster.placement import WorkerResources
 from pipeline.commands.export import export
 from pipeline.config.fields import MOST_ROW_BYTES

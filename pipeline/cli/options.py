@@ -2,12 +2,12 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import click
 
-from ..config.job import load_job
+from ..config.job import Job, load_job
 from ..config.job_file import parse_assignment
 from .llamacpp import job_with_flags
 
@@ -36,7 +36,7 @@ _JOB_OPTIONS = (
 
 
 def list_option(name: str, kind: type, metavar: str, description: str) -> Callable[[Any], Any]:
-    """Takes values with commas between them, and may be repeated."""
+    """An option that takes comma-separated values, and may be repeated."""
 
     def split(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> list[Any]:
         parts = [part for text in given for part in text.replace(",", " ").split()]
@@ -46,22 +46,32 @@ def list_option(name: str, kind: type, metavar: str, description: str) -> Callab
 
 
 def takes_job(*optional: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command a validated `job` in place of the job file and its overrides. See `load_job`."""
+    """Give a command a validated `job` in place of the job file and its overrides. `optional` is as in `load_job`."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        return takes_job_loader(functools.wraps(command)(lambda load, **rest: command(job=load(optional), **rest)))
+        @functools.wraps(command)
+        def with_job(load: Callable[[Collection[str]], Job], **rest: Any) -> None:
+            command(job=load(optional), **rest)
+
+        return takes_job_loader(with_job)
 
     return decorate
 
 
 def takes_job_loader(command: Callable[..., None]) -> Callable[..., None]:
-    """For a command that may need no job. It gets `load`, which takes the optional sections."""
+    """For a command that may need no job. Its first argument is a function from optional sections to the job."""
 
     @functools.wraps(command)
-    def with_job(
-        job_file: str | None, inputs: tuple[str, ...], output: str | None, model: str | None, prompt: str | None,
-        limit: int | None, overrides: dict[str, Any], **rest: Any,
-    ) -> None:  # fmt: skip
+    def with_loader(
+        job_file: str | None,
+        inputs: tuple[str, ...],
+        output: str | None,
+        model: str | None,
+        prompt: str | None,
+        limit: int | None,
+        overrides: dict[str, Any],
+        **rest: Any,
+    ) -> None:
         short_forms = {
             "input.paths": list(inputs) or None,
             "output.path": output,
@@ -70,11 +80,15 @@ def takes_job_loader(command: Callable[..., None]) -> Callable[..., None]:
             "input.limit": limit,
         }
         overrides = {key: value for key, value in short_forms.items() if value is not None} | overrides
-        command(lambda optional: job_with_flags(lambda flags: load_job(job_file, overrides | flags, optional)), **rest)
+
+        def load(optional: Collection[str]) -> Job:
+            return job_with_flags(lambda flags: load_job(job_file, overrides | flags, optional))
+
+        command(load, **rest)
 
     for option in reversed(_JOB_OPTIONS):
-        with_job = option(with_job)
-    return with_job
+        with_loader = option(with_loader)
+    return with_loader
 
 
 def _with_line_breaks(prompt: str) -> str:

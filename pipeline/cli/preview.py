@@ -1,4 +1,4 @@
-"""`redraft preview`."""
+"""`redraft preview`, and its diffs and estimate as text."""
 
 from typing import Any
 
@@ -12,12 +12,12 @@ from ..errors import counted
 from .options import address_option, json_option, takes_job
 from .terminal import escape_unprintable, print_result, tally
 
-_MOST_CHARACTERS = 6000
-_UNUSED_SOURCE = 300  # characters to show of a row that has no rewrite
-_MARGIN = "  │ "  # so that no line of a document can pass for ours
+_MAX_DIFF_CHARACTERS = 6000
+_SOURCE_CHARACTERS = 300  # shown of a row that has no rewrite
+_MARGIN = "  │ "  # so that no line of a document can be mistaken for the command's own output
 
 
-@click.command()
+@click.command("preview")
 @takes_job("output")
 @click.option("--rows", default=3, show_default=True, help="Rows to show, from across the input.")
 @click.option("--show-prompt", is_flag=True, help="Show each prompt exactly as the model gets it.")
@@ -25,7 +25,7 @@ _MARGIN = "  │ "  # so that no line of a document can pass for ours
 @click.option("--price", type=float, metavar="AMOUNT", help="What one worker costs for an hour.")
 @address_option
 @json_option
-def preview(job: Job, as_json: bool, **options: Any) -> None:
+def preview_command(job: Job, as_json: bool, **options: Any) -> None:
     """Rewrite a few rows, show what changed, and estimate the whole job.
 
     Nothing is written, and the job needs no output.
@@ -40,6 +40,7 @@ def preview(job: Job, as_json: bool, **options: Any) -> None:
 
 
 def show_rows(rows: list[dict[str, Any]], console: Console) -> None:
+    in_colour = bool(console.color_system and not console.no_color)
     for row in rows:
         verdict = ", ".join([row["status"], *row["flags"]])
         heading = Text.assemble((inert(f"{row['file']}, row {row['row']}: "), "bold"))
@@ -47,11 +48,12 @@ def show_rows(rows: list[dict[str, Any]], console: Console) -> None:
         if row["error"]:
             console.print(Text(f"  {inert(row['error'])}"))
         blocks = [("prompt", Text(inert(prompt), "dim")) for prompt in row.get("prompts", ())]
-        blocks += [("reasoning", Text(inert(row["reasoning"]), "dim"))] if row["reasoning"] else []
+        if row["reasoning"]:
+            blocks.append(("reasoning", Text(inert(row["reasoning"]), "dim")))
         if row["output"] is not None:
-            blocks.append(("changes", _diff(row, in_colour=bool(console.color_system and not console.no_color))))
+            blocks.append(("changes", _diff(row, in_colour=in_colour)))
         elif row["source"].strip():
-            blocks.append(("source begins", Text(inert(row["source"][:_UNUSED_SOURCE]), "dim")))
+            blocks.append(("source begins", Text(inert(row["source"][:_SOURCE_CHARACTERS]), "dim")))
         for title, text in blocks:
             if len(blocks) > 1 or title != "changes":
                 console.print(Text(f"  {title}"))
@@ -64,11 +66,14 @@ def _diff(row: dict[str, Any], *, in_colour: bool) -> Text:
     from ..commands.report.diffs import marked, short_diff
 
     text = Text()
-    for kind, before, after in short_diff(row["source"], row["output"], _MOST_CHARACTERS):
+    for kind, before, after in short_diff(row["source"], row["output"], _MAX_DIFF_CHARACTERS):
         if kind == "changed":
-            for words, style, form in (before, "red strike", "[-%s-]"), (after, "green underline", "{+%s+}"):
-                if words:
-                    text.append(("%s" if in_colour else form) % inert(marked(words)), style)
+            if before:
+                removed = inert(marked(before))
+                text.append(removed if in_colour else f"[-{removed}-]", "red strike")
+            if after:
+                added = inert(marked(after))
+                text.append(added if in_colour else f"{{+{added}+}}", "green underline")
         elif kind == "gap":
             text.append(f"\n[… {before} …]\n", "dim")
         else:
@@ -77,16 +82,17 @@ def _diff(row: dict[str, Any], *, in_colour: bool) -> Text:
 
 
 def describe_estimate(estimate: dict[str, Any]) -> str:
-    sample, margin = estimate["sample"], estimate["output_tokens_margin"]
-    spread = " (from few rows, so roughly)" if margin is None else f" (±{margin:,})" if margin else ""
+    sample = estimate["sample"]
+    margin = _describe_margin(estimate["output_tokens_margin"])
     lines = [
         f"Estimate for the job's {counted(estimate['rows'], 'row')}, from {sample['rows_tokenized']:,} tokenized "
         f"and {sample['rows_rewritten']:,} rewritten",
-        f"  tokens    {estimate['prompt_tokens']:,} in, {estimate['output_tokens']:,} out{spread}",
-        f"  too long  {counted(estimate['rows_too_long'], 'row')}; chunking.max_tokens splits long documents"
-        if estimate["rows_too_long"]
-        else "  too long  none in the sample",
+        f"  tokens    {estimate['prompt_tokens']:,} in, {estimate['output_tokens']:,} out{margin}",
     ]
+    if too_long := estimate["rows_too_long"]:
+        lines.append(f"  too long  {counted(too_long, 'row')}; chunking.max_tokens splits long documents")
+    else:
+        lines.append("  too long  none in the sample")
     if workers := estimate["workers"]:
         lines.append(
             f"  time      {duration(3600 * estimate['hours'])} after loading, on {counted(workers, 'worker')} "
@@ -96,6 +102,12 @@ def describe_estimate(estimate: dict[str, Any]) -> str:
         lines.append(f"  cost      {_amount(estimate['cost'])}")
     flagged = f"; flags: {tally(sample['rows_by_flag'])}" if sample["rows_by_flag"] else ""
     return "\n".join([*lines, f"  rewrites  {tally(sample['rows_by_status'])}{flagged}"])
+
+
+def _describe_margin(margin: int | None) -> str:
+    if margin is None:
+        return " (from few rows, so roughly)"
+    return f" (±{margin:,})" if margin else ""
 
 
 def _amount(value: float) -> str:

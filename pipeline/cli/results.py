@@ -1,4 +1,4 @@
-"""`redraft report`."""
+"""`redraft export` and `redraft report`, which read a run's results."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,7 @@ from .run import describe_run
 from .terminal import print_result, tally
 
 
-@click.command()
+@click.command("export")
 @click.argument("output")
 @click.option("--to", required=True, metavar="PATH", help="A .jsonl or .csv file, or else a folder.")
 @click.option("--format", type=click.Choice(["jsonl", "csv", "files"]), help="The default follows the name of PATH.")
@@ -19,50 +19,54 @@ from .terminal import print_result, tally
 @click.option("--partial", is_flag=True, help="Export what an unfinished run has so far.")
 @click.option("--overwrite", is_flag=True, help="Replace files that exist, though never the run's input.")
 @json_option
-def export(output: str, as_json: bool, **options: Any) -> None:
+def export_command(output: str, as_json: bool, **options: Any) -> None:
     """Write a run's rewrites as JSON Lines, CSV, or files named like their sources."""
-    from ..commands.export import export as write
+    from ..commands.export import export
 
-    print_result(write(output, **options), as_json, _describe_export)
+    print_result(export(output, **options), as_json, _describe_export)
+
+
+@click.command("report")
+@click.argument("output")
+@click.option("--html", required=True, metavar="FILE", help="The page to write, such as report.html.")
+@click.option("--examples", default=5, show_default=True, help="Rows to show for each flag and status; 0 shows none.")
+@json_option
+def report_command(output: str, html: str, examples: int, as_json: bool) -> None:
+    """Write one self-contained page about a run, during or after it."""
+    from ..commands.report.command import write_report
+
+    print_result(write_report(output, html, examples=examples), as_json, _describe_report)
 
 
 def _describe_export(result: dict[str, Any]) -> str:
-    statuses, is_folder = tally(result["rows_by_status"]), result["format"] == "files"
+    statuses = tally(result["rows_by_status"])
+    is_folder = result["format"] == "files"
     written = counted(result["rows"], "file" if is_folder else "row")
     lines = [f"Wrote {written} to {result['to']}" + (f": {statuses}." if statuses else ".")]
-    # A table has these in its columns. A file shows neither its status nor its flags.
-    if is_folder and (not_ok := result["rows"] - result["rows_by_status"].get("ok", 0)):
+    # A table has columns for the status and the flags. Files show neither, so the affected ones are listed here.
+    not_ok = result["rows"] - result["rows_by_status"].get("ok", 0)
+    if is_folder and not_ok:
         lines.append(f"Not fully rewritten: {counted(not_ok, 'file')}. --status ok leaves such files out.")
-        lines += _named(result["first_not_ok"], not_ok)
+        lines += _list_rows(result["first_not_ok"], not_ok)
     if flagged := result["rows_flagged"]:
         lines.append(f"{counted(flagged, 'rewrite is', 'rewrites are')} flagged: {tally(result['rows_by_flag'])}.")
-        lines += _named(result["first_flagged"], flagged) if is_folder else []
+        if is_folder:
+            lines += _list_rows(result["first_flagged"], flagged)
     if left_out := result["rows_left_out"]:
-        lines.append(f"Left out {counted(left_out, 'row')} with {'no rewrite or ' * is_folder}another status.")
-        lines += _named(result["first_left_out"], left_out)
+        reason = "no rewrite or another status" if is_folder else "another status"
+        lines.append(f"Left out {counted(left_out, 'row')} with {reason}.")
+        lines += _list_rows(result["first_left_out"], left_out)
     if not result["complete"]:
         lines.append("The run is unfinished, so this is only what it has so far.")
     return "\n".join(lines)
 
 
-def _named(rows: list[dict[str, Any]], total: int) -> Iterator[str]:
+def _list_rows(rows: list[dict[str, Any]], total: int) -> Iterator[str]:
     for row in rows:
         place = row["file"] if row["row"] is None else f"{row['file']}, row {row['row']}"
         yield f"  {place}: {', '.join([row['status'], *row['flags']])}"
     if total > len(rows):
         yield f"  and {total - len(rows):,} more; an export as CSV has every row's status and flags"
-
-
-@click.command()
-@click.argument("output")
-@click.option("--html", required=True, metavar="FILE", help="The page to write, such as report.html.")
-@click.option("--examples", default=5, show_default=True, help="Rows to show for each flag and status; 0 shows none.")
-@json_option
-def report(output: str, html: str, examples: int, as_json: bool) -> None:
-    """Write one self-contained page about a run, during or after it."""
-    from ..commands.report.command import write_report
-
-    print_result(write_report(output, html, examples=examples), as_json, _describe_report)
 
 
 def _describe_report(result: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""A run's summary as text."""
+"""The commands that start, check and follow a run, and a run's summary as text."""
 
 import sys
 import time
@@ -13,29 +13,39 @@ from rich.text import Text
 from ..commands.report.wording import duration, inert
 from ..config.job import Job
 from ..errors import JobError, counted
-from . import terminal
 from .cache import describe_build
-from .options import address_option, json_option, list_option, overrides_option, takes_job_loader
-from .terminal import confirm_restart, errors, print_result, tally
+from .llamacpp import llamacpp_flags
+from .options import address_option, json_option, list_option, overrides_option, takes_job, takes_job_loader
+from .terminal import confirm_restart, print_result, progress_display, stderr, tally
+
+_MAX_IDLE_POLLS = 30  # after so many polls without a change or a driver, `--watch` takes the run for stopped
 
 
-@click.command()
-@click.argument("output")
-@click.option("--recompute", default=0, metavar="N", help="Decode N rows again without speculation, and compare.")
-@overrides_option
+@click.command("run")
+@takes_job()
 @address_option
+@click.option("--dry-run", is_flag=True, help="Say what would be computed, and write nothing.")
+@click.option("--restart", is_flag=True, help="Discard the job's earlier results first.")
+@click.option("--yes", is_flag=True, help="Don't ask before --restart discards them.")
 @json_option
-def verify(output: str, as_json: bool, **options: Any) -> None:
-    """Prove that each input row is there once.
+@llamacpp_flags
+def run_command(job: Job, address: str | None, dry_run: bool, restart: bool, yes: bool, as_json: bool) -> None:
+    """Run a job, or resume it.
 
-    It reads every part. After it has found a damaged one, `redraft run` makes that again.
+    With --input, --output, --model and --prompt, the job file may be left out.
     """
-    from ..commands.verify import verify as check
+    from ..driver.plan import plan_run
+    from ..driver.run import describe_plan, execute
 
-    terminal.print_result(check(output, **options), as_json, _describe_verified)
+    plan = plan_run(job, restart=restart)
+    if plan.discards_earlier and not yes and not dry_run:
+        confirm_restart(job.output.path)
+    with progress_display() as show:
+        summary = describe_plan(plan, address) if dry_run else execute(plan, address, show_progress=show)
+    print_result(summary, as_json, describe_run)
 
 
-@click.command()
+@click.command("retry")
 @click.argument("output")
 @list_option("--status", str, "NAMES", "Rows with these statuses. The default is those that failed or were cut.")
 @list_option("--flag", str, "NAMES", "Rows with these flags.")
@@ -43,87 +53,64 @@ def verify(output: str, as_json: bool, **options: Any) -> None:
 @address_option
 @click.option("--dry-run", is_flag=True, help="Count the rows, and write nothing.")
 @json_option
-def retry(
-    output: str, status: list[str], flag: list[str], overrides: dict[str, Any], address: str | None, dry_run: bool,
+def retry_command(
+    output: str,
+    status: list[str],
+    flag: list[str],
+    overrides: dict[str, Any],
+    address: str | None,
+    dry_run: bool,
     as_json: bool,
-) -> None:  # fmt: skip
+) -> None:
     """Run again the rows that failed or were cut.
 
     --set changes the run's job for these rows alone, as in --set sampling.max_new_tokens=2000.
     """
     from ..commands.retry import retry_rows
 
-    with terminal.progress_display() as show:
+    with progress_display() as show:
         result = retry_rows(
             output, overrides, statuses=status, flags=flag, address=address, dry_run=dry_run, show_progress=show
         )
-    terminal.print_result(result, as_json, _describe_retried)
+    print_result(result, as_json, _describe_retried)
 
 
-def _describe_verified(result: dict[str, Any]) -> str:
-    lines = [f"Each row is there once: {counted(result['rows'], 'row')} in {counted(result['shards'], 'sound part')}."]
-    if rows := (recomputed := result["recomputed"])["rows"]:
-        lines.append(f"Decoded {counted(rows, 'row')} again: {recomputed['equal']:,} equal.")
-        if ties := recomputed["near_tie"]:
-            lines.append(f"{counted(ties, 'row parts', 'rows part')} at a near tie, which rounding decides.")
-    return "\n".join(lines)
+@click.command("verify")
+@click.argument("output")
+@click.option("--recompute", default=0, metavar="N", help="Decode N rows again without speculation, and compare.")
+@overrides_option
+@address_option
+@json_option
+def verify_command(output: str, as_json: bool, **options: Any) -> None:
+    """Prove that each input row is there once.
+
+    It reads every part. After it has found a damaged one, `redraft run` makes that again.
+    """
+    from ..commands.verify import verify
+
+    print_result(verify(output, **options), as_json, _describe_verified)
 
 
-def _describe_retried(result: dict[str, Any]) -> str:
-    rows = counted(result["rows_retried"], "row")
-    return f"Would retry {rows}." if "dry_run" in result else f"Retried {rows}.\n{describe_run(result)}"
-
-
-_CLOSING_LOOKS = 30  # without a change or a driver, after which the run counts as stopped
-
-
-@click.command()
+@click.command("status")
 @click.argument("output")
 @click.option("--watch", is_flag=True, help="Keep looking until the run ends.")
 @click.option(
     "--interval", type=click.FloatRange(0.01, 3600), default=2, show_default=True, help="Seconds between two looks."
 )
 @json_option
-def status(output: str, watch: bool, interval: float, as_json: bool) -> None:
+def status_command(output: str, watch: bool, interval: float, as_json: bool) -> None:
     """Show a run's progress and speed, during or after it."""
-    from ..output import status as summary
-    from ..output.folder import OutputFolder
+    from ..output.status import status
 
-    result = summary.status(output)
+    result = status(output)
     if watch:
-        with _display() as show, suppress(KeyboardInterrupt):
-            looks_left, reading_seconds = _CLOSING_LOOKS, 0.0
-            while looks_left and not result["complete"]:
-                show(inert(describe_run(result)))
-                time.sleep(max(interval, 4 * reading_seconds))  # a look at a large run reads thousands of footers
-                started = time.monotonic()
-                before, result = result, summary.status(output)
-                reading_seconds = time.monotonic() - started
-                is_still = result == before and not OutputFolder(output).has_driver()
-                looks_left = looks_left - 1 if is_still else _CLOSING_LOOKS
+        result = _watch(output, result, interval)
     print_result(result, as_json, describe_run)
     if watch and not result["complete"]:
         sys.exit(1)
 
 
-@contextmanager
-def _display() -> Iterator[Callable[[str], None]]:
-    """The whole summary in place on a terminal, and its first line in a log whenever that changes."""
-    if errors.is_terminal:
-        with Live(console=errors, transient=True, auto_refresh=False) as live:
-            yield lambda text: live.update(Text(text), refresh=True)
-        return
-    last = ""
-
-    def show(text: str) -> None:
-        nonlocal last
-        if (line := text.partition("\n")[0]) != last:
-            errors.print(last := line)
-
-    yield show
-
-
-@click.command()
+@click.command("submit")
 @takes_job_loader
 @click.option("--address", required=True, metavar="URL", help="The dashboard, such as http://127.0.0.1:8265.")
 @click.option("--detach", is_flag=True, help="Print the job's id, and don't follow it.")
@@ -136,39 +123,90 @@ def _display() -> Iterator[Callable[[str], None]]:
 @click.option("--restart", is_flag=True, help="Discard the job's earlier results first.")
 @click.option("--yes", is_flag=True, help="Don't ask before --restart discards them.")
 @json_option
-def submit(
-    load: Callable[..., Job], address: str, attach: str | None, stop: str | None, yes: bool, as_json: bool,
+def submit_command(
+    load: Callable[..., Job],
+    address: str,
+    attach: str | None,
+    stop: str | None,
+    yes: bool,
+    as_json: bool,
     **options: Any,
-) -> None:  # fmt: skip
+) -> None:
     """Run a job on a cluster through the Ray Jobs API, and follow its log.
 
     The job's file and this package are sent along. Ctrl-C leaves the job running.
     """
-    from ..commands import submit as command
+    from ..commands import submit as jobs
 
     if attach and stop:
         raise JobError("Give either --attach or --stop.")
-    if attach or stop:
-        result = command.attach(attach, address) if attach else command.stop(str(stop), address)
+    if attach:
+        result = jobs.attach(attach, address)
+    elif stop:
+        result = jobs.stop(stop, address)
     else:
         job = load(["input", "output", "prompt"] if options["cache_build"] else [])
         if options["restart"] and not yes:
             confirm_restart(job.output.path)
-        result = command.submit(job, address, **options)
+        result = jobs.submit(job, address, **options)
 
     def describe(result: dict[str, Any]) -> str:
-        name, state = result["submission_id"], result["state"]
+        name = result["submission_id"]
+        state = result["state"]
         if state in ("pending", "running"):
-            return f"{name} is {state}. {command.how_to_return(name, address)}"
-        if "shards" in result or "published" in result:
-            return describe_run(result) if "shards" in result else describe_build(result)
+            return f"{name} is {state}. {jobs.how_to_return(name, address)}"
+        if "shards" in result:
+            return describe_run(result)
+        if "published" in result:
+            return describe_build(result)
         return f"{name} has {state}."
 
     print_result(result, as_json, describe)
 
 
+def _watch(output: str, summary: dict[str, Any], interval: float) -> dict[str, Any]:
+    """Poll until the run completes or stops, or the user interrupts. Returns the last summary."""
+    from ..output.folder import OutputFolder
+    from ..output.status import status
+
+    idle_polls = 0
+    poll_seconds = 0.0
+    with _status_display() as show, suppress(KeyboardInterrupt):
+        while idle_polls < _MAX_IDLE_POLLS and not summary["complete"]:
+            show(inert(describe_run(summary)))
+            time.sleep(max(interval, 4 * poll_seconds))  # polling a large run reads thousands of footers
+            previous = summary
+            started = time.monotonic()
+            summary = status(output)
+            poll_seconds = time.monotonic() - started
+            is_idle = summary == previous and not OutputFolder(output).has_driver()
+            idle_polls = idle_polls + 1 if is_idle else 0
+    return summary
+
+
+@contextmanager
+def _status_display() -> Iterator[Callable[[str], None]]:
+    """A terminal shows the whole summary in place. A log gets its first line whenever that changes."""
+    if stderr.is_terminal:
+        with Live(console=stderr, transient=True, auto_refresh=False) as live:
+            yield lambda text: live.update(Text(text), refresh=True)
+        return
+    last_line = ""
+
+    def show(text: str) -> None:
+        nonlocal last_line
+        line = text.partition("\n")[0]
+        if line != last_line:
+            last_line = line
+            stderr.print(line)
+
+    yield show
+
+
 def describe_run(summary: dict[str, Any]) -> str:
-    rows, shards = counted(summary["rows"], "row"), counted(summary["shards"], "shard")
+    """The summary of a run, or of a dry run."""
+    rows = counted(summary["rows"], "row")
+    shards = counted(summary["shards"], "shard")
     if "rows_to_compute" in summary:
         return (
             f"Would compute {summary['rows_to_compute']:,} of {rows}: "
@@ -191,11 +229,8 @@ def describe_run(summary: dict[str, Any]) -> str:
     lines += [f"  strategy     {name}: {note}" for name, note in summary.get("strategy_notes", {}).items()]
     if pauses := {name: count for name, count in summary.get("pauses_by_strategy", {}).items() if count}:
         lines.append(f"  pauses       {tally(pauses)}")
-    if summary["cache_version"] or summary.get("cache_version_published"):
-        used, accepted = summary["cache_version"], summary["accepted_by_level"].get("static", 0)
-        parts = [f"version {used} gave {accepted:,} accepted tokens"] if used else []
-        parts += [f"published version {new}"] if (new := summary.get("cache_version_published")) else []
-        lines.append("  cache        " + "; ".join(parts))
+    if cache_use := _describe_cache_use(summary):
+        lines.append(f"  cache        {cache_use}")
     if summary["output_tokens"]:
         lines.append(
             f"  worker time  {duration(summary['worker_seconds'])}, "
@@ -209,4 +244,31 @@ def describe_run(summary: dict[str, Any]) -> str:
         )
     elif "shards_computed" in summary:
         lines.append("  this call    nothing was left to compute")
+    return "\n".join(lines)
+
+
+def _describe_cache_use(summary: dict[str, Any]) -> str:
+    parts = []
+    if used := summary["cache_version"]:
+        accepted = summary["accepted_by_level"].get("static", 0)
+        parts.append(f"version {used} gave {accepted:,} accepted tokens")
+    if published := summary.get("cache_version_published"):
+        parts.append(f"published version {published}")
+    return "; ".join(parts)
+
+
+def _describe_retried(result: dict[str, Any]) -> str:
+    rows = counted(result["rows_retried"], "row")
+    if "dry_run" in result:
+        return f"Would retry {rows}."
+    return f"Retried {rows}.\n{describe_run(result)}"
+
+
+def _describe_verified(result: dict[str, Any]) -> str:
+    lines = [f"Each row is there once: {counted(result['rows'], 'row')} in {counted(result['shards'], 'sound part')}."]
+    recomputed = result["recomputed"]
+    if rows := recomputed["rows"]:
+        lines.append(f"Decoded {counted(rows, 'row')} again: {recomputed['equal']:,} equal.")
+        if ties := recomputed["near_tie"]:
+            lines.append(f"{counted(ties, 'row parts', 'rows part')} at a near tie, which rounding decides.")
     return "\n".join(lines)

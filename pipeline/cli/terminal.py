@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import click
-from rich import progress as bars
+from rich import progress as rich_progress
 from rich.console import Console
 
 from ..commands.report.wording import inert
@@ -22,17 +22,11 @@ if TYPE_CHECKING:
 _LOG_EVERY_SECONDS = 15
 _LOADING = "Loading the model (a first run also compiles)"
 
-errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-
-class _LogLines(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        is_warning = record.levelno >= logging.WARNING
-        message = inert(record.getMessage())
-        errors.print(f"Warning: {message}" if is_warning else message, style="yellow" if is_warning else None)
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def print_result(result: dict[str, Any], as_json: bool, describe: Callable[[dict[str, Any]], str]) -> None:
+    """Print a command's result as JSON, or as the text that `describe` makes of it."""
     escape_unprintable()
     click.echo(json.dumps(result, indent=2) if as_json else inert(describe(result)))
 
@@ -41,6 +35,18 @@ def escape_unprintable() -> None:
     """Documents and their names may have characters that standard output's encoding lacks."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, Callable[[Any], object]]) -> str:
+    """`columns` maps each title to a function that gives a row's cell. All but the last are aligned right."""
+    cells = [[title, *(str(show(row)) for row in rows)] for title, show in columns.items()]
+    padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in cells[:-1]]
+    return "\n".join(map("  ".join, zip(*padded, cells[-1], strict=True)))
+
+
+def tally(counts: Mapping[str, int]) -> str:
+    """Such as "1,200 ok, 3 too_long"."""
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items())
 
 
 def confirm_restart(output: str) -> None:
@@ -52,35 +58,35 @@ def confirm_restart(output: str) -> None:
         raise JobError("Nothing was discarded. To restart without a question, add --yes.")
 
 
-def table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, Callable[[Any], object]]) -> str:
-    """Aligned to the right, but for the last column."""
-    cells = [[title, *(str(show(row)) for row in rows)] for title, show in columns.items()]
-    padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in cells[:-1]]
-    return "\n".join(map("  ".join, zip(*padded, cells[-1], strict=True)))
-
-
 def show_logs() -> None:
     logger = logging.getLogger(__name__.partition(".")[0])
-    logger.handlers = [_LogLines()]
+    logger.handlers = [_LogHandler()]
     logger.setLevel(logging.INFO)
+
+
+class _LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        is_warning = record.levelno >= logging.WARNING
+        message = inert(record.getMessage())
+        stderr.print(f"Warning: {message}" if is_warning else message, style="yellow" if is_warning else None)
 
 
 @contextmanager
 def progress_display() -> Iterator[Callable[["Progress"], None]]:
     """A bar on a terminal, and a line now and then in a log."""
-    if not errors.is_terminal:
+    if not stderr.is_terminal:
         yield _line_printer()
         return
     columns = (
-        bars.SpinnerColumn(),
+        rich_progress.SpinnerColumn(),
         "{task.description}",
-        bars.BarColumn(),
-        bars.MofNCompleteColumn(),
+        rich_progress.BarColumn(),
+        rich_progress.MofNCompleteColumn(),
         "{task.fields[speed]}",
-        bars.TimeRemainingColumn(),
+        rich_progress.TimeRemainingColumn(),
     )
-    with bars.Progress(
-        *columns, console=errors, transient=True, refresh_per_second=4, speed_estimate_period=600
+    with rich_progress.Progress(
+        *columns, console=stderr, transient=True, refresh_per_second=4, speed_estimate_period=600
     ) as display:
         task = display.add_task("Starting", total=None, speed="")
 
@@ -94,15 +100,16 @@ def progress_display() -> Iterator[Callable[["Progress"], None]]:
 
 
 def _line_printer() -> Callable[["Progress"], None]:
-    shown_at, was_loading = 0.0, False
+    shown_at = 0.0
+    was_loading = False
 
     def show(progress: "Progress") -> None:
         nonlocal shown_at, was_loading
         loading = progress.seconds is None
         if loading and not was_loading:
-            errors.print(_LOADING)
+            stderr.print(_LOADING)
         elif not loading and (was_loading or time.monotonic() - shown_at > _LOG_EVERY_SECONDS):
-            errors.print(f"Rewriting: {progress.rows_done:,}/{progress.rows:,} rows {_speed(progress)}".rstrip())
+            stderr.print(f"Rewriting: {progress.rows_done:,}/{progress.rows:,} rows {_speed(progress)}".rstrip())
             shown_at = time.monotonic()
         was_loading = loading
 
@@ -110,12 +117,6 @@ def _line_printer() -> Callable[["Progress"], None]:
 
 
 def _speed(progress: "Progress") -> str:
-    return (
-        f"{progress.output_tokens / progress.seconds:,.0f} tokens/s"
-        if progress.seconds and progress.output_tokens
-        else ""
-    )
-
-
-def tally(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count:,} {name}" for name, count in counts.items())
+    if not progress.seconds or not progress.output_tokens:
+        return ""
+    return f"{progress.output_tokens / progress.seconds:,.0f} tokens/s"

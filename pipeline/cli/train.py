@@ -1,4 +1,4 @@
-"""The `redraft train-draft` command."""
+"""`redraft train-draft`, and its result as text."""
 
 from typing import Any
 
@@ -18,18 +18,19 @@ from .terminal import print_result
 @click.option("--rows", default=50_000, show_default=True, help="Learn from at most so many.")
 @click.option("--restart", is_flag=True, help="Replace the head or the training that the folder holds.")
 @json_option
-def train_draft(job: Job, as_json: bool, **options: Any) -> None:
+def train_draft_command(job: Job, as_json: bool, **options: Any) -> None:
     """Train an EAGLE-3 head on finished runs.
 
     It runs in this process. If it is stopped, the same command goes on from its last checkpoint.
     """
-    from ..commands.train import command
+    from ..commands.train.command import train_draft
 
-    print_result(command.train_draft(job, **options), as_json, _describe)
+    print_result(train_draft(job, **options), as_json, _describe_training)
 
 
-def _describe(result: dict[str, Any]) -> str:
-    rows, epochs = counted(result["rows"], "row"), counted(result["epochs"], "epoch")
+def _describe_training(result: dict[str, Any]) -> str:
+    rows = counted(result["rows"], "row")
+    epochs = counted(result["epochs"], "epoch")
     lines = [f"Trained on {rows} ({counted(result['tokens'], 'token')}) for {epochs}."]
     if result["left_out"]:
         lines.append(f"Left out {counted(result['left_out'], 'row or piece', 'rows or pieces')}; the warnings say why.")

@@ -1,4 +1,4 @@
-"""Watching a run, and completion."""
+"""`redraft status --watch`, and shell completion."""
 
 import json
 import os
@@ -10,18 +10,18 @@ from types import SimpleNamespace
 import pytest
 from click.testing import CliRunner
 
-from pipeline.cli import run as status
 from pipeline.cli.main import main
 
 
 def watch(run, monkeypatch, between_looks):
-    monkeypatch.setattr(status, "time", SimpleNamespace(sleep=between_looks, monotonic=lambda: 0.0))
+    monkeypatch.setattr("pipeline.cli.run.time", SimpleNamespace(sleep=between_looks, monotonic=lambda: 0.0))
     return CliRunner().invoke(main, ["status", run.url, "--watch", "--json"])
 
 
 def test_a_watch_follows_the_run_to_its_end(planned, monkeypatch):
-    run, landing = planned(), iter([(0,), (), (1, 2, 3)])
-    result = watch(run, monkeypatch, lambda _: run.store(*next(landing)))
+    run = planned()
+    arriving_shards = iter([(0,), (), (1, 2, 3)])
+    result = watch(run, monkeypatch, lambda _: run.store(*next(arriving_shards)))
     assert result.exit_code == 0 and json.loads(result.stdout)["complete"]
     assert [line.split()[1] for line in result.stderr.splitlines()] == ["0", "10"]
 
