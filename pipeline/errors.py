@@ -28,7 +28,10 @@ class Unfinished(RedraftError):
 
 @contextmanager
 def wrap_errors(kind: type[RedraftError], action: str) -> Iterator[None]:
-    """Words any failure of storage for the user. Drivers raise more than OSError, as when credentials are missing."""
+    """Raise any failure within the block as `kind`, with the message "Can't <action>: <cause>".
+
+    It catches every exception, since storage drivers raise more than OSError, as when credentials are missing.
+    """
     try:
         yield
     except RedraftError:
@@ -38,13 +41,14 @@ def wrap_errors(kind: type[RedraftError], action: str) -> Iterator[None]:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known word nearest to `word`, or nothing if none is near."""
-    by_folded = {name.strip().casefold(): name for name in known}
-    nearest = difflib.get_close_matches(word.strip().casefold(), by_folded, n=1)
-    return f" Did you mean '{by_folded[nearest[0]]}'?" if nearest else ""
+    """A sentence that suggests the known word nearest to `word`, or nothing if none is near."""
+    by_lowercase = {name.strip().casefold(): name for name in known}
+    nearest = difflib.get_close_matches(word.strip().casefold(), by_lowercase, n=1)
+    return f" Did you mean '{by_lowercase[nearest[0]]}'?" if nearest else ""
 
 
 def known_names(kind: str, names: str | Iterable[str], known: Collection[str]) -> list[str]:
+    """`names` as a list. Raises JobError for one that isn't among `known`."""
     names = [names] if isinstance(names, str) else list(names)
     for name in names:
         if name not in known:
@@ -54,10 +58,13 @@ def known_names(kind: str, names: str | Iterable[str], known: Collection[str]) -
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:
     """'1 row' or '1,200 rows'. The words may hold a verb: counted(n, "row is", "rows are")."""
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+    if number != 1:
+        noun = plural or f"{noun}s"
+    return f"{number:,} {noun}"
 
 
 def listing(names: Iterable[str], most: int = 20) -> str:
+    """'a, b, c', or 'a, b and 7 more' where there are over `most`."""
     names = list(names)
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest

@@ -12,7 +12,7 @@ import torch
 from .backends.native import load_native
 from .config.fields import PromptTemplates
 from .config.job import EngineSettings
-from .config.lint import remarks_on
+from .config.lint import lint_speculation
 from .config.sections import Workers
 from .errors import JobError
 from .model.loading import local_device
@@ -57,7 +57,7 @@ class Engine:
         )
         templates = PromptTemplates.parse(settings.prompt.system, settings.prompt.user, fields, fields[0])
         templates = replace(templates, checked=settings.checks.fields(fields))
-        for remark in remarks_on(settings.speculation, settings.cache):
+        for remark in lint_speculation(settings.speculation, settings.cache):
             log.warning(remark)
         chosen = torch.device(device) if device else local_device("auto")
         self._rewriter = load_native(settings, templates, chosen, today=date.today())

@@ -1,3 +1,5 @@
+"""Job files, overrides, validation, lint warnings, the JSON Schema and prompt templates."""
+
 import json
 import subprocess
 import sys
@@ -17,7 +19,7 @@ from pipeline.cli.llamacpp import llamacpp_flags
 from pipeline.cli.options import takes_job
 from pipeline.config.fields import Template
 from pipeline.config.job_file import parse_assignment, with_overrides
-from pipeline.config.lint import remarks_on
+from pipeline.config.lint import lint_speculation
 from pipeline.config.schema import job_schema
 
 MINIMAL = {"input.paths": "in", "output.path": "out", "model.name": "org/model", "prompt.user": "{text}"}
@@ -64,7 +66,7 @@ def test_a_bad_value_is_refused_with_its_key(assignment, message):
 
 
 @pytest.mark.parametrize(
-    ("settings", "remark"),
+    ("settings", "warning"),
     [
         ("{p_split: 0.2}", "speculation.p_split has no effect, since [auto] doesn't use it. It is for draft, eagle3."),
         ("{strategies: [{name: nasd, p_min: 0.5}]}", "p_min has no effect on 'nasd'."),
@@ -73,10 +75,10 @@ def test_a_bad_value_is_refused_with_its_key(assignment, message):
         ("{strategies: [nasd, ngram-mod], ngram_size_n: 4, n_min: 0, p_split: null, min_acceptance_rate: 0.3}", None),
     ],
 )
-def test_a_setting_without_effect_gets_a_remark(settings, remark):
+def test_a_setting_without_effect_gets_a_warning(settings, warning):
     job = job_with(f"speculation={settings}")
-    remarks = remarks_on(job.speculation, job.cache)
-    assert [own[: len(remark or "")] for own in remarks] == ([remark] if remark else [])
+    warnings = lint_speculation(job.speculation, job.cache)
+    assert [message[: len(warning or "")] for message in warnings] == ([warning] if warning else [])
 
 
 def test_each_strategy_has_its_own_defaults():
@@ -97,12 +99,10 @@ def test_each_missing_key_is_named():
 
 def test_values_as_people_type_them():
     job = job_with("sampling.top_p=9e-1", "speculation.budget=off", "speculation.strategies=NONE", "sampling.stop=END")
-    assert (job.sampling.top_p, job.speculation.budget, job.speculation.chain(), job.sampling.stop) == (
-        0.9,
-        "off",
-        [],
-        ("END",),
-    )
+    assert job.sampling.top_p == 0.9
+    assert job.speculation.budget == "off"
+    assert job.speculation.chain() == []
+    assert job.sampling.stop == ("END",)
 
 
 def test_a_name_that_looks_like_a_number_stays_as_typed():
@@ -124,7 +124,7 @@ def test_a_name_that_looks_like_a_number_stays_as_typed():
 def test_yaml_that_means_something_else_is_pointed_out(tmp_path, caplog, lines, warning):
     (tmp_path / "job.yaml").write_text(f"prompt:\n  {lines}")
     Job.load(tmp_path / "job.yaml", MINIMAL)
-    assert [warning in message for message in caplog.messages] == [True] * bool(warning)
+    assert [warning in message for message in caplog.messages] == ([True] if warning else [])
 
 
 def test_an_entry_takes_the_sections_settings_unless_it_has_its_own():
@@ -193,7 +193,8 @@ def test_a_job_file_as_people_save_it(tmp_path, monkeypatch):
         "prompt: {user_file: fix.txt}",
         "sampling: {temperature: 1e-3}",
     )
-    (path := tmp_path / "job.yaml").write_bytes("\r\n".join(lines).encode())
+    path = tmp_path / "job.yaml"
+    path.write_bytes("\r\n".join(lines).encode())
     job = Job.load(path)
     assert job.input.paths == (str(tmp_path / "home" / "in"), "s3://b/in", str(tmp_path / "007"))
     assert (job.input.limit, job.sampling.temperature, job.prompt.user) == (1000, 0.001, "Fix é:\n\n{text}")

@@ -17,7 +17,7 @@ import yaml
 from ..cluster.executor import call_once
 from ..cluster.placement import WorkerResources
 from ..config.job import Job, load_job
-from ..config.lint import remarks_on
+from ..config.lint import lint_speculation
 from ..config.speculation import Speculation, strategy_name
 from ..driver.cache_hooks import with_cache_version
 from ..errors import JobError, RedraftError, listing
@@ -83,7 +83,7 @@ def bench(
     speculations = list(plan.speculations.values())
     compared = tuple(entry for own in speculations for entry in own.strategies if entry.name != PLAIN)
     together = job.speculation.model_copy(update={"strategies": compared or speculations[0].strategies})
-    for remark in remarks_on(together, job.cache, is_chain=False):
+    for remark in lint_speculation(together, job.cache, is_chain=False):
         log.warning(remark)
     resolved = with_cache_version(resolve_job(job, sample.templates, speculations=speculations))
     if resolved.cache_version:

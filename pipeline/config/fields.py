@@ -1,4 +1,4 @@
-"""Prompts with `{fields}`: which braces are fields, and filling them in."""
+"""The fields of a row: how their names match columns, and the prompt templates that they fill."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -9,9 +9,12 @@ from ..errors import JobError, listing, suggest
 
 MOST_ROW_BYTES = 32 << 20
 
+_BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
+_PLAIN_WORD = re.compile(r"[^\W\d][\w-]*(\.[\w-]+)*")
+
 
 class Unusable(NamedTuple):
-    """Stands for a field's value that can't be read, and gives its row a status."""
+    """Takes the place of a value that can't be read, and gives its row a status."""
 
     status: str
     cause: str
@@ -22,29 +25,30 @@ def oversized(what: str) -> Unusable:
     return Unusable("too_long", f"{what} is over {limit}; split the document")
 
 
-def folded(name: str) -> str:
+def normalize_name(name: str) -> str:
+    """A column name without case or white space, for comparing."""
     return "".join(name.split()).casefold()
 
 
-def matching(name: str, columns: Collection[str]) -> str | None:
+def find_column(name: str, columns: Collection[str]) -> str | None:
     """The column of this name, or else the only one that differs from it just by case or spaces."""
     if name in columns:
         return name
-    alike = [column for column in columns if folded(column) == folded(name)]
+    alike = [column for column in columns if normalize_name(column) == normalize_name(name)]
     return alike[0] if len(alike) == 1 else None
 
 
-_BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
-_PLAIN_WORD = re.compile(r"[^\W\d][\w-]*(\.[\w-]+)*")
-
-
 class Fragment(NamedTuple):
+    """Part of a template: literal text, or a field."""
+
     text: str
     is_field: bool
 
 
 @dataclass(frozen=True)
 class Template:
+    """Text with `{fields}`. Doubled braces are literal, and so are those that hold no plain name, as in JSON."""
+
     pieces: tuple[Fragment, ...]
 
     @classmethod
@@ -59,29 +63,6 @@ class Template:
     def fill(self, values: Mapping[str, str]) -> list[Fragment]:
         """The pieces with each field's value in its place. Values are never read for braces."""
         return [Fragment(values[piece.text], True) if piece.is_field else piece for piece in self.pieces]
-
-
-def _split(text: str, columns: Collection[str], key: str) -> Iterator[Fragment]:
-    done = 0
-    unclosed = 0  # single opening braces: in a JSON example, `}}` closes two of them and is no escape
-    for match in _BRACES.finditer(text):
-        yield Fragment(text[done : match.start()], False)
-        done = match.end()
-        braces, name = match.group(0, 1)
-        # `{ text }` is more likely code than a field.
-        if name is not None and (name in columns or name == name.strip()) and (column := matching(name, columns)):
-            yield Fragment(column, True)
-        elif name is not None and _PLAIN_WORD.fullmatch(name):
-            raise JobError(
-                f"{key} has the field {{{name}}}, but the input has no such column.{suggest(name, columns)}\n"
-                f"Its columns are: {listing(columns)}. For literal braces, write {{{{{name}}}}}."
-            )
-        elif braces == "{{" or (braces == "}}" and not unclosed):
-            yield Fragment(braces[0], False)
-        else:
-            unclosed = max(0, unclosed + braces.count("{") - braces.count("}"))
-            yield Fragment(braces, False)
-    yield Fragment(text[done:], False)
 
 
 @dataclass(frozen=True)
@@ -112,3 +93,28 @@ class PromptTemplates:
         """Every field that a row must supply, the text first."""
         system = self.system.fields if self.system else []
         return list(dict.fromkeys([self.text_field, *system, *self.user.fields, *self.checked]))
+
+
+def _split(text: str, columns: Collection[str], key: str) -> Iterator[Fragment]:
+    done = 0
+    unclosed = 0  # single opening braces: in a JSON example, `}}` closes two of them and is no escape
+    for match in _BRACES.finditer(text):
+        yield Fragment(text[done : match.start()], False)
+        done = match.end()
+        braces, name = match.group(0, 1)
+        column = None
+        if name is not None and (name in columns or name == name.strip()):  # `{ text }` is more likely code
+            column = find_column(name, columns)
+        if column:
+            yield Fragment(column, True)
+        elif name is not None and _PLAIN_WORD.fullmatch(name):
+            raise JobError(
+                f"{key} has the field {{{name}}}, but the input has no such column.{suggest(name, columns)}\n"
+                f"Its columns are: {listing(columns)}. For literal braces, write {{{{{name}}}}}."
+            )
+        elif braces == "{{" or (braces == "}}" and not unclosed):
+            yield Fragment(braces[0], False)
+        else:
+            unclosed = max(0, unclosed + braces.count("{") - braces.count("}"))
+            yield Fragment(braces, False)
+    yield Fragment(text[done:], False)

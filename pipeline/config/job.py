@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from pydantic import PrivateAttr
 
-from .job_file import JobFile, read_job_file, resolved, with_overrides
+from .job_file import JobFile, read_job_file, resolve_paths, with_overrides
 from .sections import (
     PROMPT_FILES,
     Cache,
@@ -24,16 +24,17 @@ from .sections import (
     Workers,
 )
 from .speculation import Speculation
-from .validation import naming_lines, refusing_invalid, without_empty_sections
+from .validation import with_line_numbers, without_empty_sections, wrap_validation_errors
 
-NOWHERE = "memory://nowhere"
-_STAND_INS: dict[str, dict[str, Any]] = {
+NOWHERE = "memory://nowhere"  # the path of an input or output that a command doesn't use
+_PLACEHOLDERS: dict[str, dict[str, Any]] = {
     "input": {"paths": [NOWHERE]},
     "output": {"path": NOWHERE},
     "prompt": {"user": "{text}"},
 }
 
 
+# The sections that don't concern files.
 class EngineSettings(Section):
     model: Model
     prompt: Prompt
@@ -45,13 +46,13 @@ class EngineSettings(Section):
     workers: Workers = Workers()
 
     def __init__(self, /, **sections: Any) -> None:
-        with refusing_invalid():
-            super().__init__(**resolved(without_empty_sections(sections), Path.cwd()))
+        with wrap_validation_errors():
+            super().__init__(**resolve_paths(without_empty_sections(sections), Path.cwd()))
 
 
 @dataclass(frozen=True)
 class _Origin:
-    """For messages alone, so that jobs are equal wherever they came from."""
+    """Where a job was read from, for messages. It takes no part in comparing jobs."""
 
     file: str = field(default="", compare=False)
     relative_inputs: Collection[str] = field(default=(), compare=False)
@@ -68,25 +69,31 @@ class Job(EngineSettings):
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None) -> Self:
         """Read a job file, then apply `overrides`, such as `{"sampling.seed": 1}`."""
-        return cls._loaded(path, overrides or {}, ())
+        return cls._load(path, overrides or {}, ())
 
     def file_anchoring(self, input_path: str) -> str | None:
-        """The job file, if this of `input.paths` was typed there as a relative path."""
+        """The job file, if this entry of `input.paths` was typed there as a relative path."""
         return self._origin.file if input_path in self._origin.relative_inputs else None
 
     @classmethod
-    def _loaded(
+    def _load(
         cls, path: str | os.PathLike[str] | None, overrides: Mapping[str, Any], optional: Collection[str]
     ) -> Self:
         file = JobFile({}, {}, frozenset()) if path is None else read_job_file(Path(path).expanduser())
-        own = {key: line for key, line in file.lines.items() if not overrides.keys() & {key, key.partition(".")[0]}}
-        with naming_lines(path, own):
-            values = resolved(overridden(file.values, overrides), Path.cwd())
+        # An error in an overridden key is not the fault of its line in the file.
+        lines = {
+            key: line
+            for key, line in file.lines.items()
+            if key not in overrides and key.partition(".")[0] not in overrides
+        }
+        with with_line_numbers(path, lines):
+            values = resolve_paths(overridden(file.values, overrides), Path.cwd())
             for name in optional:
-                if isinstance(section := values.get(name) or {}, Mapping):
-                    values[name] = {**_STAND_INS[name], **section}
+                section = values.get(name) or {}
+                if isinstance(section, Mapping):
+                    values[name] = {**_PLACEHOLDERS[name], **section}
             job = cls(**values)
-        if "input.paths" in own:
+        if "input.paths" in lines:
             job._origin = _Origin(str(path), file.relative_inputs)
         return job
 
@@ -95,10 +102,10 @@ def load_job(
     path: str | os.PathLike[str] | None, overrides: Mapping[str, Any] | None, optional: Collection[str] = ()
 ) -> Job:
     """`optional` names the sections that a command doesn't use, whose required keys may be left out."""
-    return Job._loaded(path, overrides or {}, optional)
+    return Job._load(path, overrides or {}, optional)
 
 
 def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A prompt's file replaces the prompt."""
+    """Like `with_overrides`, but an override of `prompt.user_file` also drops `prompt.user`, and so for `system`."""
     replaced = {f"prompt.{target}": None for key, target in PROMPT_FILES.items() if overrides.get(f"prompt.{key}")}
     return with_overrides(values, {**replaced, **overrides})

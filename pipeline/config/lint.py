@@ -1,4 +1,4 @@
-"""Speculation settings that do nothing in their job, or keep a strategy from drafting."""
+"""Warnings about a valid job that probably doesn't do what its author meant."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -7,74 +7,91 @@ from typing import Any
 from .sections import Cache, one_or_many
 from .speculation import REGISTRY, DraftSettings, Settled, Speculation
 
-_TEXTS = ("prompt.user", "prompt.system", "sampling.stop")
-_PATTERNS = ("checks.required", "checks.forbidden")
+_TEXT_KEYS = ("prompt.user", "prompt.system", "sampling.stop")
+_PATTERN_KEYS = ("checks.required", "checks.forbidden")
 _UNQUOTED_HASH = re.compile(r"""\s*\w+:\s+[^\s"'|>\[{#][^#]* #\S""")
 _NOT_DOUBLE_QUOTED = re.compile(r"""\s*\w+:\s+\[?\s*[^\s"|>\[].*?(?<!\\)\\n(?![a-z])""")  # unlike LaTeX's \newline
 
 
-def slips_in(source: str, values: Mapping[str, Any], lines: Mapping[str, int]) -> Iterator[str]:
-    typed = source.splitlines()
-    for key in (key for key in (*_TEXTS, *_PATTERNS) if key in lines):
-        section, _, name = key.partition(".")
-        own = values.get(section)  # a dotted key typed at the top has a line too, and is refused later
-        line, place = typed[lines[key] - 1], f"line {lines[key]}: {key}"
-        value = own.get(name) if isinstance(own, Mapping) else None
-        texts = [text for text in one_or_many(value) if isinstance(text, str)] if isinstance(value, str | list) else []
+def lint_yaml(source: str, values: Mapping[str, Any], lines: Mapping[str, int]) -> Iterator[str]:
+    """Warnings about prompts and patterns that YAML reads differently from how they look."""
+    source_lines = source.splitlines()
+    for key in (*_TEXT_KEYS, *_PATTERN_KEYS):
+        if key not in lines:
+            continue
+        line = source_lines[lines[key] - 1]
+        where = f"line {lines[key]}: {key}"
+        texts = _texts_at(values, key)
         if _UNQUOTED_HASH.match(line):
-            yield f"{place} ends before the #, which starts a comment. To keep the rest, put the text in quotes."
-        if key in _TEXTS and _NOT_DOUBLE_QUOTED.match(line) and any(r"\n" in text for text in texts):
-            yield rf"{place} has a backslash and an n. For a line break, write \n within double quotes."
-        if key in _PATTERNS and any("\b" in text for text in texts):
-            yield rf"{place} has a backspace: that is \b within double quotes. Put patterns in single quotes."
+            yield f"{where} ends before the #, which starts a comment. To keep the rest, put the text in quotes."
+        if key in _TEXT_KEYS and _NOT_DOUBLE_QUOTED.match(line) and any(r"\n" in text for text in texts):
+            yield rf"{where} has a backslash and an n. For a line break, write \n within double quotes."
+        if key in _PATTERN_KEYS and any("\b" in text for text in texts):
+            yield rf"{where} has a backspace: that is \b within double quotes. Put patterns in single quotes."
 
 
-def remarks_on(speculation: Speculation, cache: Cache, *, is_chain: bool = True) -> list[str]:
-    """Strategies that are only compared with each other are no chain."""
-    return list(dict.fromkeys([*_remarks(speculation, cache), *(_repeats(speculation) if is_chain else ())]))
+def lint_speculation(speculation: Speculation, cache: Cache, *, is_chain: bool = True) -> list[str]:
+    """Warnings about settings that have no effect, or that keep a strategy from drafting.
+
+    `is_chain` is false for strategies that are only compared with each other, where one may well appear twice.
+    """
+    warnings = [*_unused_settings(speculation), *_unused_cache_files(speculation, cache)]
+    if speculation.budget == "off" and any(len(entry.parts()) > 1 for entry in speculation.chain()):
+        warnings.append(
+            "With speculation.budget off, 'auto' takes its models for free, and asks them even where that is slower."
+        )
+    for part in speculation.parts():
+        if reason := _why_never_drafts(part):
+            warnings.append(f"'{part.name}' never drafts, since {reason}.")
+    if is_chain:
+        warnings += _repeated_strategies(speculation)
+    return list(dict.fromkeys(warnings))
 
 
-def _repeats(speculation: Speculation) -> Iterator[str]:
-    names, parts = ", ".join(entry.name for entry in speculation.strategies), speculation.parts()
-    for at, part in enumerate(parts):
-        if part in parts[:at] and not part.min_acceptance_rate:
+def _texts_at(values: Mapping[str, Any], key: str) -> list[str]:
+    section_name, _, name = key.partition(".")
+    section = values.get(section_name)  # missing if the dotted key was typed at the top, which validation refuses
+    value = section.get(name) if isinstance(section, Mapping) else None
+    if not isinstance(value, str | list):
+        return []
+    return [text for text in one_or_many(value) if isinstance(text, str)]
+
+
+def _unused_settings(speculation: Speculation) -> Iterator[str]:
+    # Each entry as it was typed, and with the section's settings merged in.
+    entries = list(zip(speculation.strategies, speculation.chain(), strict=False))
+    for key in _non_default_keys(speculation):
+        users = [typed for typed, merged in entries if merged.uses(key)]
+        if not users:
+            yield f"speculation.{key} has no effect, since [{_names(speculation)}] doesn't use it.{_users_of(key)}"
+        elif all(key in typed.model_fields_set for typed in users):
+            yield f"speculation.{key} has no effect, since each strategy that uses it has its own."
+    for typed, merged in entries:
+        for key in _non_default_keys(typed):
+            if not merged.uses(key):
+                yield f"{key} has no effect on '{typed.name}'.{_users_of(key)}"
+
+
+def _unused_cache_files(speculation: Speculation, cache: Cache) -> Iterator[str]:
+    if not any(REGISTRY[part.name].reads_caches for part in speculation.parts()):
+        for key in ("lookup_static", "lookup_dynamic"):
+            if getattr(cache, key):
+                yield f"cache.{key} gives no drafts, since [{_names(speculation)}] reads no cache."
+    elif cache.lookup_dynamic and not cache.dynamic_mb:
+        yield "cache.dynamic_mb is 0, which leaves the dynamic level no room for cache.lookup_dynamic."
+
+
+def _repeated_strategies(speculation: Speculation) -> Iterator[str]:
+    names = _names(speculation)
+    parts = speculation.parts()
+    for index, part in enumerate(parts):
+        if part in parts[:index] and not part.min_acceptance_rate:
             yield f"'{part.name}' is in [{names}] twice with the same settings, so the second adds nothing."
 
 
-def _remarks(speculation: Speculation, cache: Cache) -> Iterator[str]:
-    entries = list(zip(speculation.strategies, speculation.chain(), strict=False))
-    names, parts = ", ".join(entry.name for entry in speculation.strategies), speculation.parts()
-    for key in _changed(speculation):
-        users = [own for own, entry in entries if entry.uses(key)]
-        if not users:
-            yield f"speculation.{key} has no effect, since [{names}] doesn't use it.{_users_of(key)}"
-        elif all(key in own.model_fields_set for own in users):
-            yield f"speculation.{key} has no effect, since each strategy that uses it has its own."
-    for own, entry in entries:
-        yield from (
-            f"{key} has no effect on '{own.name}'.{_users_of(key)}" for key in _changed(own) if not entry.uses(key)
-        )
-    if not any(REGISTRY[part.name].reads_caches for part in parts):
-        files = (key for key in ("lookup_static", "lookup_dynamic") if getattr(cache, key))
-        yield from (f"cache.{key} gives no drafts, since [{names}] reads no cache." for key in files)
-    elif cache.lookup_dynamic and not cache.dynamic_mb:
-        yield "cache.dynamic_mb is 0, which leaves the dynamic level no room for cache.lookup_dynamic."
-    if speculation.budget == "off" and any(len(entry.parts()) > 1 for _, entry in entries):
-        yield "With speculation.budget off, 'auto' takes its models for free, and asks them even where that is slower."
-    yield from (f"'{part.name}' never drafts, since {reason}." for part in parts if (reason := _silencer(part)))
-
-
-def _changed(settings: DraftSettings) -> list[str]:
-    return [key for key, value in settings.given.items() if value != DraftSettings.model_fields[key].default]
-
-
-def _users_of(key: str) -> str:
-    users = [name for name, own in REGISTRY.items() if key in own.defaults or key == own.needs]
-    return f" It is for {', '.join(users)}." if users else ""
-
-
-def _silencer(part: Settled) -> str | None:
-    n, m = part.ngram_size_n, part.ngram_size_m
+def _why_never_drafts(part: Settled) -> str | None:
+    n = part.ngram_size_n
+    m = part.ngram_size_m
     if part.n_max == 0:
         return "n_max is 0"
     if m and m < part.n_min:
@@ -82,3 +99,16 @@ def _silencer(part: Settled) -> str | None:
     if m and m < n and part.name == "ngram-simple":
         return f"ngram_size_m ({m}) is below ngram_size_n ({n})"
     return None
+
+
+def _names(speculation: Speculation) -> str:
+    return ", ".join(entry.name for entry in speculation.strategies)
+
+
+def _non_default_keys(settings: DraftSettings) -> list[str]:
+    return [key for key, value in settings.given.items() if value != DraftSettings.model_fields[key].default]
+
+
+def _users_of(key: str) -> str:
+    users = [name for name, spec in REGISTRY.items() if spec.uses(key)]
+    return f" It is for {', '.join(users)}." if users else ""

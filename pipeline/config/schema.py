@@ -1,4 +1,4 @@
-"""A JSON Schema of the job file, for editors. It is made from the sections, and takes the forms that they take."""
+"""A JSON Schema of the job file, for editors. It is generated from the sections, and accepts their short forms."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,22 +10,29 @@ from .sections import PROMPT_FILES
 from .speculation import Strategy
 
 _NUMBER = r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?$"
-_SWITCH = r"^([Yy]es|YES|[Nn]o|NO|[Oo]n|ON|[Oo]ff|OFF|[Tt]rue|[Ff]alse)$"
+_BOOLEAN = r"^([Yy]es|YES|[Nn]o|NO|[Oo]n|ON|[Oo]ff|OFF|[Tt]rue|[Ff]alse)$"
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 
 
 def job_schema() -> dict[str, Any]:
-    schema = Job.model_json_schema(schema_generator=_AsTyped)
+    schema = Job.model_json_schema(schema_generator=_YamlSchemaGenerator)
     # YAML reads a heading with nothing under it as null.
-    schema["properties"] = {name: {"anyOf": [own, {"type": "null"}]} for name, own in schema["properties"].items()}
+    schema["properties"] = {
+        name: {"anyOf": [section, {"type": "null"}]} for name, section in schema["properties"].items()
+    }
     for key, target in PROMPT_FILES.items():
         description = f"A file that holds prompt.{target}."
         schema["$defs"]["Prompt"]["properties"][key] = {"type": "string", "description": description}
-    return {"$schema": _AsTyped.schema_dialect, **schema, "title": "Redraft job", "description": "A Redraft job file."}
+    return {
+        "$schema": _YamlSchemaGenerator.schema_dialect,
+        **schema,
+        "title": "Redraft job",
+        "description": "A Redraft job file.",
+    }
 
 
-class _AsTyped(GenerateJsonSchema):
-    """YAML's versions differ on `1e-3` and `yes`, so both their readings pass."""
+class _YamlSchemaGenerator(GenerateJsonSchema):
+    """YAML 1.1 and 1.2 disagree on whether `1e-3` and `yes` are text, so the schema accepts both readings."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -44,28 +51,32 @@ class _AsTyped(GenerateJsonSchema):
         return {**super().float_schema(schema), "type": ["number", "string"], "pattern": _NUMBER}
 
     def bool_schema(self, schema: Any) -> JsonSchemaValue:
-        return {"type": ["boolean", "string"], "pattern": _SWITCH}
+        return {"type": ["boolean", "string"], "pattern": _BOOLEAN}
 
     def function_before_schema(self, schema: Any) -> JsonSchemaValue:
         full = super().function_before_schema(schema)
         return full if "properties" in full else _with_short_forms(full, schema["function"]["function"])
 
     def model_schema(self, schema: Any) -> JsonSchemaValue:
-        full, inner = super().model_schema(schema), schema["schema"]
+        full = super().model_schema(schema)
+        inner = schema["schema"]
         if schema["cls"] is not Strategy:  # the command line can supply any key of a section
             full.pop("required", None)
         return _with_short_forms(full, inner["function"]["function"]) if inner["type"] == "function-before" else full
 
 
 def _with_short_forms(full: JsonSchemaValue, convert: Callable[[Any], Any]) -> JsonSchemaValue:
-    """Asks a validator which short forms it turns into full ones."""
+    """Add the short forms that the validator `convert` accepts, which are found by trying them on it."""
     from_text = _converted(convert, "text")
     if isinstance(from_text, list | tuple) and "items" in full:
         return {"anyOf": [full, full["items"]]}
     if isinstance(from_text, dict):
         return {"anyOf": [full, {"type": "string"}]}
     words = [word for word in (True, False, "none") if _converted(convert, word) != word]
-    words += ["on"] * (True in words) + ["off"] * (False in words)
+    if True in words:
+        words.append("on")
+    if False in words:
+        words.append("off")
     return {"anyOf": [full, {"enum": words}]} if words else full
 
 

@@ -1,4 +1,7 @@
-"""The sections about whole documents: splitting long ones, and checking their rewrites."""
+"""The sections of a job, with their keys, defaults and bounds. `speculation` has a module of its own.
+
+A section's docstring would appear in `redraft schema`, so notes for developers are comments.
+"""
 
 import codecs
 import re
@@ -10,16 +13,28 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from .fields import Template
 
+Format = Literal["parquet", "jsonl", "csv", "tsv", "text"]
+Block = Literal["code_fences", "front_matter"]
 
-def _not_a_switch(value: Any) -> Any:
+# Keys that are read into others before validation, so that a run stores its prompt and not a path.
+PROMPT_FILES = {"user_file": "user", "system_file": "system"}
+
+_REGEX_BRACES = re.compile(r"(?<=\\[pPN])\{[^{}]*\}|(?<!\{)\{[\d,]+\}")  # as in \p{Lu}, x{2,4}
+_FIELD = re.compile(r"(?<!\\[pPN])(?<!\\)\{[^\W\d][^{}\\]*\}")
+_DEFAULT_CHECKS = ("numbers", "dates", "urls", "emails", "preamble", "refusal")
+
+
+def _reject_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("must be a number")
     return value
 
 
 def _whole(value: Any) -> Any:
-    """pydantic reads the text `1e6` as a number, but not as a whole one."""
-    return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d+", value) else _not_a_switch(value)
+    """pydantic reads the text `1e6` as a float, but not as an integer."""
+    if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d+", value):
+        return float(value)
+    return _reject_bool(value)
 
 
 def one_or_many(value: Any) -> Any:
@@ -31,10 +46,14 @@ def _encodable(text: str) -> str:
     return text
 
 
+def _off_is_null(value: Any) -> Any:
+    return None if value is False or value in ("none", "off") else value
+
+
 Auto = Literal["auto"]
 Whole = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**63)]
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=1, lt=2**31)]
-Number = Annotated[float, BeforeValidator(_not_a_switch), Field(allow_inf_nan=False)]
+Number = Annotated[float, BeforeValidator(_reject_bool), Field(allow_inf_nan=False)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1), AfterValidator(_encodable)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(one_or_many)]
@@ -42,21 +61,6 @@ Texts = Annotated[tuple[Text, ...], BeforeValidator(one_or_many)]
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
-
-
-Format = Literal["parquet", "jsonl", "csv", "tsv", "text"]
-# Keys that are read into others before validation, so that a run stores its prompt and not a path.
-PROMPT_FILES = {"user_file": "user", "system_file": "system"}
-
-
-def _off_is_null(value: Any) -> Any:
-    return None if value is False or value in ("none", "off") else value
-
-
-def _one_gpu_at_most(gpus: float) -> float:
-    if gpus > 1:
-        raise ValueError("must be at most 1: a worker runs its model on one GPU or on a share of one")
-    return gpus
 
 
 def _encoding(name: str) -> str:
@@ -148,7 +152,7 @@ class Cache(Section):
     domain: Annotated[str, AfterValidator(_folder_name)] = "default"
     version: Literal["latest"] | Count = "latest"
     read_only: bool = False
-    max_mb: Annotated[Number, Field(gt=0, le=16000)] = 1024  # places in a segment are 32 bits
+    max_mb: Annotated[Number, Field(gt=0, le=16000)] = 1024  # positions in a segment are 32 bits
     max_age_days: Annotated[Number, Field(gt=0)] | None = 180
     dynamic_mb: Annotated[Number, Field(ge=0, le=16000)] = 32
     lookup_static: Text | None = None  # llama.cpp's cache files
@@ -161,6 +165,12 @@ class Cache(Section):
         return self
 
 
+def _one_gpu_at_most(gpus: float) -> float:
+    if gpus > 1:
+        raise ValueError("must be at most 1: a worker runs its model on one GPU or on a share of one")
+    return gpus
+
+
 class Workers(Section):
     count: Auto | Count = "auto"
     max: Count | None = None
@@ -169,9 +179,7 @@ class Workers(Section):
     shard_rows: Auto | Count = "auto"
     kv_cache_mb: Auto | Annotated[Number, Field(gt=0)] = "auto"
     wait_seconds: Auto | Annotated[Number, Field(gt=0)] = "auto"  # for a node that can hold a worker
-    stall_seconds: Auto | Annotated[Number, Field(gt=0)] = (
-        "auto"  # without progress, after which a worker counts as hung
-    )
+    stall_seconds: Auto | Annotated[Number, Field(gt=0)] = "auto"  # without progress, before a worker counts as hung
 
     @model_validator(mode="after")
     def _counts_agree(self) -> Self:
@@ -186,21 +194,14 @@ class Limits(Section):
     max_worker_hours: Annotated[Number, Field(gt=0)] | None = None
 
 
-Block = Literal["code_fences", "front_matter"]
-
-_OWN_BRACES = re.compile(r"(?<=\\[pPN])\{[^{}]*\}|(?<!\{)\{[\d,]+\}")  # of a regular expression: \p{Lu}, x{2,4}
-_FIELD = re.compile(r"(?<!\\[pPN])(?<!\\)\{[^\W\d][^{}\\]*\}")
-_SWITCHES = ("numbers", "dates", "urls", "emails", "preamble", "refusal")
-
-
-def _in_one_order(blocks: tuple[Block, ...]) -> tuple[Block, ...]:
+def _sorted_set(blocks: tuple[Block, ...]) -> tuple[Block, ...]:
     return tuple(sorted(set(blocks)))
 
 
 class Chunking(Section):
     max_tokens: Count | None = None
     on_failure: Literal["keep_source", "fail"] = "keep_source"
-    pass_through: Annotated[tuple[Block, ...], BeforeValidator(one_or_many), AfterValidator(_in_one_order)] = (
+    pass_through: Annotated[tuple[Block, ...], BeforeValidator(one_or_many), AfterValidator(_sorted_set)] = (
         "code_fences",
         "front_matter",
     )
@@ -238,14 +239,14 @@ class Checks(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _off_is_none_of_them(cls, values: Any) -> Any:
+    def _off_disables_all(cls, values: Any) -> Any:
         if values is False or values == "off":
-            return {"min_length_ratio": None, "max_length_ratio": None, **dict.fromkeys(_SWITCHES, False)}
+            return {"min_length_ratio": None, "max_length_ratio": None, **dict.fromkeys(_DEFAULT_CHECKS, False)}
         return values
 
     def patterns(self, key: Literal["required", "forbidden"], columns: Collection[str]) -> list[Template]:
         """Raises JobError for a field that isn't among `columns`."""
-        escaped = (_OWN_BRACES.sub(r"{\g<0>}", pattern) for pattern in getattr(self, key))
+        escaped = (_REGEX_BRACES.sub(r"{\g<0>}", pattern) for pattern in getattr(self, key))
         return [Template.parse(pattern, columns, f"checks.{key}") for pattern in escaped]
 
     def fields(self, columns: Collection[str]) -> tuple[str, ...]:

@@ -8,12 +8,21 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from ..errors import suggest
 from .sections import Count, Fraction, Section, Text, Whole
 
+_MAX_DRAFT_TOKENS = 1024
+_Length = Annotated[Whole, Field(le=_MAX_DRAFT_TOKENS)]
+_Size = Annotated[Count, Field(le=_MAX_DRAFT_TOKENS)]
+
 
 class Registered(NamedTuple):
+    """What the job's validation knows about a strategy, without importing it."""
+
     drafter: str  # module.Class in `drafting`
     defaults: dict[str, Any]
     needs: str | None = None  # the setting that names its model
     reads_caches: bool = False
+
+    def uses(self, key: str) -> bool:
+        return key in self.defaults or key == self.needs
 
 
 _NGRAM = {"ngram_size_n": 12, "ngram_size_m": 48, "n_max": None, "n_min": 0}
@@ -43,18 +52,13 @@ REGISTRY = {
 # What `auto` stands for, as far as the job names their models. The first always drafts, and the others compete with it.
 AUTO = ("suffix", "eagle3", "draft")
 NAMES = ("auto", "none", *REGISTRY)
-_IN_LLAMACPP = {"draft-simple": "draft", "draft-eagle3": "eagle3"}
+_LLAMACPP_NAMES = {"draft-simple": "draft", "draft-eagle3": "eagle3"}
 
 
 def strategy_name(typed: str) -> str:
-    """Our spelling, if it is a strategy's name at all."""
+    """The registry's spelling of a strategy's name. An unknown name is not refused here."""
     name = typed.strip().lower().replace("_", "-")
-    return _IN_LLAMACPP.get(name, name)
-
-
-_MOST_NODES = 1024
-_Length = Annotated[Whole, Field(le=_MOST_NODES)]
-_Size = Annotated[Count, Field(le=_MOST_NODES)]
+    return _LLAMACPP_NAMES.get(name, name)
 
 
 class DraftSettings(Section):
@@ -76,8 +80,9 @@ class DraftSettings(Section):
 
     @property
     def given(self) -> dict[str, Any]:
-        keys = (key for key in DraftSettings.model_fields if key in self.model_fields_set)
-        return {key: value for key in keys if (value := getattr(self, key)) is not None}
+        """The settings that the job sets, to anything but null."""
+        values = {key: getattr(self, key) for key in DraftSettings.model_fields if key in self.model_fields_set}
+        return {key: value for key, value in values.items() if value is not None}
 
     @model_validator(mode="after")
     def _lengths_agree(self) -> Self:
@@ -122,23 +127,27 @@ class Strategy(DraftSettings):
     def parts(self) -> list[Settled]:
         """The registered strategies that this entry stands for."""
         if self.name != "auto":
-            return [self._as(self.name)]
-        return [self._as(name) for name in AUTO if not (needs := REGISTRY[name].needs) or getattr(self, needs)]
+            return [self._settings_for(self.name)]
+        parts = []
+        for name in AUTO:
+            needs = REGISTRY[name].needs
+            if not needs or getattr(self, needs):
+                parts.append(self._settings_for(name))
+        return parts
 
     def uses(self, key: str) -> bool:
-        registered = [REGISTRY[part.name] for part in self.parts()]
-        return key == "min_acceptance_rate" or any(key in own.defaults or key == own.needs for own in registered)
+        return key == "min_acceptance_rate" or any(REGISTRY[part.name].uses(key) for part in self.parts())
 
-    def _as(self, name: str) -> Settled:
-        registered = REGISTRY[name]
-        given = {key: value for key, value in self.given.items() if key in registered.defaults}
-        values = registered.defaults | given
-        # A default length gives way to the one that was asked for.
+    def _settings_for(self, name: str) -> Settled:
+        spec = REGISTRY[name]
+        given = {key: value for key, value in self.given.items() if key in spec.defaults}
+        values = spec.defaults | given
+        # A default n_max or n_min is adjusted so that it doesn't contradict the one that the job sets.
         if "n_max" not in given:
             values["n_max"] = max(values["n_max"] or values["ngram_size_m"], given.get("n_min", 0))
         if "n_min" not in given:
             values["n_min"] = min(values["n_max"], values["n_min"])
-        model = getattr(self, registered.needs) if registered.needs else None
+        model = getattr(self, spec.needs) if spec.needs else None
         return Settled(name, model, self.min_acceptance_rate, **values)
 
 
@@ -146,25 +155,28 @@ def _entries(value: Any) -> Any:
     return [value] if isinstance(value, str | Mapping) else value
 
 
-def _budget_switch(value: Any) -> Any:
+def _budget_from_bool(value: Any) -> Any:
     # YAML reads a bare `off` as false.
-    return ("auto" if value else "off") if isinstance(value, bool) else value
+    if isinstance(value, bool):
+        return "auto" if value else "off"
+    return value
 
 
 class Speculation(DraftSettings):
     strategies: Annotated[tuple[Strategy, ...], BeforeValidator(_entries), Field(min_length=1)] = (
         Strategy(name="auto"),
     )
-    budget: Annotated[Literal["auto", "off"], BeforeValidator(_budget_switch)] = "auto"
+    budget: Annotated[Literal["auto", "off"], BeforeValidator(_budget_from_bool)] = "auto"
 
     @model_validator(mode="after")
-    def _chain_is_sound(self) -> Self:
+    def _chain_is_valid(self) -> Self:
         if len(self.strategies) > 1 and any(entry.name == "none" for entry in self.strategies):
             raise ValueError("'none' turns speculation off, so it can't be chained with other strategies")
         for part in self.parts():
             if part.n_min > part.n_max:
                 raise ValueError(f"for '{part.name}', n_min ({part.n_min}) is above n_max ({part.n_max})")
-            if (needs := REGISTRY[part.name].needs) and not part.model:
+            needs = REGISTRY[part.name].needs
+            if needs and not part.model:
                 raise ValueError(f"'{part.name}' needs {needs}: a hub name, a folder or a URL (--model-draft sets one)")
         models = [(part.name, part.model) for part in self.parts() if part.model]
         if len(set(models)) < len(models):
@@ -173,13 +185,13 @@ class Speculation(DraftSettings):
 
     def chain(self) -> list[Strategy]:
         """The entries in order, each with the section's settings where it has none of its own."""
-        entries = [entry for entry in self.strategies if entry.name != "none"]
-        return [
-            entry.model_copy(
-                update={key: value for key, value in self.given.items() if key not in entry.model_fields_set}
-            )
-            for entry in entries
-        ]
+        chain = []
+        for entry in self.strategies:
+            if entry.name != "none":
+                inherited = {key: value for key, value in self.given.items() if key not in entry.model_fields_set}
+                chain.append(entry.model_copy(update=inherited))
+        return chain
 
     def parts(self) -> list[Settled]:
+        """Every strategy that drafts, in order, with `auto` expanded."""
         return [part for entry in self.chain() for part in entry.parts()]

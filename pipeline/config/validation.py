@@ -1,4 +1,4 @@
-"""Checking typed values against the sections, with errors in the user's terms."""
+"""Turns pydantic's validation errors into messages that name the key, its line and the fix."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -33,22 +33,24 @@ _SHORT_FORMS = {"input.paths": "--input", "output.path": "--output", "model.name
 
 
 class InvalidKeys(JobError):
-    def __init__(self, faults: Mapping[str, str]) -> None:
-        super().__init__(faults)
-        self.faults = faults  # by dotted key
+    """One message for each key at fault."""
+
+    def __init__(self, messages: Mapping[str, str]) -> None:
+        super().__init__(messages)
+        self.messages = messages  # by dotted key
 
     def __str__(self) -> str:
-        return "\n".join(self.faults.values())
+        return "\n".join(self.messages.values())
 
 
 @contextmanager
-def naming_lines(path: object, lines: Mapping[str, int]) -> Iterator[None]:
+def with_line_numbers(path: object, lines: Mapping[str, int]) -> Iterator[None]:
     """Say where in the job file each key at fault is, if it is there."""
     try:
         yield
     except InvalidKeys as error:
-        places = {key: f"{path}, line {line}: " for key, line in lines.items()}
-        raise InvalidKeys({key: places.get(key, "") + fault for key, fault in error.faults.items()}) from None
+        prefixes = {key: f"{path}, line {line}: " for key, line in lines.items()}
+        raise InvalidKeys({key: prefixes.get(key, "") + message for key, message in error.messages.items()}) from None
 
 
 def without_empty_sections(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -57,7 +59,7 @@ def without_empty_sections(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def refusing_invalid() -> Iterator[None]:
+def wrap_validation_errors() -> Iterator[None]:
     """Turn pydantic's report into a JobError with one line for each key at fault."""
     try:
         yield
@@ -72,7 +74,7 @@ def _describe(key: str, details: list[ErrorDetails]) -> str:
     first = details[0]
     if first["type"] == "extra_forbidden":
         if len(first["loc"]) <= 2:
-            return _unknown(key)
+            return _describe_unknown_key(key)
         setting = str(first["loc"][-1])
         return f"{key}: unknown key '{setting}'.{suggest(setting, Strategy.model_fields)}"
     if first["type"] == "missing":
@@ -85,18 +87,16 @@ def _describe(key: str, details: list[ErrorDetails]) -> str:
         return f"{key} is a section, with the keys {keys}; got {repr(first['input'])[:200]}."
     if key in _SECTIONS:
         return f"{key}: {_reason(first)}."
-    places = first["loc"][2:]
-    if places and isinstance(places[0], int):  # one entry of a list at a time
-        details = [detail for detail in details if detail["loc"][2:3] == places[:1]]
-        if len(places) > 1 and places[1] in Strategy.model_fields and places[1] != "name":
-            key = f"{key}: {places[1]} of entry {places[0] + 1}"
+    inner_path = first["loc"][2:]
+    if inner_path and isinstance(inner_path[0], int):  # one entry of a list at a time
+        details = [detail for detail in details if detail["loc"][2:3] == inner_path[:1]]
+        if len(inner_path) > 1 and inner_path[1] in Strategy.model_fields and inner_path[1] != "name":
+            key = f"{key}: {inner_path[1]} of entry {inner_path[0] + 1}"
     # A list whose only entry is at fault is also reported as too short.
     reasons = dict.fromkeys(_reason(detail) for detail in details if detail is first or detail["type"] != "too_short")
-    hint = (
-        """ Put the text in quotes; with --set, as key='"text"'."""
-        if first["type"] in ("string_type", "tuple_type") and first["input"] is not None
-        else ""
-    )
+    hint = ""
+    if first["type"] in ("string_type", "tuple_type") and first["input"] is not None:
+        hint = """ Put the text in quotes; with --set, as key='"text"'."""
     return f"{key} {' or '.join(reasons)}; got {repr(first['input'])[:200]}.{hint}"
 
 
@@ -107,14 +107,23 @@ def _reason(detail: ErrorDetails) -> str:
     return message.replace("a valid tuple", "a list").partition(", unable to parse")[0]
 
 
-def _unknown(key: str) -> str:
+def _describe_unknown_key(key: str) -> str:
     name = key.rpartition(".")[2]
     if name != name.lstrip():
         return f"Unknown key {key!r}. Indent with plain spaces: text copied from a web page may have others."
     if key in _KEYS:
         return f"Unknown key '{key}'. In a job file, write '{name}:' indented below '{key.partition('.')[0]}:'."
-    beside = [known for known in _KEYS if known.startswith(key.removesuffix(name)) and "." in key]
-    nearest = get_close_matches(name, [known.partition(".")[2] for known in beside], n=1, cutoff=0.8)
-    likely = [key.removesuffix(name) + near for near in nearest] + [own for own in _KEYS if own.endswith(f".{name}")]
-    hint = f" Did you mean '{likely[0]}'?" if likely else suggest(key, _KEYS if "." in key else _SECTIONS)
-    return f"Unknown key '{key}'.{hint}"
+    return f"Unknown key '{key}'.{_suggest_key(key)}"
+
+
+def _suggest_key(key: str) -> str:
+    """Prefer a similar key of the same section, then the same name in another section, then anything similar."""
+    name = key.rpartition(".")[2]
+    if "." in key:
+        prefix = key.removesuffix(name)
+        siblings = [known.partition(".")[2] for known in _KEYS if known.startswith(prefix)]
+        if nearest := get_close_matches(name, siblings, n=1, cutoff=0.8):
+            return f" Did you mean '{prefix}{nearest[0]}'?"
+    if elsewhere := [known for known in _KEYS if known.endswith(f".{name}")]:
+        return f" Did you mean '{elsewhere[0]}'?"
+    return suggest(key, _KEYS if "." in key else _SECTIONS)

@@ -1,11 +1,11 @@
-"""What a chat model says to its user, rather than as part of the document. In English."""
+"""Detects what a chat model says to its user around a rewrite: preambles, sign-offs and refusals. English only."""
 
 import re
 
 from rapidfuzz import fuzz
 
-_EDGE = 200  # characters at a text's start or end in which such words are looked for
-_ALIKE = 80  # percent; the source may say the same with typos
+_EDGE_CHARACTERS = 200  # how much of a text's start or end is searched
+_MIN_SIMILARITY = 80  # percent, for words to count as the source's own, which may have typos
 
 _EDITED = "corrected|rewritten|revised|edited|simplified|updated|proofread|plain[- ]English"
 _OPENER = re.compile(
@@ -34,34 +34,42 @@ _REFUSAL = re.compile(
 
 
 def has_preamble(source: str, rewrite: str) -> bool:
-    """Or a sign-off."""
-    start, own = _plain(rewrite[:_EDGE]), source[:_EDGE]
-    if opener := _OPENER.match(start) or _announcement(start, own):
+    """Whether the rewrite starts with a preamble or ends with a sign-off that the source doesn't have."""
+    start = _straight_quotes(rewrite[:_EDGE_CHARACTERS])
+    source_start = source[:_EDGE_CHARACTERS]
+    if opener := _OPENER.match(start) or _announcement(start, source_start):
         words = _letters(opener[0])
-        if fuzz.ratio(words, _letters(own)[: len(words)]) < _ALIKE:
+        if fuzz.ratio(words, _letters(source_start)[: len(words)]) < _MIN_SIMILARITY:
             return True
-    return _is_new(_SIGN_OFF.search(_plain(rewrite[-_EDGE:])), source[-2 * _EDGE :])
+    sign_off = _SIGN_OFF.search(_straight_quotes(rewrite[-_EDGE_CHARACTERS:]))
+    return _is_new(sign_off, source[-2 * _EDGE_CHARACTERS :])
 
 
 def has_refusal(source: str, rewrite: str) -> bool:
-    return _is_new(_REFUSAL.search(_plain(rewrite[:_EDGE])), source[: 2 * _EDGE])
+    refusal = _REFUSAL.search(_straight_quotes(rewrite[:_EDGE_CHARACTERS]))
+    return _is_new(refusal, source[: 2 * _EDGE_CHARACTERS])
 
 
 def _announcement(start: str, source: str) -> re.Match[str] | None:
-    """'Here are the rules:' is the document's own where the source introduces rules."""
-    said = _ANNOUNCEMENT.match(start)
-    subject = set(re.findall(r"\w{4,}", said[1].lower())) if said else set()
-    return None if subject and ":" in source and all(word in source.lower() for word in subject) else said
+    """An opening such as 'Here are the rules:', unless the source introduces the same subject."""
+    match = _ANNOUNCEMENT.match(start)
+    if match is None:
+        return None
+    subject = set(re.findall(r"\w{4,}", match[1].lower()))
+    if subject and ":" in source and all(word in source.lower() for word in subject):
+        return None
+    return match
 
 
-def _is_new(said: re.Match[str] | None, source: str) -> bool:
-    if said is None or said.re.search(_plain(source)):
+def _is_new(match: re.Match[str] | None, source: str) -> bool:
+    """Whether the rewrite has a match, and the source has nothing like it."""
+    if match is None or match.re.search(_straight_quotes(source)):
         return False
-    words = _letters(said[0])
-    return fuzz.partial_ratio(words, _letters(source).ljust(len(words) + 1)) < _ALIKE
+    words = _letters(match[0])
+    return fuzz.partial_ratio(words, _letters(source).ljust(len(words) + 1)) < _MIN_SIMILARITY
 
 
-def _plain(text: str) -> str:
+def _straight_quotes(text: str) -> str:
     return text.replace("\u2019", "'")
 
 

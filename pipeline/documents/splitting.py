@@ -1,4 +1,4 @@
-"""A document as pieces that a model can take, and the text between them."""
+"""Splits a document into pieces that fit a model's context, and joins their rewrites again."""
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -10,14 +10,20 @@ import regex
 from ..config.sections import Block
 from .markdown import prose_spans
 
+Fit = Callable[[str], int]  # how many of a text's first characters fit one piece
+
+_FIRST_WINDOW = 256
+_LOOKAHEAD = 200  # characters past the limit, which tell what kind of line comes next
+
 _LINE_END = r"\S(?=[^\S\n]*+\n)"
 _PARAGRAPH_END = r"\S(?=[^\S\n]*+\n[^\S\n]*+\n|[^\S\f\u2029]*+[\f\u2029])"
-_AFTER_ROW, _BEFORE_ROW = r"(?<=\|.*)", r"(?=\s*+[^\n|]*+\|)"  # of a table
+_AFTER_ROW = r"(?<=\|.*)"  # of a table
+_BEFORE_ROW = r"(?=\s*+[^\n|]*+\|)"
 _CLOSERS = r"""[\p{Pe}\p{Pf}"'*_]*+"""
 _ABBREVIATION = r"(?<!(?:\b(?:\p{L}|Mrs?|Ms|Dr|Prof|St|No|Art|Sec|Fig|vs|cf)|^\s?\d{1,3})\.)"
 
-# The best first. A match ends where the piece does.
-_BORDERS = [
+# Where a piece may end, from the best kind to the worst. A match ends where the piece does.
+_BOUNDARIES = [
     regex.compile(pattern, regex.MULTILINE)
     for pattern in (
         # A paragraph, but a heading stays with what follows, and indented text with what it belongs to.
@@ -35,23 +41,6 @@ _BORDERS = [
     )
 ]
 _SPACE = regex.compile(r"\s*")
-_NEXT_LINE = 200  # characters of it that tell what kind of line it is
-
-
-def best_border(text: str, start: int, limit: int) -> int:
-    """The last border of the best kind after `start`, and at most at `limit`."""
-    spaces = _SPACE.match(text, limit)
-    window = text[start : (spaces.end() if spaces else limit) + _NEXT_LINE]
-    for border in _BORDERS:
-        ends = (start + match.end() for match in border.finditer(window))
-        if last := max(takewhile(lambda end: end <= limit, ends), default=0):
-            return last
-    return limit
-
-
-Fit = Callable[[str], int]  # how many of a text's first characters fit one piece
-
-_FIRST_WINDOW = 256
 _NOT_SPACE = re.compile(r"\S")
 _BARE_LINE_FEED = re.compile(r"(?<!\r)\n")
 _LETTER_OR_DIGIT = re.compile(r"[^\W_]")
@@ -63,7 +52,7 @@ class SplitDocument:
     separators: tuple[str, ...]  # around and between the pieces: white space, and all that passes through
 
     def join(self, rewrites: Sequence[str]) -> str:
-        """The document with `rewrites` in its pieces' places. White space at their ends gives way to the source's."""
+        """The document with `rewrites` in its pieces' places. White space around each comes from the source."""
         pairs = zip(rewrites, self.separators[1:], strict=True)
         joined = self.separators[0] + "".join(rewrite.strip() + separator for rewrite, separator in pairs)
         # A model ends lines its own way, which would leave a Windows document with both kinds.
@@ -73,7 +62,10 @@ class SplitDocument:
 
 
 def split(text: str, fit: Fit, pass_through: Collection[Block] = ()) -> SplitDocument:
-    pieces, separators, done = [], [], 0
+    """Blocks of the kinds in `pass_through` go into the separators, so the model never sees them."""
+    pieces = []
+    separators = []
+    done = 0
     for prose in prose_spans(text, pass_through):
         for start, stop in _piece_spans(text, *prose, fit):
             if _LETTER_OR_DIGIT.search(text, start, stop):  # a rule or a lone bracket has nothing to rewrite
@@ -85,7 +77,8 @@ def split(text: str, fit: Fit, pass_through: Collection[Block] = ()) -> SplitDoc
 
 def _piece_spans(text: str, start: int, stop: int, fit: Fit) -> Iterator[tuple[int, int]]:
     """Only a window a little longer than a piece is ever measured, so the time is linear."""
-    stop, window = _trimmed(text, start, stop), _FIRST_WINDOW
+    stop = _trimmed_end(text, start, stop)
+    window = _FIRST_WINDOW
     while first := _NOT_SPACE.search(text, start, stop):
         start = first.start()
         while True:
@@ -97,11 +90,22 @@ def _piece_spans(text: str, start: int, stop: int, fit: Fit) -> Iterator[tuple[i
         window = max(16, (limit - start) * 5 // 4)
         # A text's start may take more tokens alone than it did within the text, so each cut is measured again.
         while limit < end and end > start + 1:
-            end = _trimmed(text, start, best_border(text, start, max(limit, start + 1)))
+            end = _trimmed_end(text, start, _best_boundary(text, start, max(limit, start + 1)))
             limit = start + fit(text[start:end])
         yield start, end
         start = end
 
 
-def _trimmed(text: str, start: int, stop: int) -> int:
+def _best_boundary(text: str, start: int, limit: int) -> int:
+    """The last boundary of the best kind after `start`, and at most at `limit`."""
+    spaces = _SPACE.match(text, limit)
+    window = text[start : (spaces.end() if spaces else limit) + _LOOKAHEAD]
+    for boundary in _BOUNDARIES:
+        ends = (start + match.end() for match in boundary.finditer(window))
+        if last := max(takewhile(lambda end: end <= limit, ends), default=0):
+            return last
+    return limit
+
+
+def _trimmed_end(text: str, start: int, stop: int) -> int:
     return start + len(text[start:stop].rstrip())

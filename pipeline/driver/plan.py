@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from ..cluster.placement import WorkerLayout
 from ..config.job import Job
-from ..config.lint import remarks_on
+from ..config.lint import lint_speculation
 from ..errors import JobError, listing
 from ..input.columns import kept_schema, parse_prompts, require_exact_values
 from ..input.discovery import InputFile, discover_input
@@ -95,7 +95,7 @@ class RunPlan:
 
 def plan_run(job: Job, *, restart: bool = False) -> RunPlan:
     """Reads the input, the model's small files and the output folder. It writes nothing."""
-    for remark in remarks_on(job.speculation, job.cache):
+    for remark in lint_speculation(job.speculation, job.cache):
         log.warning(remark)
     folder = OutputFolder(job.output.path)
     earlier = folder.read_manifest()

@@ -6,13 +6,20 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from ..config.fields import PromptTemplates, matching
+from ..config.fields import PromptTemplates, find_column
 from ..config.job import Job
 from ..errors import JobError, listing, suggest, wrap_errors
 from ..output.parts import result_fields
 from ..storage.files import locate
 from ..storage.parquet import extremes, read_footer
-from ..storage.schemas import common_type, field_paths, holds_text, is_string, respelled, with_room
+from ..storage.schemas import (
+    align_column_names,
+    common_type,
+    field_paths,
+    holds_text,
+    is_string,
+    widen_dictionary_indexes,
+)
 from .discovery import InputFile
 
 
@@ -24,7 +31,7 @@ def parse_prompts(job: Job, files: Sequence[InputFile]) -> PromptTemplates:
     column = job.input.text_column
     names: dict[str, None] = {}
     for file, own in zip(distinct, paths, strict=True):
-        found = matching(column, own) if own else column
+        found = find_column(column, own) if own else column
         if found is None:
             header = " Its first line must name the columns." if file.source and file.source.dialect.has_header else ""
             raise JobError(
@@ -42,7 +49,7 @@ def parse_prompts(job: Job, files: Sequence[InputFile]) -> PromptTemplates:
     templates = replace(templates, checked=job.checks.fields(names))
     for file, own in zip(distinct, paths, strict=True):
         for name in templates.fields:
-            if own and matching(name, own) is None:
+            if own and find_column(name, own) is None:
                 raise JobError(f"The job uses the field {{{name}}}, but {file.url} has no such column.")
     return templates
 
@@ -55,7 +62,7 @@ def kept_schema(job: Job, files: Sequence[InputFile]) -> pa.Schema:
     types: dict[str, pa.DataType] = {}
     wanted = set(names)
     for file in distinct:
-        for field in respelled(file.schema, known):
+        for field in align_column_names(file.schema, known):
             if field.name not in wanted:
                 continue
             merged = common_type(types.get(field.name, field.type), field.type)
@@ -72,7 +79,7 @@ def kept_schema(job: Job, files: Sequence[InputFile]) -> pa.Schema:
             f"The input already has a column '{clashes[0]}', which the output needs for itself. "
             "Choose another output.column, or leave it out with output.keep_columns."
         )
-    return pa.schema([(name, with_room(types[name])) for name in names])
+    return pa.schema([(name, widen_dictionary_indexes(types[name])) for name in names])
 
 
 def _first_spellings(files: Sequence[InputFile]) -> pa.Schema:
@@ -82,14 +89,16 @@ def _first_spellings(files: Sequence[InputFile]) -> pa.Schema:
         if repeated := [name for name, count in Counter(file.schema.names).items() if count > 1]:
             raise JobError(f"{file.url} has two columns named '{repeated[0]}'. Rename one.")
         seen = set(known.names)
-        known = pa.schema([*known, *(field for field in respelled(file.schema, known) if field.name not in seen)])
+        known = pa.schema(
+            [*known, *(field for field in align_column_names(file.schema, known) if field.name not in seen)]
+        )
     return known
 
 
 def _chosen(wanted: Sequence[str], known: Sequence[str]) -> list[str]:
     names = []
     for name in wanted:
-        if (found := matching(name, known)) is None:
+        if (found := find_column(name, known)) is None:
             raise JobError(
                 f"output.keep_columns names '{name}', but the input's columns are: {listing(known)}."
                 + (suggest(name, known) or " It takes a list, such as [id, text], or [] for none.")
@@ -100,7 +109,7 @@ def _chosen(wanted: Sequence[str], known: Sequence[str]) -> list[str]:
 
 def require_fit(file: InputFile, kept: pa.Schema, *, keeps_all: bool) -> None:
     """Refuse a file that joins a run whose parts already have the columns `kept`."""
-    for field in respelled(file.schema, kept):
+    for field in align_column_names(file.schema, kept):
         if field.name in kept.names:
             stored = kept.field(field.name).type
             if common_type(stored, field.type) == stored or (is_string(stored) and is_string(field.type)):
@@ -137,9 +146,9 @@ def require_exact_values(files: Sequence[InputFile], kept: pa.Schema) -> None:
 def _widened_fields(file: InputFile, kept: pa.Schema) -> list[tuple[pa.Field, pa.DataType]]:
     """The file's whole numbers and times that have another type in the output, each with that type."""
     in_output = {name: kind for name, (_, kind) in field_paths(kept).items()}
-    as_respelled = field_paths(respelled(file.schema, kept)).items()
+    aligned = field_paths(align_column_names(file.schema, kept)).items()
     widened = []
-    for own_name, (name, (_, kind)) in zip(field_paths(file.schema), as_respelled, strict=False):
+    for own_name, (name, (_, kind)) in zip(field_paths(file.schema), aligned, strict=False):
         if in_output.get(name, kind) != kind and (pa.types.is_integer(kind) or pa.types.is_temporal(kind)):
             widened.append((pa.field(own_name, kind), in_output[name]))
     return widened

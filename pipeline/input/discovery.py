@@ -12,7 +12,7 @@ from threading import Lock
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..config.fields import folded
+from ..config.fields import normalize_name
 from ..config.job import Job
 from ..config.sections import Format, Input
 from ..errors import JobError, brief, counted, listing
@@ -21,7 +21,7 @@ from ..storage.files import is_within, locate, map_in_threads
 from ..storage.formats import Dialect, format_of
 from ..storage.listing import Listed, list_files, partitions_of
 from ..storage.parquet import NotParquet, read_footer
-from ..storage.records import is_sound
+from ..storage.records import is_valid_unicode
 from ..storage.sources import scan
 
 log = logging.getLogger(__name__)
@@ -136,10 +136,12 @@ class _Inspector:
         self, file: Listed, rows: int, digest: str, text_bytes: int, schema: pa.Schema, source: Source | None = None
     ) -> InputFile:
         url = file.location.url
-        if not is_sound(url):
+        if not is_valid_unicode(url):
             raise JobError("its name is not valid UTF-8. Rename it")
-        own = set(map(folded, schema.names))  # a column in the file wins
-        partitions = {name: value for name, value in partitions_of(file.name).items() if folded(name) not in own}
+        own = set(map(normalize_name, schema.names))  # a column in the file wins
+        partitions = {
+            name: value for name, value in partitions_of(file.name).items() if normalize_name(name) not in own
+        }
         schema = pa.schema([*schema, *((name, pa.string()) for name in partitions)])
         schema = self._schemas.setdefault(schema.serialize().to_pybytes(), schema)
         return InputFile(file.name, url, rows, file.size, file.stamp, digest, text_bytes, schema, partitions, source)
@@ -191,7 +193,11 @@ def _common_folder(first: str, last: str) -> str:
 
 
 def _column_bytes(metadata: pq.FileMetaData, path: str) -> int:
-    columns = [at for at in range(metadata.num_columns) if folded(metadata.schema.column(at).path) == folded(path)]
+    columns = [
+        at
+        for at in range(metadata.num_columns)
+        if normalize_name(metadata.schema.column(at).path) == normalize_name(path)
+    ]
     return sum(
         metadata.row_group(group).column(at).total_uncompressed_size
         for group in range(metadata.num_row_groups)

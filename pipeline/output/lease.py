@@ -73,7 +73,7 @@ def _acquire(output: str, folder: Location, name: str) -> None:
         if holder := _living_holder(folder, other):
             raise _taken(output, f"process {holder['process']} on {holder['host']}")
         _remove(folder, other)
-    folder.steadily(lambda: folder.join(name + _CLAIM).publish(json.dumps(_identity()).encode()))
+    folder.with_short_retries(lambda: folder.join(name + _CLAIM).publish(json.dumps(_identity()).encode()))
     # Of two that have claimed at once, the one with the later name gives way.
     deadline = time.monotonic() + _SILENCE_SECONDS
     while others := _claims(folder) - {name}:

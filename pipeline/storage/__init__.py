@@ -1,1 +1,1 @@
-"""Files and parquet through fsspec."""
+"""Local and remote files through fsspec, and the formats that they hold."""

@@ -1,4 +1,4 @@
-"""Publishing a file that is too large to hold in memory."""
+"""One interface to local and remote files: `locate` gives a `Location`, which reads, lists and writes atomically."""
 
 import os
 import re
@@ -21,16 +21,22 @@ from .retries import with_backoff
 
 T = TypeVar("T")
 R = TypeVar("R")
+
 _THREADS = 16
-_STUMBLE_SECONDS = 5  # short: a mistyped address fails in the same way, and Ctrl-C waits for threads that try
+# Short, because a mistyped address fails just as an outage does, and Ctrl-C waits for threads that are retrying.
+_SHORT_RETRY_SECONDS = 5
+# By the scheme of an object store: the extra that installs its driver.
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 _TEMPORARY = re.compile(r"\..+\.[0-9a-f]{32}\.tmp")
 
 
 class Location(NamedTuple):
+    """A file or folder on an fsspec file system."""
+
     fs: Any
     path: str
-    # Some drivers drop the host from a path. This has the typed scheme and host, and what the path has in their place.
+    # Some drivers drop the host from a path. To rebuild the URL, this holds the scheme and host as they were typed,
+    # and the prefix of `path` that they replace.
     origin: tuple[str, str] | None = None
 
     def at(self, path: str) -> "Location":
@@ -49,22 +55,22 @@ class Location(NamedTuple):
             return self.origin[0] + self.path.removeprefix(self.origin[1])
         return self.path if self.is_local else self.fs.unstrip_protocol(self.path)
 
-    def steadily(self, attempt: Callable[[], T]) -> T:
-        """For a call that may be repeated: a remote store gets a few more tries."""
-        return attempt() if self.is_local else with_backoff(_STUMBLE_SECONDS, attempt, warns=False)
+    def with_short_retries(self, attempt: Callable[[], T]) -> T:
+        """Call `attempt`, which must be safe to repeat. On a remote store, retry it for a few seconds."""
+        return attempt() if self.is_local else with_backoff(_SHORT_RETRY_SECONDS, attempt, warns=False)
 
     def read(self) -> bytes:
-        return self.steadily(lambda: self.fs.cat_file(self.path))
+        return self.with_short_retries(lambda: self.fs.cat_file(self.path))
 
     def read_range(self, start: int, stop: int) -> bytes:
         # By keyword: s3fs has another argument first.
-        return self.steadily(lambda: self.fs.cat_file(self.path, start=start, end=stop))
+        return self.with_short_retries(lambda: self.fs.cat_file(self.path, start=start, end=stop))
 
     def info(self) -> dict[str, Any]:
-        return self.steadily(lambda: self.fs.info(self.path))
+        return self.with_short_retries(lambda: self.fs.info(self.path))
 
     def kind(self) -> str | None:
-        """Such as "file" or "directory". Unlike fsspec's tests, this doesn't take a failure for a no."""
+        """Such as "file" or "directory". Unlike fsspec's `exists` and `isdir`, this raises if storage fails."""
         try:
             return self.info()["type"]
         except (FileNotFoundError, NotADirectoryError):
@@ -82,7 +88,7 @@ class Location(NamedTuple):
         return f"{info['size']}:{stamp_of(info)}"
 
     def names(self) -> list[str]:
-        """What lies directly in this folder; nothing if it isn't there."""
+        """The names directly in this folder. A missing folder has none."""
         try:
             # fsspec's listing fails when a local file vanishes during it.
             entries = os.listdir(self.path) if self.is_local else self._entries(detail=False)
@@ -91,7 +97,7 @@ class Location(NamedTuple):
         return [entry.rstrip("/").rpartition("/")[2] for entry in entries if entry.rstrip("/") != self.path]
 
     def sizes(self) -> dict[str, int]:
-        """Of what lies directly in this folder, from one listing."""
+        """The size of each entry directly in this folder, from one listing."""
         if self.is_local:
             sizes = {}
             for name in self.names():
@@ -108,7 +114,8 @@ class Location(NamedTuple):
         found = {}
         for name in self.names():
             with suppress(FileNotFoundError):
-                path, age = self.join(name).path, 0.0
+                path = self.join(name).path
+                age = 0.0
                 with suppress(NotImplementedError):
                     age = time.time() - self.fs.modified(path).timestamp()
                 found[name] = self.fs.size(path), age
@@ -117,16 +124,16 @@ class Location(NamedTuple):
     def publish(self, data: bytes | bytearray, *, exclusive: bool = False) -> None:
         """Readers see all of `data` or none. With `exclusive`, raises FileExistsError rather than replace a file."""
         if self.is_local:
-            with publishing_locally(self.path, exclusive=exclusive) as file:
+            with _atomic_local_file(self.path, exclusive=exclusive) as file:
                 file.write(data)
             return
-        # On object stores this would create a bucket that was only mistyped.
-        if not set(_EXTRAS).intersection(fsspec.core.split_protocol(self.url)[:1]):
+        scheme, _ = fsspec.core.split_protocol(self.url)
+        if scheme not in _EXTRAS:  # on an object store, `makedirs` would create a mistyped bucket
             self.fs.makedirs(self.path.rpartition("/")[0], exist_ok=True)
         self.fs.pipe_file(self.path, data, mode="create" if exclusive else "overwrite")
 
     def remove_if_empty(self) -> None:
-        """For a folder. Object stores have none to remove."""
+        """Remove this folder if it is empty. Object stores have no folders to remove."""
         if self.is_local:
             with suppress(OSError):
                 os.rmdir(self.path)
@@ -138,15 +145,16 @@ class Location(NamedTuple):
             return
 
     def remove_all(self, names: Iterable[str]) -> None:
-        """These files of this folder, and then the folder if that empties it."""
+        """Remove these files of this folder, and then the folder if it is empty."""
         list(map_in_threads(lambda name: self.join(name).remove(), names))
         self.remove_if_empty()
 
     def _entries(self, *, detail: bool) -> list[Any]:
-        return self.steadily(lambda: self.fs.ls(self.path, detail=detail))
+        return self.with_short_retries(lambda: self.fs.ls(self.path, detail=detail))
 
 
 def locate(url: str) -> Location:
+    """The location of a local path or a URL, which need not exist. Raises JobError."""
     if "://" not in url:
         return Location(LocalFileSystem(), os.path.abspath(os.path.expanduser(url)))
     refuse_credentials(url)
@@ -155,22 +163,25 @@ def locate(url: str) -> Location:
         fs, path = fsspec.url_to_fs(url, use_listings_cache=False)
     except ImportError as error:
         extra = _EXTRAS.get(url.partition("://")[0])
-        fix = (
-            f"Install Redraft with its '{extra}' extra: pip install 'redraft[{extra}]', or '.[{extra}]' in its folder."
-        )
-        raise JobError(f"Can't open {url}: its driver is missing. {fix if extra else brief(error)}") from error
+        fix = brief(error)
+        if extra:
+            fix = (
+                f"Install Redraft with its '{extra}' extra: "
+                f"pip install 'redraft[{extra}]', or '.[{extra}]' in its folder."
+            )
+        raise JobError(f"Can't open {url}: its driver is missing. {fix}") from error
     except ValueError as error:
         raise JobError(f"Can't open {url}: {brief(error)}") from error
-    place, (scheme, _, rest) = Location(fs, path.rstrip("/")), url.partition("://")
+    location = Location(fs, path.rstrip("/"))
+    scheme, _, rest = url.partition("://")
     host, slash, tail = rest.rstrip("/").partition("/")
-    if place.is_local or "::" in url or f"://{host}" in place.url or not place.path.endswith(slash + tail):
-        return place
-    return place._replace(origin=(f"{scheme}://{host}", place.path.removesuffix(slash + tail)))
+    if location.is_local or "::" in url or f"://{host}" in location.url or not location.path.endswith(slash + tail):
+        return location
+    return location._replace(origin=(f"{scheme}://{host}", location.path.removesuffix(slash + tail)))
 
 
 def is_within(inner: Location, folder: Location) -> bool:
-    inner_url, folder_url = (os.path.realpath(place.path) if place.is_local else place.url for place in (inner, folder))
-    return f"{inner_url}/".startswith(f"{folder_url.rstrip('/')}/")
+    return f"{_real_url(inner)}/".startswith(f"{_real_url(folder).rstrip('/')}/")
 
 
 def map_in_threads(work: Callable[[T], R], items: Iterable[T], *, at_once: int = 512) -> Iterator[R]:
@@ -180,17 +191,18 @@ def map_in_threads(work: Callable[[T], R], items: Iterable[T], *, at_once: int =
     """
     remaining = iter(items)
     with ThreadPoolExecutor(min(_THREADS, at_once)) as threads:
-        while some := list(islice(remaining, at_once)):
-            yield from threads.map(work, some)
+        while batch := list(islice(remaining, at_once)):
+            yield from threads.map(work, batch)
 
 
 def stamp_of(info: dict[str, Any]) -> str:
+    """A file's ETag or modification time, under whichever key its driver uses."""
     keys = "ETag", "etag", "mtime", "last_modified", "LastModified"
     return str(next((info[key] for key in keys if key in info), ""))
 
 
 def node_folder(name: str) -> Path:
-    """For what the workers of one machine share."""
+    """A local cache folder that the workers of one machine share."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "redraft" / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder
@@ -202,7 +214,20 @@ def is_leftover(name: str) -> bool:
 
 
 @contextmanager
-def publishing_locally(path: str, *, exclusive: bool = False) -> Iterator[BinaryIO]:
+def spooled(target: Location) -> Iterator[IO[bytes]]:
+    """For data too large to hold in memory: a local file that becomes `target` if the block ends without an error."""
+    if not target.is_local:
+        with tempfile.NamedTemporaryFile() as spool:
+            yield spool
+            spool.flush()
+            target.fs.put_file(spool.name, target.path)
+        return
+    with _atomic_local_file(target.path) as file:
+        yield file
+
+
+@contextmanager
+def _atomic_local_file(path: str, *, exclusive: bool = False) -> Iterator[BinaryIO]:
     """What the block writes appears at `path` when it ends without an error."""
     folder, name = os.path.split(path)
     os.makedirs(folder, exist_ok=True)
@@ -232,14 +257,5 @@ def _link_new(temporary: str, path: str) -> None:
         os.replace(temporary, path)
 
 
-@contextmanager
-def spooled(target: Location) -> Iterator[IO[bytes]]:
-    """A local file to write to. It becomes `target` whole if the block ends well, and else never."""
-    if not target.is_local:
-        with tempfile.NamedTemporaryFile() as spool:
-            yield spool
-            spool.flush()
-            target.fs.put_file(spool.name, target.path)
-        return
-    with publishing_locally(target.path) as file:
-        yield file
+def _real_url(location: Location) -> str:
+    return os.path.realpath(location.path) if location.is_local else location.url

@@ -23,7 +23,7 @@ class Dialect(NamedTuple):
 
     format: Format
     encoding: str
-    delimiter: str | None  # None: the header shows it
+    delimiter: str | None  # None to detect it from the header
     quoting: bool
 
     @property
@@ -36,11 +36,15 @@ class Malformed(Exception):
 
 
 def format_of(name: str, *, named: bool = False) -> Format | None:
-    """In a folder a `.json` file is mostly metadata, so it counts as JSON Lines only when it is `named`."""
+    """A `.json` file in a folder is usually metadata, so it counts as JSON Lines only if the job `named` it."""
     if _PARQUET.search(name):
         return "parquet"
     _, dot, suffix = uncompressed(name).lower().rpartition(".")
-    return ("jsonl" if named and suffix == "json" else _BY_SUFFIX.get(suffix)) if dot else None
+    if not dot:
+        return None
+    if named and suffix == "json":
+        return "jsonl"
+    return _BY_SUFFIX.get(suffix)
 
 
 def uncompressed(name: str) -> str:

@@ -1,4 +1,4 @@
-"""Parquet footers, ranges of rows, and whole files as bytes."""
+"""Parquet files: reading a footer or a range of rows, and encoding a table in memory."""
 
 import bisect
 import hashlib
@@ -9,42 +9,11 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..config.fields import MOST_ROW_BYTES, folded
+from ..config.fields import MOST_ROW_BYTES, normalize_name
 from ..errors import counted
 from .files import Location
 from .formats import Malformed
 from .schemas import field_paths
-
-
-class Ranges:
-    """Ascending ranges go on where the last one ended. `batches_from(at)` gives the rows from `starts[at]` on."""
-
-    def __init__(self, starts: Sequence[int], batches_from: Callable[[int], Generator[pa.RecordBatch]]) -> None:
-        self._starts, self._batches_from = starts, batches_from
-        self._batches: Generator[pa.RecordBatch] | None = None
-        self._batch: pa.RecordBatch | None = None  # what is left of the last batch
-        self._position = 0  # of its first row
-
-    def read(self, start: int, stop: int) -> Iterator[pa.RecordBatch]:
-        nearest = bisect.bisect_right(self._starts, start) - 1
-        if self._batches is None or not self._starts[nearest] <= self._position <= start:
-            self._batches = self._batches_from(nearest)
-            self._batch, self._position = None, self._starts[nearest]
-        while self._position < stop:
-            if not self._batch:
-                self._batch = None  # an empty slice would hold the last batch's memory while the next is decoded
-                self._batch = next(self._batches, None)
-                if self._batch is None:
-                    raise Malformed(f"it ends after {counted(self._position, 'row')}")
-            count = min(len(self._batch), (start if self._position < start else stop) - self._position)
-            if self._position >= start:
-                yield self._batch.slice(0, count)
-            self._batch, self._position = self._batch.slice(count), self._position + count
-
-    def close(self) -> None:
-        if self._batches:
-            self._batches.close()
-
 
 TAIL_BYTES = 1 << 16
 _MAGIC = b"PAR1"
@@ -54,7 +23,7 @@ _FEW_ROWS = 1024
 
 
 class NotParquet(Exception):
-    pass
+    """A file has no readable parquet footer. The message says why."""
 
 
 class Footer(NamedTuple):
@@ -79,11 +48,79 @@ def read_footer(file: Location, size: int) -> Footer:
 
 def extremes(metadata: Any, field: pa.Field) -> pa.Array:
     """A plain column's least and greatest value in each row group, where the footer has them."""
-    columns = [at for at in range(metadata.num_columns) if metadata.schema.column(at).path == field.name]
-    found = [
-        metadata.row_group(group).column(at).statistics for group in range(metadata.num_row_groups) for at in columns
-    ]
-    return pa.array([value for own in found if own and own.has_min_max for value in (own.min, own.max)], field.type)
+    columns = [index for index in range(metadata.num_columns) if metadata.schema.column(index).path == field.name]
+    values = []
+    for group in range(metadata.num_row_groups):
+        for column in columns:
+            statistics = metadata.row_group(group).column(column).statistics
+            if statistics and statistics.has_min_max:
+                values += [statistics.min, statistics.max]
+    return pa.array(values, field.type)
+
+
+class Ranges:
+    """Reads ranges of rows from a stream of batches that can only be opened at the rows in `starts`.
+
+    `batches_from(index)` opens it at `starts[index]`. A later range goes on from the last one where that is nearer.
+    """
+
+    def __init__(self, starts: Sequence[int], batches_from: Callable[[int], Generator[pa.RecordBatch]]) -> None:
+        self._starts = starts
+        self._batches_from = batches_from
+        self._batches: Generator[pa.RecordBatch] | None = None
+        self._batch: pa.RecordBatch | None = None  # what is left of the last batch
+        self._position = 0  # of its first row
+
+    def read(self, start: int, stop: int) -> Iterator[pa.RecordBatch]:
+        nearest = bisect.bisect_right(self._starts, start) - 1
+        if self._batches is None or not self._starts[nearest] <= self._position <= start:
+            self._batches = self._batches_from(nearest)
+            self._batch = None
+            self._position = self._starts[nearest]
+        while self._position < stop:
+            if not self._batch:
+                self._batch = None  # an empty slice would hold the last batch's memory while the next is decoded
+                self._batch = next(self._batches, None)
+                if self._batch is None:
+                    raise Malformed(f"it ends after {counted(self._position, 'row')}")
+            is_skipping = self._position < start
+            end = start if is_skipping else stop
+            count = min(len(self._batch), end - self._position)
+            if not is_skipping:
+                yield self._batch.slice(0, count)
+            self._batch = self._batch.slice(count)
+            self._position += count
+
+    def close(self) -> None:
+        if self._batches:
+            self._batches.close()
+
+
+class RangeReader(Ranges):
+    """Reads ranges of one file's rows. Parquet can't seek within a row group."""
+
+    def __init__(self, file: Location, columns: Sequence[str]) -> None:
+        self._stream = file.fs.open(file.path, "rb")
+        self._file = pq.ParquetFile(self._stream, pre_buffer=False, buffer_size=1 << 20)
+        wanted = set(map(normalize_name, columns))
+        self._columns = [name for name in self._file.schema_arrow.names if normalize_name(name) in wanted]
+        self._groups = [self._file.metadata.row_group(index) for index in range(self._file.num_row_groups)]
+        super().__init__([0, *accumulate(group.num_rows for group in self._groups)], self._from_group)
+
+    def _from_group(self, first: int) -> Generator[pa.RecordBatch]:
+        for index, group in enumerate(self._groups[first:], first):
+            yield from self._file.iter_batches(_batch_rows(group), [index], self._columns, use_threads=False)
+
+    def close(self) -> None:
+        super().close()
+        self._stream.close()
+
+
+def _batch_rows(group: pq.RowGroupMetaData) -> int:
+    """A footer gives no sizes of rows. A large group of few rows is read row by row, since several may be huge."""
+    if group.total_byte_size > MOST_ROW_BYTES and group.num_rows <= _FEW_ROWS:
+        return 1
+    return min(_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
 
 
 class ParquetBuffer:
@@ -101,34 +138,7 @@ class ParquetBuffer:
         self._writer.write_table(table)
 
     def finish(self, footer: dict[bytes, bytes]) -> bytes:
-        """The file. The entries of `footer` stay out of its schema, so that all parts share one."""
+        """The file's bytes. The entries of `footer` stay out of its schema, so that all parts share one."""
         self._writer.add_key_value_metadata(footer)
         self._writer.close()
         return self._sink.getvalue().to_pybytes()
-
-
-class RangeReader(Ranges):
-    """Reads ranges of one file's rows. Parquet can't seek within a row group."""
-
-    def __init__(self, file: Location, columns: Sequence[str]) -> None:
-        self._stream = file.fs.open(file.path, "rb")
-        self._file = pq.ParquetFile(self._stream, pre_buffer=False, buffer_size=1 << 20)
-        wanted = set(map(folded, columns))
-        self._columns = [name for name in self._file.schema_arrow.names if folded(name) in wanted]
-        self._groups = [self._file.metadata.row_group(at) for at in range(self._file.num_row_groups)]
-        super().__init__([0, *accumulate(group.num_rows for group in self._groups)], self._from_group)
-
-    def _from_group(self, first: int) -> Generator[pa.RecordBatch]:
-        for at, group in enumerate(self._groups[first:], first):
-            yield from self._file.iter_batches(_batch_rows(group), [at], self._columns, use_threads=False)
-
-    def close(self) -> None:
-        super().close()
-        self._stream.close()
-
-
-def _batch_rows(group: pq.RowGroupMetaData) -> int:
-    """A footer doesn't tell how a group's bytes are spread. Where a few rows hold many, they may be in neighbours."""
-    if group.total_byte_size > MOST_ROW_BYTES and group.num_rows <= _FEW_ROWS:
-        return 1
-    return min(_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))

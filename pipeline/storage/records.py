@@ -1,4 +1,4 @@
-"""The records of JSON Lines, CSV, TSV and plain text. Values stay as typed."""
+"""Parses JSON Lines, CSV, TSV and plain text into records. The cells of a table stay text."""
 
 import csv
 import itertools
@@ -11,15 +11,49 @@ from ..config.fields import MOST_ROW_BYTES, Unusable, oversized
 from ..errors import counted
 from .formats import Dialect, Malformed
 
+TEXT_COLUMN = "text"
+_DELIMITERS = ",;\t|"
 _SKIP_CHARACTERS = 1 << 20
 
+Record = dict[str, Any] | Unusable
 
-class Overlong(Exception):
+
+def read_records(text: TextIO, dialect: Dialect) -> Iterator[tuple[Record, int]]:
+    """Each record, with its approximate size. Raises Malformed."""
+    if dialect.format == "text":
+        yield _document(text)
+        return
+    lines = _LineReader(text)
+    records = _json_lines(lines) if dialect.format == "jsonl" else _delimited(lines, dialect)
+    try:
+        for record in records:
+            yield record, lines.size
+    except _RecordTooLong:
+        raise Malformed(f"its header is over {MOST_ROW_BYTES >> 20} MB. Check input.format") from None
+    except csv.Error as error:
+        raise Malformed(
+            f"the quotes in the row that starts on line {lines.first} don't pair up ({error}). Double each quote "
+            "within a quoted value; or, if the file quotes no values, set input.quoting: false"
+        ) from None
+
+
+def is_valid_unicode(text: str) -> bool:
+    """Whether it is free of lone surrogates, which also stand for bytes that couldn't be decoded."""
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeError:
+        return False
+
+
+class _RecordTooLong(Exception):
     """The record has passed the limit, and the rest of it is unread."""
 
 
-class Lines:
-    """Counts what one record takes, which may be several lines. `text` must escape the bytes that it can't decode."""
+class _LineReader:
+    """Iterates over lines, and limits the size of a record, which may take several.
+
+    `text` must be opened with errors="surrogateescape", so that a bad byte can be reported with its line.
+    """
 
     def __init__(self, text: TextIO) -> None:
         self._text = text
@@ -27,8 +61,10 @@ class Lines:
         self.start_record()
 
     def start_record(self) -> None:
-        self.first = self.number + 1
-        self.size, self._quotes, self._ended = 0, 0, True
+        self.first = self.number + 1  # the number of the record's first line
+        self.size = 0
+        self._quotes = 0
+        self._at_line_start = True
 
     def __iter__(self) -> Self:
         return self
@@ -39,8 +75,8 @@ class Lines:
             raise StopIteration
         self.size += len(line)
         if self.size > MOST_ROW_BYTES:
-            raise Overlong
-        if not is_sound(line) or (self.number == 1 and "\0" in line):
+            raise _RecordTooLong
+        if not is_valid_unicode(line) or (self.number == 1 and "\0" in line):
             raise Malformed(
                 f"line {self.number} is not {self._text.encoding.removesuffix('-sig')} text. "
                 "Save the file as UTF-8, or name its encoding in input.encoding, such as cp1252"
@@ -49,7 +85,7 @@ class Lines:
 
     def skip_record(self, *, quoting: bool) -> None:
         """Pass over the rest of an overlong record. With `quoting`, a line break within quotes doesn't end it."""
-        while not self._ended or (quoting and self._quotes % 2):
+        while not self._at_line_start or (quoting and self._quotes % 2):
             if not self._read(_SKIP_CHARACTERS):
                 if quoting and self._quotes % 2:
                     raise Malformed(f"a quote opens on line {self.first} and never closes. Close it")
@@ -57,61 +93,31 @@ class Lines:
 
     def _read(self, most: int) -> str:
         line = self._text.readline(most)
-        self.number += bool(line) and self._ended
+        if line and self._at_line_start:
+            self.number += 1
         self._quotes += line.count('"')
-        self._ended = line.endswith(("\n", "\r"))
+        self._at_line_start = line.endswith(("\n", "\r"))
         return line
-
-
-def is_sound(text: str) -> bool:
-    """Whether it is free of lone surrogates, which also stand for bytes that couldn't be decoded."""
-    try:
-        return text.isascii() or bool(text.encode())
-    except UnicodeError:
-        return False
-
-
-TEXT_COLUMN = "text"
-Record = dict[str, Any] | Unusable
-_DELIMITERS = ",;\t|"
-
-
-def read_records(text: TextIO, dialect: Dialect) -> Iterator[tuple[Record, int]]:
-    """Each record, with about its size. Raises Malformed."""
-    if dialect.format == "text":
-        yield _document(text)
-        return
-    lines = Lines(text)
-    try:
-        for record in _json_lines(lines) if dialect.format == "jsonl" else _delimited(lines, dialect):
-            yield record, lines.size
-    except Overlong:
-        raise Malformed(f"its header is over {MOST_ROW_BYTES >> 20} MB. Check input.format") from None
-    except csv.Error as error:
-        raise Malformed(
-            f"the quotes in the row that starts on line {lines.first} don't pair up ({error}). Double each quote "
-            "within a quoted value; or, if the file quotes no values, set input.quoting: false"
-        ) from None
 
 
 def _document(text: TextIO) -> tuple[Record, int]:
     whole = text.read(MOST_ROW_BYTES + 1)
     if len(whole) > MOST_ROW_BYTES:
         return oversized("the file"), 0
-    if "\0" in whole[:16] or not is_sound(whole):  # UTF-16 without its mark passes for UTF-8, but for its NULs
+    if "\0" in whole[:16] or not is_valid_unicode(whole):  # only NULs give away UTF-16 without a BOM
         cause = f"the file is not {text.encoding.removesuffix('-sig')} text; save it as UTF-8, or set input.encoding"
         return Unusable("invalid_input", cause), 0
     return {TEXT_COLUMN: whole}, len(whole)
 
 
-def _json_lines(lines: Lines) -> Iterator[Record]:
+def _json_lines(lines: _LineReader) -> Iterator[Record]:
     while True:
         lines.start_record()
         try:
-            line = next(lines).removeprefix("\ufeff")  # files that were joined keep their marks
+            line = next(lines).removeprefix("\ufeff")  # concatenated files keep their BOMs
         except StopIteration:
             return
-        except Overlong:
+        except _RecordTooLong:
             lines.skip_record(quoting=False)
             yield oversized(f"line {lines.first}")
             continue
@@ -133,12 +139,14 @@ def _json_object(line: str, number: int) -> Record:
     raise Malformed(f"line {number} {problem}. Put one whole object on each line; `jq -c '.[]'` does so for an array")
 
 
-def _delimited(lines: Lines, dialect: Dialect) -> Iterator[Record]:
+def _delimited(lines: _LineReader, dialect: Dialect) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW_BYTES))
-    filled = (line for line in lines if line.strip(f"{_DELIMITERS} \r\n"))
-    first, delimiter = next(filled, ""), dialect.delimiter
+    non_blank = (line for line in lines if line.strip(f"{_DELIMITERS} \r\n"))
+    first = next(non_blank, "")
+    delimiter = dialect.delimiter
     if first.startswith("sep=") and len(first.rstrip("\r\n")) == 5:  # Excel's hint
-        first, delimiter = next(filled, ""), delimiter or first[4]
+        delimiter = delimiter or first[4]
+        first = next(non_blank, "")
     header_line = lines.first = lines.number
     delimiter = delimiter or _delimiter_of(first, "\t" if dialect.format == "tsv" else ",")
     rows = csv.reader(
@@ -151,20 +159,21 @@ def _delimited(lines: Lines, dialect: Dialect) -> Iterator[Record]:
     names = [name.strip() for name in next(rows)]
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise Malformed(f"its header on line {header_line} has two columns named '{repeated[0]}'. Rename one")
-    fewest = max((at + 1 for at, name in enumerate(names) if name), default=0)
+    min_cells = max((number for number, name in enumerate(names, 1) if name), default=0)
     while True:
         lines.start_record()
         try:
             cells = next(rows)
         except StopIteration:
             return
-        except Overlong:
+        except _RecordTooLong:
             lines.skip_record(quoting=dialect.quoting)
             yield oversized(f"the row on lines {lines.first} to {lines.number}")
             continue
-        if not any(cell.strip() for cell in cells) and not len(cells) == len(names) == 1:
+        is_single_column = len(cells) == len(names) == 1  # where a blank cell is still a row
+        if not is_single_column and not any(cell.strip() for cell in cells):
             continue
-        if len(cells) < fewest or any(cells[len(names) :]):
+        if len(cells) < min_cells or any(cells[len(names) :]):
             raise Malformed(
                 f"line {lines.first} has {counted(len(cells), 'value')}, but the header on line {header_line} has "
                 f"{len(names)}. Quote values that hold {delimiter!r} or a line break, and remove titles and notes "
@@ -172,7 +181,7 @@ def _delimited(lines: Lines, dialect: Dialect) -> Iterator[Record]:
             )
         # Spreadsheets leave empty columns without a name at the edge; pandas writes its index without one.
         pairs = enumerate(zip(names, cells, strict=False), 1)
-        yield {name or f"column_{at}": cell for at, (name, cell) in pairs if name or cell}
+        yield {name or f"column_{number}": cell for number, (name, cell) in pairs if name or cell}
 
 
 def _delimiter_of(header: str, usual: str) -> str:

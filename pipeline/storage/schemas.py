@@ -1,4 +1,4 @@
-"""One schema for files whose own differ, and the values of their columns."""
+"""Unifies the Arrow schemas of files that differ, and reads the values of their columns."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..config.fields import MOST_ROW_BYTES, folded, matching, oversized
+from ..config.fields import MOST_ROW_BYTES, find_column, normalize_name, oversized
+
+_FieldPath = tuple[tuple[str, ...], pa.DataType]  # the names that lead to a value, and its type
 
 
 def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
@@ -15,7 +17,7 @@ def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         return first
     if any(map(pa.types.is_decimal, (first, second))) and any(map(pa.types.is_floating, (first, second))):
         return None  # Arrow would round the decimals
-    for pair in (first, second), (_plain(first), _plain(second)):
+    for pair in (first, second), (_plain_type(first), _plain_type(second)):
         try:
             return pa.unify_schemas([pa.schema([("x", kind)]) for kind in pair], promote_options="permissive")[0].type
         except pa.ArrowException:
@@ -23,12 +25,12 @@ def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     return None
 
 
-def with_room(kind: pa.DataType) -> pa.DataType:
-    """pandas gives few categories a narrow index, which can't number those of several files or row groups."""
+def widen_dictionary_indexes(kind: pa.DataType) -> pa.DataType:
+    """pandas writes narrow indexes for few categories, which overflow once files or row groups are combined."""
     if pa.types.is_dictionary(kind) and kind.index_type.bit_width < 32:
         return pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
-    fields = [kind.field(at) for at in range(kind.num_fields)]
-    wider = [field.with_type(with_room(field.type)) for field in fields]
+    fields = [kind.field(index) for index in range(kind.num_fields)]
+    wider = [field.with_type(widen_dictionary_indexes(field.type)) for field in fields]
     if wider == fields:
         return kind
     if pa.types.is_struct(kind):
@@ -41,45 +43,50 @@ def with_room(kind: pa.DataType) -> pa.DataType:
 
 
 def is_string(kind: pa.DataType) -> bool:
-    return _plain(kind) in (pa.string(), pa.large_string())
+    return _plain_type(kind) in (pa.string(), pa.large_string())
 
 
 def holds_text(kind: pa.DataType) -> bool:
-    is_bytes = _plain(kind) in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(kind)
+    is_bytes = _plain_type(kind) in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(kind)
     return is_string(kind) or is_bytes or pa.types.is_null(kind)
 
 
-def respelled(own: pa.Schema, known: pa.Schema) -> pa.Schema:
-    """`own` with the spelling of each column that `known` has under another case or spacing, if its type agrees."""
-    names = own.names
-    lacking = set(known.names).difference(names)
-    for name in set(names).difference(known.names) if lacking else ():
-        other = matching(name, lacking)
-        is_mutual = other is not None and sum(folded(rival) == folded(name) for rival in names) == 1
-        if is_mutual and common_type(own.field(name).type, known.field(other).type) is not None:
-            names[names.index(name)] = other
-    return own if names == own.names else pa.schema(zip(names, own.types, strict=True))
+def align_column_names(schema: pa.Schema, known: pa.Schema) -> pa.Schema:
+    """Rename the columns that `known` has under another case or spacing, where their types are compatible."""
+    names = schema.names
+    missing = set(known.names).difference(names)
+    if not missing:
+        return schema
+    for name in set(names).difference(known.names):
+        known_name = find_column(name, missing)
+        if known_name is None:
+            continue
+        alike = [other for other in names if normalize_name(other) == normalize_name(name)]
+        if len(alike) == 1 and common_type(schema.field(name).type, known.field(known_name).type) is not None:
+            names[names.index(name)] = known_name
+    return schema if names == schema.names else pa.schema(zip(names, schema.types, strict=True))
 
 
 def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     """`batch` with exactly the columns of `schema`; those that it lacks are null."""
-    own = dict(zip(respelled(batch.schema, schema).names, batch.columns, strict=True))
+    by_name = dict(zip(align_column_names(batch.schema, schema).names, batch.columns, strict=True))
     columns = [
-        _cast(own[field.name], field.type) if field.name in own else pa.nulls(len(batch), field.type)
+        _cast(by_name[field.name], field.type) if field.name in by_name else pa.nulls(len(batch), field.type)
         for field in schema
     ]
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
-def field_paths(schema: pa.Schema) -> dict[str, tuple[tuple[str, ...], pa.DataType]]:
+def field_paths(schema: pa.Schema) -> dict[str, _FieldPath]:
     """Each column and each dotted path into a struct, with its steps and its type. A column's own name wins."""
 
-    def below(steps: tuple[str, ...], kind: pa.DataType) -> Iterator[tuple[tuple[str, ...], pa.DataType]]:
+    def below(steps: tuple[str, ...], kind: pa.DataType) -> Iterator[_FieldPath]:
         yield steps, kind
-        for field in kind if pa.types.is_struct(kind) else ():
-            yield from below((*steps, field.name), field.type)
+        if pa.types.is_struct(kind):
+            for field in kind:
+                yield from below((*steps, field.name), field.type)
 
-    paths = {field.name: next(below((field.name,), field.type)) for field in schema}
+    paths: dict[str, _FieldPath] = {field.name: ((field.name,), field.type) for field in schema}
     for field in schema:
         for steps, kind in below((field.name,), field.type):
             paths.setdefault(".".join(steps), (steps, kind))
@@ -89,7 +96,8 @@ def field_paths(schema: pa.Schema) -> dict[str, tuple[tuple[str, ...], pa.DataTy
 def values_at(batch: pa.RecordBatch, name: str) -> list[Any]:
     """The Python values of a column or dotted path. Text comes as bytes, so that one bad row can't fail the rest."""
     paths = field_paths(batch.schema)
-    if (found := matching(name, paths)) is None:
+    found = find_column(name, paths)
+    if found is None:
         return [None] * len(batch)
     (column, *steps), kind = paths[found]
     values = pc.struct_field(batch[column], steps) if steps else batch[column]
@@ -111,11 +119,12 @@ def python_value(scalar: pa.Scalar) -> Any:
         return scalar.cast(pa.string()).as_py()
 
 
-def _plain(kind: pa.DataType) -> pa.DataType:
+def _plain_type(kind: pa.DataType) -> pa.DataType:
+    """The plain type behind a dictionary, a JSON extension or a view."""
     if pa.types.is_dictionary(kind):
-        return _plain(kind.value_type)
+        return _plain_type(kind.value_type)
     if isinstance(kind, pa.JsonType):
-        return _plain(kind.storage_type)
+        return _plain_type(kind.storage_type)
     return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(kind, kind)
 
 
@@ -124,5 +133,6 @@ def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
         return values
     if values.null_count == len(values):
         return pa.nulls(len(values), kind)
-    is_decoded = pa.types.is_dictionary(values.type) and not pa.types.is_dictionary(kind)
-    return (values.dictionary_decode() if is_decoded else values).cast(kind)
+    if pa.types.is_dictionary(values.type) and not pa.types.is_dictionary(kind):
+        values = values.dictionary_decode()
+    return values.cast(kind)

@@ -1,3 +1,5 @@
+"""The flags that the checks raise for a rewrite."""
+
 from dataclasses import replace
 
 import pytest
@@ -20,7 +22,8 @@ RENAMED = {"forbidden": r"\b{old}\b", "required": r"^def \p{Ll}{3,}"}
 def flags(source, rewrite, settings=None, prompt="{text}", **fields):
     section = EngineSettings(model={"name": "unused"}, prompt={"user": prompt}, checks=settings).checks
     templates = replace(PromptTemplates.parse(None, prompt, COLUMNS, "text"), checked=section.fields(COLUMNS))
-    checker, fields = Checker(section, templates), {"text": source, **fields}
+    checker = Checker(section, templates)
+    fields = {"text": source, **fields}
     return " ".join([*checker.piece_flags(source, rewrite, fields), *checker.document_flags(rewrite, fields)])
 
 

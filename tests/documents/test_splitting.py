@@ -1,3 +1,5 @@
+"""Splitting a document into pieces, and joining them again."""
+
 from datetime import date
 from functools import partial
 
@@ -46,12 +48,12 @@ def test_pieces_fit_and_join_to_the_document_byte_for_byte(kind):
 
     @given(DOCUMENTS, st.integers(1, 60), st.sets(st.sampled_from(BOTH)))
     def check(text, most, pass_through):
-        layout = split(text, partial(encoder.fitting, tokens=most), pass_through)
-        assert layout.join(layout.pieces) == text
-        assert layout.join([f"\n {piece}\n\n" for piece in layout.pieces]) == text
-        for piece, tokens in zip(layout.pieces, encoder.encode_text(layout.pieces), strict=True):
+        document = split(text, partial(encoder.fitting, tokens=most), pass_through)
+        assert document.join(document.pieces) == text
+        assert document.join([f"\n {piece}\n\n" for piece in document.pieces]) == text
+        for piece, tokens in zip(document.pieces, encoder.encode_text(document.pieces), strict=True):
             assert len(tokens) <= most or len(piece) == 1
-        assert pass_through or not any(map(str.isalnum, "".join(layout.separators)))
+        assert pass_through or not any(map(str.isalnum, "".join(document.separators)))
 
     check()
 
@@ -76,7 +78,7 @@ def test_pieces_fit_and_join_to_the_document_byte_for_byte(kind):
         (5, "", ["e\u0301e\u0301", "e\u0301e\u0301"]),
     ],
 )
-def test_a_piece_ends_at_the_best_border(most, joint, expected):
+def test_a_piece_ends_at_the_best_boundary(most, joint, expected):
     assert pieces(joint.join(expected), most) == expected
 
 
@@ -115,6 +117,12 @@ def test_rewrites_take_a_windows_documents_line_endings():
 
 @pytest.mark.parametrize("unit", ["a", "word ", "A line.\n", "| a |\n", "語", "a\n\n" + "b" * 400, "a" + " " * 5000])
 def test_each_character_is_measured_only_a_few_times(unit):
-    text, measured = unit * (50_000 // len(unit)), []
-    split(text, lambda piece: measured.append(len(piece)) or min(len(piece), 300))
+    text = unit * (50_000 // len(unit))
+    measured = []
+
+    def fit(piece):
+        measured.append(len(piece))
+        return min(len(piece), 300)
+
+    split(text, fit)
     assert sum(measured) < 5 * len(text)

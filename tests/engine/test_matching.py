@@ -17,7 +17,7 @@ from pipeline.cache import lookup_files
 from pipeline.cli.llamacpp import llamacpp_flags
 from pipeline.cli.main import main
 from pipeline.cli.options import list_option, takes_job
-from pipeline.config.lint import remarks_on
+from pipeline.config.lint import lint_speculation
 from pipeline.driver import run as driver
 from pipeline.driver.plan import plan_run
 from pipeline.worker.loading import load_rewriter
@@ -139,4 +139,4 @@ def test_flags_reach_the_strategies_that_will_run(flags, parts):
 )
 def test_settings_that_work_against_each_other_get_a_remark(job_with, settings, remark):
     job = job_with(settings)
-    assert [remark in own for own in remarks_on(job.speculation, job.cache)] == [True]
+    assert [remark in own for own in lint_speculation(job.speculation, job.cache)] == [True]

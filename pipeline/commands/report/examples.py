@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from ...config.fields import folded
+from ...config.fields import normalize_name
 from ...errors import RedraftError, wrap_errors
 from ...input.reader import ShardReader
 from ...output.folder import OutputFolder
@@ -82,7 +82,9 @@ class _ExampleReader:
     def __init__(self, manifest: Manifest) -> None:
         self._column, self._text = manifest.settings[0].decisive["output.column"], manifest.fields[0]
         # Where several columns spell it, the text may be in any of them.
-        self._keeps_text = sum(folded(path) == folded(self._text) for path in field_paths(manifest.kept)) == 1
+        self._keeps_text = (
+            sum(normalize_name(path) == normalize_name(self._text) for path in field_paths(manifest.kept)) == 1
+        )
         self._files = {file.name: file for file in manifest.files}
         self._input = ShardReader(pa.schema([]), [self._text])
 
