@@ -65,7 +65,7 @@ def show_command(job: Job, as_json: bool) -> None:
 @json_option
 def evaluate_command(job: Job, runs: tuple[str, ...], rows: int, as_json: bool) -> None:
     """Replay a finished run without the model, and show what each level gains."""
-    from ..commands.cache.evaluation import evaluate
+    from ..commands.cache.evaluate import evaluate
 
     print_result(evaluate(job, runs, rows), as_json, _describe_evaluation)
 
@@ -100,7 +100,7 @@ def prune_command(job: Job, keep: int, release: tuple[str, ...], dry_run: bool, 
 @json_option
 def import_command(job: Job, file: str, as_json: bool) -> None:
     """Add a llama.cpp n-gram cache file."""
-    from ..commands.cache.exchange import import_file
+    from ..commands.cache.manage import import_file
 
     print_result(import_file(job, file), as_json, _describe_import)
 
@@ -112,7 +112,7 @@ def import_command(job: Job, file: str, as_json: bool) -> None:
 @json_option
 def export_command(job: Job, file: str, dynamic: bool, as_json: bool) -> None:
     """Write the cache as a llama.cpp n-gram cache file."""
-    from ..commands.cache.exchange import export_file
+    from ..commands.cache.manage import export_file
 
     print_result(export_file(job, file, dynamic=dynamic), as_json, _describe_export)
 

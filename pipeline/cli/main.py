@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import click
 from click import shell_completion
 
-from ..commands.report.wording import inert
+from ..commands.report.wording import escape_controls
 from ..config.schema import job_schema
 from ..errors import RedraftError, Unfinished
 from .bench import bench_command
@@ -88,7 +88,7 @@ def schema_command(as_json: bool) -> None:
 def _fail(message: str, exit_status: int, as_json: bool, result: dict[str, Any]) -> NoReturn:
     if "shards_done" in result and not as_json:
         print_result(result, as_json, describe_run)
-    stderr.print(f"Error: {inert(message)}")
+    stderr.print(f"Error: {escape_controls(message)}")
     if as_json:
         click.echo(json.dumps({"error": message, **result, "exit_status": exit_status}))
     sys.exit(exit_status)

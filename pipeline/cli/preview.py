@@ -6,7 +6,7 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from ..commands.report.wording import duration, inert
+from ..commands.report.wording import duration, escape_controls
 from ..config.job import Job
 from ..errors import counted
 from .options import address_option, json_option, takes_job
@@ -43,17 +43,17 @@ def show_rows(rows: list[dict[str, Any]], console: Console) -> None:
     in_colour = bool(console.color_system and not console.no_color)
     for row in rows:
         verdict = ", ".join([row["status"], *row["flags"]])
-        heading = Text.assemble((inert(f"{row['file']}, row {row['row']}: "), "bold"))
+        heading = Text.assemble((escape_controls(f"{row['file']}, row {row['row']}: "), "bold"))
         console.print(heading.append(verdict, "green" if verdict == "ok" else "yellow"))
         if row["error"]:
-            console.print(Text(f"  {inert(row['error'])}"))
-        blocks = [("prompt", Text(inert(prompt), "dim")) for prompt in row.get("prompts", ())]
+            console.print(Text(f"  {escape_controls(row['error'])}"))
+        blocks = [("prompt", Text(escape_controls(prompt), "dim")) for prompt in row.get("prompts", ())]
         if row["reasoning"]:
-            blocks.append(("reasoning", Text(inert(row["reasoning"]), "dim")))
+            blocks.append(("reasoning", Text(escape_controls(row["reasoning"]), "dim")))
         if row["output"] is not None:
             blocks.append(("changes", _diff(row, in_colour=in_colour)))
         elif row["source"].strip():
-            blocks.append(("source begins", Text(inert(row["source"][:_SOURCE_CHARACTERS]), "dim")))
+            blocks.append(("source begins", Text(escape_controls(row["source"][:_SOURCE_CHARACTERS]), "dim")))
         for title, text in blocks:
             if len(blocks) > 1 or title != "changes":
                 console.print(Text(f"  {title}"))
@@ -63,21 +63,21 @@ def show_rows(rows: list[dict[str, Any]], console: Console) -> None:
 
 
 def _diff(row: dict[str, Any], *, in_colour: bool) -> Text:
-    from ..commands.report.diffs import marked, short_diff
+    from ..commands.report.diffs import short_diff, show_line_breaks
 
     text = Text()
     for kind, before, after in short_diff(row["source"], row["output"], _MAX_DIFF_CHARACTERS):
         if kind == "changed":
             if before:
-                removed = inert(marked(before))
+                removed = escape_controls(show_line_breaks(before))
                 text.append(removed if in_colour else f"[-{removed}-]", "red strike")
             if after:
-                added = inert(marked(after))
+                added = escape_controls(show_line_breaks(after))
                 text.append(added if in_colour else f"{{+{added}+}}", "green underline")
         elif kind == "gap":
             text.append(f"\n[… {before} …]\n", "dim")
         else:
-            text.append(inert(before))
+            text.append(escape_controls(before))
     return text
 
 

@@ -10,7 +10,7 @@ import click
 from rich.live import Live
 from rich.text import Text
 
-from ..commands.report.wording import duration, inert
+from ..commands.report.wording import duration, escape_controls
 from ..config.job import Job
 from ..errors import JobError, counted
 from .cache import describe_build
@@ -173,7 +173,7 @@ def _watch(output: str, summary: dict[str, Any], interval: float) -> dict[str, A
     poll_seconds = 0.0
     with _status_display() as show, suppress(KeyboardInterrupt):
         while idle_polls < _MAX_IDLE_POLLS and not summary["complete"]:
-            show(inert(describe_run(summary)))
+            show(escape_controls(describe_run(summary)))
             time.sleep(max(interval, 4 * poll_seconds))  # polling a large run reads thousands of footers
             previous = summary
             started = time.monotonic()

@@ -23,7 +23,7 @@ def train_draft_command(job: Job, as_json: bool, **options: Any) -> None:
 
     It runs in this process. If it is stopped, the same command goes on from its last checkpoint.
     """
-    from ..commands.train.command import train_draft
+    from ..commands.train.train import train_draft
 
     print_result(train_draft(job, **options), as_json, _describe_training)
 
