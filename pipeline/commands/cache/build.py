@@ -27,7 +27,7 @@ from ...cluster.start import connect
 from ...config.job import Job, load_job
 from ...config.speculation import Speculation
 from ...drafting.registry import make_chain
-from ...drafting.replay import LEAST_CHANCE, replay
+from ...drafting.replay import MIN_ACCEPT_PROB, replay
 from ...errors import JobError, listing
 from ...ngram.levels import Levels
 from ...ngram.passages import Passages
@@ -255,7 +255,7 @@ def compare(
         return None
 
     def tokens_per_step(static: Sequence[Segment]) -> float:
-        return replay(make_chain(Speculation(), 1, Levels(dynamic_mb, static)), rows, LEAST_CHANCE).tokens_per_step
+        return replay(make_chain(Speculation(), 1, Levels(dynamic_mb, static)), rows, MIN_ACCEPT_PROB).tokens_per_step
 
     before = tokens_per_step(current)
     after = tokens_per_step(new)
