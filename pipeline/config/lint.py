@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .sections import Cache, one_or_many
-from .speculation import REGISTRY, DraftSettings, Settled, Speculation
+from .speculation import REGISTRY, DraftSettings, Speculation, StrategySettings
 
 _TEXT_KEYS = ("prompt.user", "prompt.system", "sampling.stop")
 _PATTERN_KEYS = ("checks.required", "checks.forbidden")
@@ -89,7 +89,7 @@ def _repeated_strategies(speculation: Speculation) -> Iterator[str]:
             yield f"'{part.name}' is in [{names}] twice with the same settings, so the second adds nothing."
 
 
-def _why_never_drafts(part: Settled) -> str | None:
+def _why_never_drafts(part: StrategySettings) -> str | None:
     n = part.ngram_size_n
     m = part.ngram_size_m
     if part.n_max == 0:

@@ -13,7 +13,7 @@ _Length = Annotated[Whole, Field(le=_MAX_DRAFT_TOKENS)]
 _Size = Annotated[Count, Field(le=_MAX_DRAFT_TOKENS)]
 
 
-class Registered(NamedTuple):
+class StrategySpec(NamedTuple):
     """What the job's validation knows about a strategy, without importing it."""
 
     drafter: str  # module.Class in `drafting`
@@ -29,13 +29,13 @@ _NGRAM = {"ngram_size_n": 12, "ngram_size_m": 48, "n_max": None, "n_min": 0}
 _TREE = {"n_max": 16, "n_min": 0, "p_split": 0.1}
 
 REGISTRY = {
-    "suffix": Registered("suffix.drafter.Suffix", {"n_max": 32, "n_min": 0, "p_min": 0.05}, reads_caches=True),
-    "ngram-simple": Registered("lookup.ngram_map.NgramSimple", _NGRAM),
-    "ngram-map-k": Registered("lookup.ngram_map.NgramMapK", _NGRAM),
-    "ngram-map-k4v": Registered("lookup.ngram_map.NgramMapK4V", {**_NGRAM, "min_hits": 1}),
-    "ngram-mod": Registered("lookup.ngram_mod.NgramMod", {"ngram_size_n": 24, "n_max": 64, "n_min": 48}),
-    "ngram-cache": Registered("lookup.ngram_cache.NgramCache", {"n_max": 8, "n_min": 0}, reads_caches=True),
-    "nasd": Registered(
+    "suffix": StrategySpec("suffix.drafter.Suffix", {"n_max": 32, "n_min": 0, "p_min": 0.05}, reads_caches=True),
+    "ngram-simple": StrategySpec("lookup.ngram_map.NgramSimple", _NGRAM),
+    "ngram-map-k": StrategySpec("lookup.ngram_map.NgramMapK", _NGRAM),
+    "ngram-map-k4v": StrategySpec("lookup.ngram_map.NgramMapK4V", {**_NGRAM, "min_hits": 1}),
+    "ngram-mod": StrategySpec("lookup.ngram_mod.NgramMod", {"ngram_size_n": 24, "n_max": 64, "n_min": 48}),
+    "ngram-cache": StrategySpec("lookup.ngram_cache.NgramCache", {"n_max": 8, "n_min": 0}, reads_caches=True),
+    "nasd": StrategySpec(
         "lookup.nasd.Nasd",
         {
             "ngram_size_n": 3,
@@ -46,8 +46,8 @@ REGISTRY = {
             "stop_if_unknown": False,
         },
     ),
-    "draft": Registered("models.standalone.StandaloneDrafter", {**_TREE, "p_min": 0.75}, needs="draft_model"),
-    "eagle3": Registered("models.eagle3.Eagle3Drafter", {**_TREE, "p_min": 0.2}, needs="eagle3_head"),
+    "draft": StrategySpec("models.standalone.StandaloneDrafter", {**_TREE, "p_min": 0.75}, needs="draft_model"),
+    "eagle3": StrategySpec("models.eagle3.Eagle3Drafter", {**_TREE, "p_min": 0.2}, needs="eagle3_head"),
 }
 # What `auto` stands for, as far as the job names their models. The first always drafts, and the others compete with it.
 AUTO = ("suffix", "eagle3", "draft")
@@ -91,7 +91,7 @@ class DraftSettings(Section):
         return self
 
 
-class Settled(NamedTuple):
+class StrategySettings(NamedTuple):
     """A registered strategy with its defaults filled in. Only the settings that it uses have a meaning."""
 
     name: str
@@ -124,7 +124,7 @@ class Strategy(DraftSettings):
     def _from_name(cls, value: Any) -> Any:
         return {"name": value} if isinstance(value, str) else value
 
-    def parts(self) -> list[Settled]:
+    def parts(self) -> list[StrategySettings]:
         """The registered strategies that this entry stands for."""
         if self.name != "auto":
             return [self._settings_for(self.name)]
@@ -138,7 +138,7 @@ class Strategy(DraftSettings):
     def uses(self, key: str) -> bool:
         return key == "min_acceptance_rate" or any(REGISTRY[part.name].uses(key) for part in self.parts())
 
-    def _settings_for(self, name: str) -> Settled:
+    def _settings_for(self, name: str) -> StrategySettings:
         spec = REGISTRY[name]
         given = {key: value for key, value in self.given.items() if key in spec.defaults}
         values = spec.defaults | given
@@ -148,7 +148,7 @@ class Strategy(DraftSettings):
         if "n_min" not in given:
             values["n_min"] = min(values["n_max"], values["n_min"])
         model = getattr(self, spec.needs) if spec.needs else None
-        return Settled(name, model, self.min_acceptance_rate, **values)
+        return StrategySettings(name, model, self.min_acceptance_rate, **values)
 
 
 def _entries(value: Any) -> Any:
@@ -192,6 +192,6 @@ class Speculation(DraftSettings):
                 chain.append(entry.model_copy(update=inherited))
         return chain
 
-    def parts(self) -> list[Settled]:
+    def parts(self) -> list[StrategySettings]:
         """Every strategy that drafts, in order, with `auto` expanded."""
         return [part for entry in self.chain() for part in entry.parts()]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from importlib import import_module
 from typing import Any
 
-from ..config.speculation import REGISTRY, Settled, Speculation
+from ..config.speculation import REGISTRY, Speculation, StrategySettings
 from ..ngram.levels import Levels
 from .protocol import DraftModel, Resources
 from .stack import AutoSelector, Chain, ChainEntry, Pausing
@@ -56,7 +56,7 @@ def models_of(speculations: Iterable[Speculation]) -> dict[ModelKey, bool]:
     return is_required
 
 
-def _make_entry(settings: Settled, resources: Resources, *, competes: bool) -> ChainEntry:
+def _make_entry(settings: StrategySettings, resources: Resources, *, competes: bool) -> ChainEntry:
     drafter = drafter_class(settings.name)(settings, resources)
     pausing = Pausing(settings.min_acceptance_rate) if settings.min_acceptance_rate else None
     selector = AutoSelector(drafter, resources.slots) if competes else None

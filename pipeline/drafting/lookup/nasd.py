@@ -7,7 +7,7 @@ Only the row itself is searched, so nothing outlives it.
 import numpy as np
 
 from ...compiling import hot
-from ...config.speculation import Settled
+from ...config.speculation import StrategySettings
 from ...model.step import runs
 from ...ngram.matches import repeats_end
 from ..protocol import CONTEXT, NO_LEVEL, DraftPrices, Drafts, History, Resources, TargetPass, pad_to_history
@@ -20,7 +20,7 @@ _LONGEST_KIND = 4
 
 
 class Nasd:
-    def __init__(self, settings: Settled, resources: Resources) -> None:
+    def __init__(self, settings: StrategySettings, resources: Resources) -> None:
         self.max_nodes = settings.n_max
         self._n_min = settings.n_min
         self._longest = settings.ngram_size_n - 1

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...compiling import hot
-from ...config.speculation import Settled
+from ...config.speculation import StrategySettings
 from ...ngram.counted import Counted, entries_after, is_imported
 from ...ngram.dynamic import Dynamic, recent_followers
 from ...ngram.matches import repeats_end, word_at
@@ -54,7 +54,7 @@ class _Search(NamedTuple):
 
 
 class NgramCache:
-    def __init__(self, settings: Settled, resources: Resources) -> None:
+    def __init__(self, settings: StrategySettings, resources: Resources) -> None:
         self.max_nodes = settings.n_max
         self._n_min = settings.n_min
         self._levels = resources.levels  # keeps alive the memory that `_search` has the addresses of

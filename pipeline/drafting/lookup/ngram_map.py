@@ -8,7 +8,7 @@ import numba
 import numpy as np
 
 from ...compiling import hot
-from ...config.speculation import Settled
+from ...config.speculation import StrategySettings
 from ...ngram.matches import repeats_end
 from ..protocol import DraftPrices, Drafts, History, Resources, TargetPass, pad_to_history
 from .guesses import COPY_PRIORS, Guesses, copy_guess, new_guesses, score, went_wrong, write_drafts
@@ -19,7 +19,7 @@ _K4V_CONTINUATIONS = 4
 class NgramSimple:
     """Copies from the key's latest occurrence."""
 
-    def __init__(self, settings: Settled, resources: Resources) -> None:
+    def __init__(self, settings: StrategySettings, resources: Resources) -> None:
         self.max_nodes = min(settings.n_max, settings.ngram_size_m)
         self._settings = settings
         self._guesses = new_guesses(resources.slots, self.max_nodes, COPY_PRIORS)
@@ -44,7 +44,7 @@ class NgramMapK:
     A row is scanned rather than indexed, so the position of that occurrence stands for the key.
     """
 
-    def __init__(self, settings: Settled, resources: Resources) -> None:
+    def __init__(self, settings: StrategySettings, resources: Resources) -> None:
         self.max_nodes = min(settings.n_max, settings.ngram_size_m)
         self._settings = settings
         self._guesses = new_guesses(resources.slots, self.max_nodes, COPY_PRIORS)

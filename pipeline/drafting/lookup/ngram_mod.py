@@ -6,7 +6,7 @@ Collisions aren't detected, since a wrong draft only costs time.
 import numpy as np
 
 from ...compiling import hot
-from ...config.speculation import Settled
+from ...config.speculation import StrategySettings
 from ..protocol import DYNAMIC, DraftPrices, Drafts, History, Resources, TargetPass
 from .guesses import COPY_PRIORS, Guesses, new_guesses, score, went_wrong, write_drafts
 
@@ -18,7 +18,7 @@ _MAX_POOR_STREAK = 5  # so many poor drafts in succession, for one row, reset th
 
 
 class NgramMod:
-    def __init__(self, settings: Settled, resources: Resources) -> None:
+    def __init__(self, settings: StrategySettings, resources: Resources) -> None:
         self.max_nodes = settings.n_max
         self._n = settings.ngram_size_n
         self._n_min = settings.n_min

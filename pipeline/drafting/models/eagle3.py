@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ...config.sections import Model
-from ...config.speculation import Settled
+from ...config.speculation import StrategySettings
 from ...model.assembly import checked_kernels
 from ...model.attention import Scoring
 from ...model.eagle.files import read_head
@@ -89,7 +89,7 @@ class Eagle3Drafter(TreeDrafter):
     model_class = Eagle3Head
     position_lag = 1
 
-    def __init__(self, settings: Settled, resources: Resources) -> None:
+    def __init__(self, settings: StrategySettings, resources: Resources) -> None:
         head: Eagle3Head = resources.draft_model
         pages = DraftPages(resources.slots, head.cache.pages, head.max_context + settings.n_max)
         super().__init__(settings, resources.slots, pages, head.cost)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from ...config.sections import Model
-from ...config.speculation import Settled
+from ...config.speculation import StrategySettings
 from ...errors import JobError
 from ...model.assembly import assemble
 from ...model.loading import Checkpoint
@@ -57,7 +57,7 @@ class StandaloneDrafter(TreeDrafter):
 
     model_class = StandaloneModel
 
-    def __init__(self, settings: Settled, resources: Resources) -> None:
+    def __init__(self, settings: StrategySettings, resources: Resources) -> None:
         model: StandaloneModel = resources.draft_model
         max_length = model.max_context + settings.n_max
         pages = DraftPages(resources.slots, model.runner.pages, max_length, model.prefix.tolist())

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ...config.speculation import Settled
+from ...config.speculation import StrategySettings
 from ...model.step import PAGE, Step, chain_step, runs, step_of
 from ..lookup.guesses import new_guesses, score, write_drafts
 from ..protocol import NO_LEVEL, DraftPrices, Drafts, History, TargetPass
@@ -54,7 +54,7 @@ class TreeDrafter(ABC):
 
     position_lag = 0  # how far the model's positions lie behind the target's
 
-    def __init__(self, settings: Settled, slots: int, pages: DraftPages, cost: PassCost) -> None:
+    def __init__(self, settings: StrategySettings, slots: int, pages: DraftPages, cost: PassCost) -> None:
         self.max_nodes = settings.n_max
         self.cost = cost
         self.passes = 0

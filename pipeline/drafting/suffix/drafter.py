@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...compiling import hot
-from ...config.speculation import Settled
+from ...config.speculation import StrategySettings
 from ...ngram.dynamic import Dynamic, find_in_dynamic
 from ...ngram.matches import (
     FOLLOWER,
@@ -70,7 +70,7 @@ class _Search(NamedTuple):
 
 
 class Suffix:
-    def __init__(self, settings: Settled, resources: Resources) -> None:
+    def __init__(self, settings: StrategySettings, resources: Resources) -> None:
         slots = resources.slots
         self.max_nodes = settings.n_max
         self._n_min = settings.n_min
