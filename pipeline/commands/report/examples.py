@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from ...config.fields import folded
+from ...config.fields import normalize_name
 from ...errors import RedraftError, wrap_errors
 from ...input.reader import ShardReader
 from ...output.folder import OutputFolder
@@ -92,7 +92,9 @@ class _ExampleReader:
         self._column = manifest.settings[0].column
         self._text = manifest.fields[0]
         # If several kept columns have variants of that name, the text may be in any of them, so the input is read.
-        self._keeps_text = sum(folded(path) == folded(self._text) for path in field_paths(manifest.kept)) == 1
+        self._keeps_text = (
+            sum(normalize_name(path) == normalize_name(self._text) for path in field_paths(manifest.kept)) == 1
+        )
         self._files = {file.name: file for file in manifest.files}
         self._input = ShardReader(pa.schema([]), [self._text])
 
