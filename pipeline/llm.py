@@ -57,8 +57,8 @@ class Engine:
         )
         templates = PromptTemplates.parse(settings.prompt.system, settings.prompt.user, fields, fields[0])
         templates = replace(templates, checked=settings.checks.fields(fields))
-        for remark in lint_speculation(settings.speculation, settings.cache):
-            log.warning(remark)
+        for warning in lint_speculation(settings.speculation, settings.cache):
+            log.warning(warning)
         chosen = torch.device(device) if device else local_device("auto")
         self._rewriter = load_native(settings, templates, chosen, today=date.today())
         self._text_field = fields[0]

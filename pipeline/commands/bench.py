@@ -83,8 +83,8 @@ def bench(
     speculations = list(plan.speculations.values())
     compared = tuple(entry for own in speculations for entry in own.strategies if entry.name != PLAIN)
     together = job.speculation.model_copy(update={"strategies": compared or speculations[0].strategies})
-    for remark in lint_speculation(together, job.cache, is_chain=False):
-        log.warning(remark)
+    for warning in lint_speculation(together, job.cache, is_chain=False):
+        log.warning(warning)
     resolved = with_cache_version(resolve_job(job, sample.templates, speculations=speculations))
     if resolved.cache_version:
         number = resolved.cache_version.version.number

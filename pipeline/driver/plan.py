@@ -95,8 +95,8 @@ class RunPlan:
 
 def plan_run(job: Job, *, restart: bool = False) -> RunPlan:
     """Reads the input, the model's small files and the output folder. It writes nothing."""
-    for remark in lint_speculation(job.speculation, job.cache):
-        log.warning(remark)
+    for warning in lint_speculation(job.speculation, job.cache):
+        log.warning(warning)
     folder = OutputFolder(job.output.path)
     earlier = folder.read_manifest()
     resumed = None if restart else earlier

@@ -4,7 +4,6 @@ import re
 import shutil
 import struct
 import subprocess
-import sys
 from collections import Counter
 
 import numpy as np
@@ -19,8 +18,9 @@ from pipeline.ngram.levels import Levels
 from pipeline.ngram.llamacpp import read_cache, write_cache
 from pipeline.ngram.passages import KnownRow, shard_passages
 from pipeline.ngram.static import Segment, encode_segment
+from testbed.gguf_writer import write_gguf
 
-from ..conftest import SHARED, SMOL
+from ..conftest import SMOL
 from ..tiny import TEXTS
 
 TOKENS = st.integers(0, 5)
@@ -83,9 +83,7 @@ def test_a_bad_file_is_refused(command, tmp_path, data, cause):
     assert not (tmp_path / "caches").exists()
 
 
-@pytest.mark.skipif(
-    not shutil.which("llama-lookup-create") or not SHARED.exists(), reason="needs llama.cpp and ../shared"
-)
+@pytest.mark.skipif(not shutil.which("llama-lookup-create"), reason="needs llama.cpp")
 def test_both_directions_agree_with_llama_cpp(command, tmp_path):
     def llama(*arguments):
         result = subprocess.run(list(map(str, arguments)), cwd=tmp_path, capture_output=True, text=True, check=True)
@@ -97,7 +95,7 @@ def test_both_directions_agree_with_llama_cpp(command, tmp_path):
 
     (tmp_path / "text.txt").write_text(" ".join(TEXTS * 4))
     (tmp_path / "empty.bin").touch()
-    llama(sys.executable, SHARED / "peers" / "to_gguf.py", SMOL, "model.gguf", "f16")
+    write_gguf(SMOL, tmp_path / "model.gguf")
     llama("llama-lookup-create", "-m", "model.gguf", "-f", "text.txt", "-c", 512, "-lcs", "theirs.bin")
 
     command("build", "--model", SMOL, "--corpus", tmp_path / "text.txt")

@@ -2,6 +2,7 @@
 
 import bz2
 import csv
+import gc
 import gzip
 import io
 import json
@@ -397,6 +398,7 @@ def test_a_huge_parquet_cell_is_held_once_and_only_if_it_is_kept(tmp_path, job_w
     write(tmp_path / "in" / "a.parquet", id=range(4), text=["a", "x" * (MOST_ROW_BYTES + 1), "b", "c"])
     manifest = start(job_with())
     for kept, copies in (manifest.kept, 1), (manifest.kept.remove(1), 0):
+        gc.collect()  # earlier readers lie in cycles, and would be freed in the middle of the count
         before, reader = pa.total_allocated_bytes(), ShardReader(kept, manifest.fields)
         rows = reader.read([(manifest.files[0], 0, 3)])
         assert round((pa.total_allocated_bytes() - before) / MOST_ROW_BYTES) == copies
@@ -405,4 +407,4 @@ def test_a_huge_parquet_cell_is_held_once_and_only_if_it_is_kept(tmp_path, job_w
         assert part.read() == rows.kept
         columns = map(part.metadata.row_group(0).column, range(len(kept)))
         assert [column.path_in_schema for column in columns if column.has_dictionary_page] == ["id"]
-        del rows, part
+        del rows, part, reader
