@@ -1,4 +1,4 @@
-# The upkeep of the cache that cached.yaml uses. It needs no GPU. Each night:
+# Maintains the cache that cached.yaml uses. It needs no GPU. Each night:
 #
 #   redraft cache build jobs/nightly.yaml --from 'out/runs/*'
 #   redraft cache prune jobs/nightly.yaml --keep 7

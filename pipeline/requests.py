@@ -38,8 +38,8 @@ class Request:
 def row_key(seed: int, file: str, row: int, piece: int = 0) -> int:
     """The 64 bits that seed a request's random draws.
 
-    This is a stored format: another value would change the text of a resumed run. Whatever else comes to tell
-    requests apart, such as a variant or a sample, may join the hashed list only where it isn't the first.
+    This is a stored format: another value would change the text of a resumed run. Append a new field, such as a
+    variant's or a sample's number, only when it isn't 0, so that existing keys stay the same.
     """
     identity = json.dumps([seed, file, row, piece]).encode()
     return int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest(), "little")
@@ -52,6 +52,7 @@ class FinishReason(IntEnum):
     LIMIT = 3
     LOOP = 4
     NOT_A_NUMBER = 5  # the model's scores overflowed
+    ERROR = 6  # this request failed, for the reason in `Generation.error`
 
 
 # Outputs that ended like this are worth drafting from.
@@ -60,12 +61,15 @@ SOUND_FINISHES = (FinishReason.END_TOKEN, FinishReason.STOP_STRING, FinishReason
 
 @dataclass(frozen=True)
 class Generation:
-    """What a backend made of one request. The fields after `text` only feed the statistics."""
+    """What a backend made of one request. The fields after `error` only feed the statistics."""
 
     id: int  # the request's
-    tokens: np.ndarray  # after END_TOKEN and NOT_A_NUMBER, the last one only marks the end
+    # The real ids, since they are counted and cached. A backend that gets only text tokenizes it.
+    # After END_TOKEN and NOT_A_NUMBER, the last one only marks the end.
+    tokens: np.ndarray
     finish_reason: FinishReason
-    text: str | None = None  # from a backend that returns text; otherwise `tokens` are decoded
+    text: str | None = None  # if the backend has it; otherwise `tokens` are decoded
+    error: str | None = None
     steps: int = 0  # forward passes that gave it a token
     first_token_seconds: float = 0.0
     generation_seconds: float = 0.0
@@ -80,7 +84,7 @@ class Generation:
 class BackendInfo:
     """What callers need to know about a loaded backend."""
 
-    batch_size: int  # requests that it wants in flight
+    batch_size: int  # requests that it runs at once; a worker queues about as many again
     max_request_tokens: int  # the longest prompt and output together that its memory holds
     vocabulary: int
     device: str = "cpu"  # as the statistics name it, such as cuda:3
@@ -111,7 +115,11 @@ class Backend(Protocol):
     """Generates for many requests at once.
 
     A backend subclasses this, sets `info`, and implements `add`, `step` and `clear`. The other methods have defaults
-    for one that can do no more. All but `stats` are called from one thread.
+    for one that can do no more. All but `stats` are called from one thread. It takes the job's `sampling` section
+    when it is loaded, and refuses a setting that it can't honour.
+
+    There are three ways to fail. FinishReason.ERROR fails one row. A RedraftError ends the run with its message.
+    Any other exception counts as the worker's death, so its shards are tried again on another.
     """
 
     info: BackendInfo
@@ -120,7 +128,11 @@ class Backend(Protocol):
         """Queue requests, however many there are. They start in this order."""
 
     def step(self) -> list[Generation]:
-        """Work for a moment, and return the requests that have finished. It is called while any is unfinished."""
+        """Work for up to about a second, and return the requests that have finished.
+
+        It is called while any is unfinished. The watchdog takes each return as progress, so a backend that waits for
+        another process must time out its own requests.
+        """
 
     def clear(self) -> None:
         """Abandon the unfinished requests."""

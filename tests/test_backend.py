@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from pipeline import JobError
@@ -10,7 +11,7 @@ from pipeline.commands.bench import plan_bench, time_settings
 from pipeline.commands.preview import PreviewTask, PreviewWorker, SampledRow
 from pipeline.commands.recompute import StoredRow, recompute_rows
 from pipeline.input.sample import take_sample
-from pipeline.requests import row_key
+from pipeline.requests import FinishReason, Generation, row_key
 from pipeline.worker.config import resolve_job
 from testbed.stand_in import StandIn, load_stand_in, model_folder
 
@@ -37,6 +38,19 @@ def test_chunking_statuses_and_checks_come_with_any_backend(job, sample, job_wit
     whole, partly = rewriter.rewrite([{"text": "a b\n\nc d"}, {"text": "a b\n\nthirteen+letters"}], [("", 0), ("", 1)])
     assert (whole.text, whole.status, len(whole.flags)) == ("A B\n\nC D", "ok", 1)
     assert (partly.text, partly.status, partly.flags) == ("A B\n\nthirteen+letters", "truncated", ("source_kept",))
+
+
+def test_a_request_that_fails_marks_its_own_row_alone(job, sample):
+    class Picky(StandIn):
+        def answer(self, request):
+            if "2" in request.messages[-1]["content"]:
+                return Generation(request.id, np.zeros(0, np.int32), FinishReason.ERROR, error="no digits")
+            return super().answer(request)
+
+    first, second, *_ = load_stand_in(resolve_job(job, sample.templates), None, Picky).rewrite(
+        sample.rows, sample.sources
+    )
+    assert (first.text, second.text, second.status, second.error) == ("ONE", None, "error", "no digits")
 
 
 def test_an_interrupted_rewrite_leaves_nothing_behind(job, sample):

@@ -270,5 +270,5 @@ def _describe_verified(result: dict[str, Any]) -> str:
     if rows := recomputed["rows"]:
         lines.append(f"Decoded {counted(rows, 'row')} again: {recomputed['equal']:,} equal.")
         if ties := recomputed["near_tie"]:
-            lines.append(f"{counted(ties, 'row parts', 'rows part')} at a near tie, which rounding decides.")
+            lines.append(f"{counted(ties, 'row differs', 'rows differ')} only at a near tie, which rounding decides.")
     return "\n".join(lines)

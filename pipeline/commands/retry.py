@@ -92,15 +92,19 @@ def retry_rows(
         driver = Driver(
             job, folder, manifest, inventory, lease, started=started, show_progress=show_progress, only_amendments=True
         )
-        while stage := driver.next_stage():
-            resolved = _resolve(jobs[stage.settings], settings[stage.settings], files)
-            config = WorkerConfig(resolved, load, manifest.run_id, stage.settings, manifest.kept, lease)
-            with connect(address) as cluster:
-                request = request_resources(cluster, job.workers, resolved.weight_bytes, len(stage.work))
-                with driver.start_workers(stage, request, config) as dispatcher:
-                    driver.wait_for_worker(dispatcher)  # settings that don't work must not reach the manifest
-                    with_retries(f"write to {folder.url}", partial(_store_manifest, folder, manifest, lease))
-                    driver.dispatch(dispatcher)
+        try:
+            while group := driver.next_work_group():
+                resolved = _resolve(jobs[group.settings_index], settings[group.settings_index], files)
+                config = WorkerConfig(resolved, load, manifest.run_id, group.settings_index, manifest.kept, lease)
+                with connect(address) as cluster:
+                    request = request_resources(cluster, job.workers, resolved.weight_bytes, len(group.work))
+                    with driver.start_workers(group, request, config) as dispatcher:
+                        driver.wait_for_worker(dispatcher)  # settings that don't work mustn't reach the manifest
+                        with_retries(f"write to {folder.url}", partial(_store_manifest, folder, manifest, lease))
+                        driver.dispatch(dispatcher)
+        except BaseException as error:
+            driver.abort(error)
+            raise
         return driver.conclude(**counts)
 
 

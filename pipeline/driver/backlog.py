@@ -1,4 +1,4 @@
-"""The shards that wait for a worker, and who holds the others. Integers only."""
+"""The shards that wait for a worker, and who holds the others. Bookkeeping only: no Ray and no I/O."""
 
 import random
 from collections import Counter, deque

@@ -1,7 +1,7 @@
-"""Bisecting a shard to find its poison rows: those that kill their workers. Integers only.
+"""Bisecting a shard to find its poison rows: those that kill their workers.
 
 A shard that has lost two workers runs alone, in groups of rows that the worker announces one by one. The group that
-a worker dies in is split again, until one row has been alone at two deaths. That row then gets the status `error`.
+a worker dies in is split into 16, and so on, until one row has been alone at two deaths. It gets the status `error`.
 """
 
 from collections import Counter

@@ -1,4 +1,4 @@
-"""The stages that `run` and `retry` share: start workers, wait for one, dispatch, conclude."""
+"""The steps that `run` and `retry` share: start workers, wait for one, dispatch, conclude."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -52,10 +52,10 @@ def call_summary(
     }
 
 
-class Stage(NamedTuple):
+class WorkGroup(NamedTuple):
     """The pending work that one set of workers can do. A run has more than one only after a retry."""
 
-    settings: int  # which of the manifest's
+    settings_index: int  # into the manifest's settings
     work: dict[int, PendingWork]  # by shard
 
 
@@ -95,38 +95,30 @@ class Driver:
     def has_had_worker(self) -> bool:
         return self._first_ready_at is not None
 
-    def next_stage(self) -> Stage | None:
+    def next_work_group(self) -> WorkGroup | None:
         work = pending_work(self._manifest.shards, self._manifest.amendments, self.finished)
         if self._only_amendments:
             work = {shard: pending for shard, pending in work.items() if pending.amends}
         if not work:
             return None
         settings = min(pending.settings for pending in work.values())
-        return Stage(settings, {shard: pending for shard, pending in work.items() if pending.settings == settings})
+        return WorkGroup(settings, {shard: pending for shard, pending in work.items() if pending.settings == settings})
 
     @contextmanager
-    def start_workers(self, stage: Stage, request: ResourceRequest, config: WorkerConfig) -> Iterator["Dispatcher"]:
+    def start_workers(self, group: WorkGroup, request: ResourceRequest, config: WorkerConfig) -> Iterator["Dispatcher"]:
         """The workers end with the block."""
         # These import Ray, which must wait until `connect` has prepared its environment.
         from ..cluster.pool import Pool
         from .dispatcher import Dispatcher
 
-        standing = (stats for shard, stats in self.finished.items() if shard not in stage.work)
+        standing = (stats for shard, stats in self.finished.items() if shard not in group.work)
         self._limits = RowLimits(self._job.limits, self._rows, standing)
-        self._may_stop_early = not self._only_amendments and stage.settings == 0
+        self._may_stop_early = not self._only_amendments and group.settings_index == 0
         stall_seconds = self._job.workers.stall_seconds
-        try:
-            with closing(Pool(request.layout, request.cluster.worker_environment, partial(Worker, config))) as pool:
-                dispatcher = Dispatcher(pool, request, self._manifest, stage.work, self._lease, stall_seconds)
-                yield dispatcher
-                self._earlier_worker_seconds += dispatcher.supervisor.worker_seconds
-        except BaseException as error:
-            # The footers hold the same, so Ctrl-C needn't wait for a store that may be down.
-            if self._computed and (isinstance(error, Exception) or self._folder.root.is_local):
-                with suppress(Exception):
-                    self._lease.confirm()
-                    self._folder.write_stats_table(self._manifest.run_id, self.finished.values())
-            raise
+        with closing(Pool(request.layout, request.cluster.worker_environment, partial(Worker, config))) as pool:
+            dispatcher = Dispatcher(pool, request, self._manifest, group.work, self._lease, stall_seconds)
+            yield dispatcher
+            self._earlier_worker_seconds += dispatcher.supervisor.worker_seconds
 
     def wait_for_worker(self, dispatcher: "Dispatcher") -> None:
         """Until one has loaded its model, which shows that the job can work. No shard is dealt yet."""
@@ -137,7 +129,7 @@ class Driver:
         self._first_ready_at = self._first_ready_at or time.monotonic()
 
     def dispatch(self, dispatcher: "Dispatcher") -> None:
-        """Until every shard of the stage is stored. Raises Unfinished at one of the job's limits."""
+        """Until every shard of the group is stored. Raises Unfinished at one of the job's limits."""
         assert self._first_ready_at is not None
         backlog = dispatcher.backlog
         began = time.monotonic()
@@ -165,6 +157,14 @@ class Driver:
         if problem:
             raise Unfinished(problem, summary)
         return summary
+
+    def abort(self, error: BaseException) -> None:
+        """Instead of `conclude`, after an error: bring `stats.parquet` up to date, if that can be done."""
+        # The footers hold the same, so Ctrl-C needn't wait for a remote store that may be down.
+        if self._computed and (isinstance(error, Exception) or self._folder.root.is_local):
+            with suppress(Exception):
+                self._lease.confirm()
+                self._folder.write_stats_table(self._manifest.run_id, self.finished.values())
 
     def _mark(self, *, is_complete: bool) -> dict[str, Any]:
         folder = self._folder

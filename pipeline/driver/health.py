@@ -1,4 +1,4 @@
-"""Telling a hung worker from a slow one, and a bad GPU or node from a bad row. Times and counts only."""
+"""Telling a hung worker from a slow one, and a bad GPU or node from a bad row. Bookkeeping only: no Ray and no I/O."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable

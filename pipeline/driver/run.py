@@ -62,7 +62,9 @@ def _run_on_workers(
 ) -> dict[str, Any]:
     job = plan.job
     manifest = plan.manifest(request.layout)
-    if not plan.discards_earlier:  # then nothing can be lost, and input is staged before any GPU waits for it
+    # Stored now, the input is staged before any GPU waits for it. With --restart, storing the plan deletes the old
+    # results, so it waits until a worker has loaded.
+    if not plan.discards_earlier:
         store_plan(plan, manifest, lease)
     cache = RunCache(plan, manifest.run_id, map_on(request.cluster))
     cache_version = cache.pin()
@@ -71,22 +73,26 @@ def _run_on_workers(
 
     driver = Driver(job, plan.folder, manifest, plan.inventory, lease, started=started, show_progress=show_progress)
     try:
-        while stage := driver.next_stage():
-            resolved = plan.resolve(manifest, stage.settings)
+        while group := driver.next_work_group():
+            resolved = plan.resolve(manifest, group.settings_index)
             if resolved.model.revision == plan.resolved.model.revision:  # a retry may have used another model
                 resolved = replace(resolved, cache_version=cache_version)
-            config = WorkerConfig(resolved, load, manifest.run_id, stage.settings, manifest.kept, lease, shares_tokens)
-            with driver.start_workers(stage, request, config) as dispatcher:
+            config = WorkerConfig(
+                resolved, load, manifest.run_id, group.settings_index, manifest.kept, lease, shares_tokens
+            )
+            with driver.start_workers(group, request, config) as dispatcher:
                 driver.wait_for_worker(dispatcher)
-                if plan.discards_earlier:  # only now is the new job known to work; it has just this one stage
+                if plan.discards_earlier:  # a new run goes round this loop only once
                     store_plan(plan, manifest, lease)
                 driver.dispatch(dispatcher)
-    except BaseException:
+    except BaseException as error:
+        driver.abort(error)
         if not driver.has_had_worker and not plan.resumed:
             cache.unpin()
             _withdraw_plan(plan, manifest, lease)
         raise
-    return driver.conclude(cache_version_published=cache.conclude(driver.finished.values()))
+    published = cache.conclude(driver.finished.values())
+    return driver.conclude(cache_version_published=published)
 
 
 def _conclude_without_workers(plan: RunPlan, lease: Lease, started: float) -> dict[str, Any]:
@@ -96,7 +102,8 @@ def _conclude_without_workers(plan: RunPlan, lease: Lease, started: float) -> di
         with_retries(f"write to {plan.folder.url}", partial(plan.folder.write_manifest, manifest))
     cache = RunCache(plan, manifest.run_id, map_here)
     driver = Driver(plan.job, plan.folder, manifest, plan.inventory, lease, started=started)
-    return driver.conclude(cache_version_published=cache.conclude(driver.finished.values()))
+    published = cache.conclude(driver.finished.values())
+    return driver.conclude(cache_version_published=published)
 
 
 def store_plan(plan: RunPlan, manifest: Manifest, lease: Lease) -> None:
@@ -106,7 +113,7 @@ def store_plan(plan: RunPlan, manifest: Manifest, lease: Lease) -> None:
     def store() -> None:
         lease.confirm()
         if plan.discards_earlier and plan.earlier:
-            folder.damage.set_aside(unsound)
+            folder.damage.set_aside(unsound)  # they may be the user's own files, which `discard` would delete
             folder.discard(plan.earlier)
         folder.mark_incomplete()
         folder.write_manifest(manifest)

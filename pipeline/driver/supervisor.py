@@ -99,11 +99,13 @@ class WorkerSupervisor:
         held = list(self._backlog.held.get(lost.worker, ()))
         group = self._running_groups.pop(lost.worker, ())
         had_worked = lost.worker in self._have_worked
-        was_generating = bool(held) and (bool(group) or not self._backlog.is_bisected(held[0]))
+        # While it bisects a shard, only a group that it has announced can be at fault.
+        is_bisecting = any(map(self._backlog.is_bisected, held))
+        suspects_rows = bool(group) if is_bisecting else bool(held)
 
         if not lost.error and not lost.was_preempted:
             for shard in held:
-                self._blame_shard(shard, lost, group, had_worked=had_worked, was_generating=was_generating)
+                self._blame_shard(shard, lost, group, had_worked=had_worked, suspects_rows=suspects_rows)
         self._backlog.take_back(lost.worker)
         self._metrics.count_failure("node" if lost.with_its_node else "storage" if lost.error else "worker")
 
@@ -111,19 +113,19 @@ class WorkerSupervisor:
             self._handle_error(lost.error, lost.slot)
             return
         log.warning(f"Lost {lost.worker}: {lost.cause}.")
-        if was_generating and had_worked:  # a row may have done it
-            if group:
+        if suspects_rows and had_worked:
+            if group:  # it got past the control row, so its slot works
                 self._failures.clear(lost.slot)
         elif not lost.with_its_node:
             self._blame_slot(lost)
 
-    def _blame_shard(self, shard: int, lost: Lost, group: RowGroup, *, had_worked: bool, was_generating: bool) -> None:
+    def _blame_shard(self, shard: int, lost: Lost, group: RowGroup, *, had_worked: bool, suspects_rows: bool) -> None:
         """A shard that is blamed often enough is bisected."""
         bisection = self._backlog.bisection(shard)
         if lost.with_its_node and bisection.excuses_lost_node():
             return
         bisection.note_death(group, lost.cause, had_worked=had_worked, is_last=not self._backlog.has_ordinary_shards)
-        if not was_generating:
+        if not suspects_rows:
             self._slots_killed[shard].add(lost.slot)
         if len(self._slots_killed[shard]) >= _MOST_SLOTS_KILLED:
             raise RedraftError(f"Reading or writing shard {shard} kills every worker. The last cause: {lost.cause}.")

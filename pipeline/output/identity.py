@@ -4,7 +4,7 @@ from datetime import date
 from functools import cache
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_serializer, model_validator
 
 from ..checkpoints.resolve import PinnedModel, is_folder
 from ..config.job import Job, load_job
@@ -52,7 +52,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     decisive: dict[str, Any]  # from `decisive_settings`; it always has every key
-    predates: tuple[str, ...] = ()  # the keys that didn't exist yet when the run began
+    predates: tuple[str, ...] = Field((), exclude=True)  # the keys that didn't exist yet when the run began
     date: date  # what a chat template is told that today is
     job: dict[str, Any] | None = None  # of a retry; the first settings have the manifest's
 
@@ -62,7 +62,12 @@ class Settings(BaseModel):
         if not isinstance(values, dict) or not isinstance(stored := values.get("decisive"), dict):
             return values  # for validation to refuse
         missing = {key: value for key, value in _before_the_key_existed().items() if key not in stored}
-        return values | {"decisive": stored | missing, "predates": (*values.get("predates", ()), *missing)}
+        return values | {"decisive": stored | missing, "predates": tuple(missing)}
+
+    @field_serializer("decisive")
+    def _leave_out_later_keys(self, decisive: dict[str, Any]) -> dict[str, Any]:
+        """So that the manifest goes on showing which keys the run predates."""
+        return {key: value for key, value in decisive.items() if key not in self.predates}
 
     @property
     def revision(self) -> str:

@@ -57,4 +57,6 @@ def sources_of(part: pa.Table, column: str) -> list[tuple[str, int]]:
 
 
 def footer_of(run_id: str, stats: ShardStats) -> dict[bytes, bytes]:
-    return {FOOTER_KEY: json.dumps({"format": FORMAT, "run_id": run_id, "stats": stats.to_columns()}).encode()}
+    columns = stats.to_columns()
+    del columns["part_bytes"]  # a file can't state its own size
+    return {FOOTER_KEY: json.dumps({"format": FORMAT, "run_id": run_id, "stats": columns}).encode()}

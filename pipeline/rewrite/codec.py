@@ -139,7 +139,7 @@ class RowCodec:
             reply = self.decoder.parse(generation.text)
         else:
             reply = self.decoder.decode(tokens[:-1] if reason == FinishReason.END_TOKEN else tokens)
-        status, error = _status(piece, reason, reasoning_is_open=reply.text is None)
+        status, error = _status(piece, generation, reasoning_is_open=reply.text is None)
         return Completion(
             text=None if status == "error" else reply.text,
             status=status,
@@ -184,8 +184,11 @@ def _short_of_memory(backend: BackendInfo) -> str:
     )
 
 
-def _status(piece: PieceRequest, reason: FinishReason, *, reasoning_is_open: bool) -> tuple[str, str | None]:
+def _status(piece: PieceRequest, generation: Generation, *, reasoning_is_open: bool) -> tuple[str, str | None]:
     """A piece's status, and its error."""
+    reason = generation.finish_reason
+    if reason == FinishReason.ERROR:
+        return "error", generation.error
     if reason == FinishReason.NOT_A_NUMBER:
         return "error", "the model's scores overflowed; use model.dtype: bfloat16 or float32"
     if reason == FinishReason.LIMIT and piece.is_short_of_memory:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 STATUSES = ("ok", "truncated", "looping", "empty_input", "too_long", "invalid_input", "error")
-FAILED = ("too_long", "invalid_input", "error")  # the row has no rewrite, though it has a text
+FAILED = ("too_long", "invalid_input", "error")  # the input wasn't empty, but couldn't be rewritten
 CUT = ("truncated", "looping")  # its rewrite doesn't reach its end
 SOUND = ("ok", "truncated")  # what the model wrote is fit to learn from, and to time
 

@@ -42,9 +42,10 @@ class ResolvedJob:
 
     def as_stored(self, settings: Settings) -> Self:
         """With the dtype, the date and the checks that a run has stored."""
-        model = self.job.model.model_copy(update={"dtype": settings.dtype_for(self.model)})
+        model = self.job.model.model_copy(update={"dtype": settings.decisive["model.dtype"]})
         job = settings.without_later_checks(self.job).model_copy(update={"model": model})
-        return replace(self, job=job, model=replace(self.model, settings=model), today=settings.date)
+        drafters = {name: replace(own, settings=model.for_drafter(name)) for name, own in self.drafters.items()}
+        return replace(self, job=job, model=replace(self.model, settings=model), drafters=drafters, today=settings.date)
 
 
 def resolve_job(
@@ -73,7 +74,7 @@ class WorkerConfig:
     resolved: ResolvedJob
     load: Loader
     run_id: str
-    settings: int  # which of the manifest's `resolved` stands for
+    settings_index: int  # into the manifest's settings; each row's output_source records it
     kept: pa.Schema  # the input columns that go into the output
     lease: Lease
     shares_tokens: bool = False  # whether a shard's tokens are stored, for other workers or for a cache

@@ -4,7 +4,6 @@ import logging
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from logging.handlers import BufferingHandler
@@ -51,10 +50,21 @@ class _Shard:
     waited_seconds: float = 0.0  # for which the batch stood empty until it was read
 
 
+@dataclass
+class _Bisection:
+    """A shard that has killed workers runs alone, one group of rows at a time; see `driver/bisect.py`."""
+
+    shard: _Shard
+    waiting: deque[RowGroup]  # the last is empty, since no row is to blame for a death while writing
+    results: dict[int, Completion]
+    announced: RowGroup = ()  # the driver has heard that these rows are next
+    requests: "RequestGroup | None" = None  # theirs, once started
+
+
 class Worker:
     """A shard passes through three queues: reading, generating, writing.
 
-    Reading, tokenizing and writing happen on a second thread, so that the device never waits for them.
+    Reading, tokenizing and writing happen on a second thread, so that they overlap with generating.
     """
 
     def __init__(self, config: WorkerConfig, resources: WorkerResources) -> None:
@@ -77,8 +87,7 @@ class Worker:
         self._reading: deque[tuple[ShardTask, Future[_Shard]]] = deque()
         self._generating: list[_Shard] = []
         self._writing: deque[tuple[ShardTask, Future[Receipt]]] = deque()
-        self._bisecting: tuple[ShardTask, Iterator[RowGroup | None]] | None = None
-        self._next_group: RowGroup = ()
+        self._bisecting: _Bisection | None = None
         self._waited_seconds = 0.0
         self._reported_pauses: Counter[str] = Counter()
         pa.array([0])  # pyarrow's first conversion imports much; better now than between two steps
@@ -98,8 +107,7 @@ class Worker:
         has_progressed = False
         while self._reading or self._generating or self._bisecting or self._writing:
             has_progressed |= self._start_read_shards()
-            if self._bisecting and (group := next(self._bisecting[1], ())) is not None:
-                self._next_group = group
+            if self._bisecting and self._advance_bisection(self._bisecting):
                 return self._status(tokens, longest_step, has_progressed=True)
 
             new_tokens = 0
@@ -112,13 +120,16 @@ class Worker:
             elif not self._generating and not self._bisecting:
                 self._wait_for_storage(deadline)
 
-            if new_tokens or not self._rewriter.busy:
+            if new_tokens or not self._rewriter.busy:  # otherwise no shard can have finished
                 self._write_finished_shards()
                 if had_enough_rows and self._wanted_rows():
                     break
-            if time.monotonic() > deadline or (self._writing and self._writing[0][1].done()):
+            if time.monotonic() > deadline or self._has_receipt():
                 break
         return self._status(tokens, longest_step, has_progressed=has_progressed)
+
+    def _has_receipt(self) -> bool:
+        return bool(self._writing) and self._writing[0][1].done()
 
     def _wanted_rows(self) -> int:
         """Enough to fill the batch and leave as many again waiting. A row that isn't read yet counts as a request."""
@@ -140,7 +151,11 @@ class Worker:
                 self._rewriter.start(shard.requests)
                 self._generating.append(shard)
             else:
-                self._bisecting = shard.task, self._run_group_by_group(shard)
+                errors = {
+                    row: Completion(text=None, status="error", error=f"the row ended its worker twice: {cause}")
+                    for row, cause in shard.task.poison_rows.items()
+                }
+                self._bisecting = _Bisection(shard, deque([*shard.task.groups, ()]), errors)
         return len(self._reading) < unread
 
     def _step(self) -> int:
@@ -161,35 +176,34 @@ class Worker:
                 self._writing.append((shard.task, self._background.submit(self._write, shard)))
         self._generating = [shard for shard in self._generating if shard.requests.running]
 
-    def _run_group_by_group(self, shard: _Shard) -> Iterator[RowGroup | None]:
-        """Runs a shard that has killed workers; see `driver/bisect.py`.
+    def _advance_bisection(self, bisection: _Bisection) -> bool:
+        """Returns whether the driver must hear of it before the next step, so that it knows which rows to blame."""
+        shard, group = bisection.shard, bisection.announced
+        if group:
+            if bisection.requests is None:
+                fields = [shard.rows.fields[row] for row in group]
+                bisection.requests = self._rewriter.prepare(fields, [shard.rows.sources[row] for row in group])
+                self._rewriter.start(bisection.requests)
+            if bisection.requests.running:
+                return False
+            bisection.results.update(zip(group, self._rewriter.complete(bisection.requests), strict=True))
+            bisection.requests = None
 
-        Yields each group before it starts, for the driver to hear of first, and None while the group needs steps.
-        """
-        fields, sources = shard.rows.fields, shard.rows.sources
-        results = {
-            row: Completion(text=None, status="error", error=f"the row ended its worker twice: {cause}")
-            for row, cause in shard.task.poison_rows.items()
-        }
-        for group in shard.task.groups or ():
-            yield group
-            requests = self._rewriter.prepare([fields[row] for row in group], [sources[row] for row in group])
-            self._rewriter.start(requests)
-            while requests.running:
-                yield None
-            results.update(zip(group, self._rewriter.complete(requests), strict=True))
-        yield ()  # no row is to blame for a death while writing
-        completions = [results[row] for row in range(len(fields))]
-        self._writing.append((shard.task, self._background.submit(self._write, shard, completions)))
-        self._bisecting = None
+        if bisection.waiting:
+            bisection.announced = bisection.waiting.popleft()
+        else:
+            completions = [bisection.results[row] for row in range(len(shard.rows.fields))]
+            self._writing.append((shard.task, self._background.submit(self._write, shard, completions)))
+            self._bisecting = None
+        return True
 
     def _status(self, tokens: int, longest_step: float, *, has_progressed: bool) -> WorkerStatus:
         receipts = []
-        while self._writing and self._writing[0][1].done():
+        while self._has_receipt():
             receipts.append(self._writing.popleft()[1].result())
         rows_done = {task.shard: 0 for task, _ in self._reading}
         if self._bisecting:
-            rows_done[self._bisecting[0].shard] = 0
+            rows_done[self._bisecting.shard.task.shard] = 0
         rows_done |= {shard.task.shard: shard.requests.rows_done for shard in self._generating}
         rows_done |= {task.shard: task.rows for task, _ in self._writing}
         warnings = self._warnings.take()
@@ -201,7 +215,7 @@ class Worker:
             warnings=warnings,
             has_progressed=has_progressed or bool(receipts or warnings),  # storage that is retried warns each time
             longest_step_seconds=longest_step,
-            next_group=self._next_group,
+            next_group=self._bisecting.announced if self._bisecting else (),
         )
 
     # These two run on the second thread.

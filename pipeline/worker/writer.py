@@ -34,7 +34,7 @@ class PartWriter:
         """`stats` has what only the worker knows. `started` is when it began to prepare this part."""
         config, folder = self._config, self._folder
         thinking = config.resolved.job.prompt.thinking
-        table = with_results(rows.kept, completions, rows.sources, self._column, thinking, config.settings)
+        table = with_results(rows.kept, completions, rows.sources, self._column, thinking, config.settings_index)
         earlier = None
         if task.whole_part is not None:
             read_stats = partial(folder.read_stats, task.shard, config.run_id)

@@ -12,10 +12,12 @@ import pytest
 from botocore.exceptions import NoCredentialsError
 
 from pipeline import Job, JobError
+from pipeline.cache.publish import PendingVersion
+from pipeline.commands.cache import build
 from pipeline.commands.cache.build import Comparison
 
 from ..tiny import make_tokenizer, save_model
-from .conftest import add, contents, names_in
+from .conftest import add, contents, contribution, names_in
 
 
 @pytest.fixture
@@ -161,3 +163,9 @@ def test_storage_without_credentials_is_refused_in_words(command, bucket, monkey
         ["import", f"--from={bucket}/file"],
     ):
         assert bucket in command(*arguments, status=2)["error"]
+
+
+def test_the_rows_that_test_a_build_are_ordered_by_age_however_its_runs_were_added(store_with, monkeypatch):
+    added = [contribution(name, rows, days).additions(None)[0] for name, rows, days in [("new", 1, 0), ("old", 2, 9)]]
+    monkeypatch.setattr(build, "compare", lambda passages, *_: [len(own.sizes) for own in passages])
+    assert build._compare_with_base(store_with(), PendingVersion(None, [], None, [], added, set())) == [2, 1]

@@ -20,6 +20,7 @@ from pipeline.input.sharding import cut_shards
 from pipeline.output.manifest import Span
 from pipeline.storage.files import locate
 from pipeline.storage.parquet import RangeReader
+from pipeline.worker.config import resolve_stored_job
 
 from ..tables import sentences, write
 from ..tiny import save_model
@@ -298,6 +299,16 @@ def test_a_default_check_that_came_later_stays_off_but_one_that_was_turned_off_m
         job = job_with({"checks.urls": False})
         checks = plan_run(job).resolve(store_plan(job), 0).job.checks
         assert (checks.dates, checks.numbers) == (False, True)
+
+
+def test_the_dtype_that_a_run_stored_holds_for_its_draft_model_and_against_an_override(tmp_path, job_with, llama):
+    write(tmp_path / "in" / "a.parquet", text=["x"])
+    manifest = store_plan(job_with({"model.dtype": "bfloat16"}))
+    run_plan = plan_run(job_with({"speculation.draft_model": llama}))
+    resolved = run_plan.resolve(manifest, 0)
+    assert [model.local_settings().dtype for model in (resolved.model, *resolved.drafters.values())] == ["bfloat16"] * 2
+    recomputing = resolve_stored_job(job_with({"model.dtype": "float32"}), manifest.settings[0], run_plan.files)
+    assert recomputing.model.local_settings().dtype == "bfloat16"
 
 
 def test_a_run_with_a_key_that_this_release_lacks_is_refused(tmp_path, job_with):

@@ -240,6 +240,7 @@ def _compare_with_base(store: Store, pending: PendingVersion) -> Comparison | No
         for entry, segment in zip(pending.base.segments, current, strict=True):
             parts += split_by_source(entry, segment)
     parts += pending.added
+    parts.sort(key=lambda part: part.source.written_at)
     limits = store.limits(pending.base)
     oldest_first = [part.passages for part in parts if not is_expired(part.source, limits)]
     return compare(oldest_first, current, pending.open_segments(store), store.settings.dynamic_mb)
