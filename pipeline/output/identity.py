@@ -52,7 +52,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     decisive: dict[str, Any]  # from `decisive_settings`; it always has every key
-    predates: tuple[str, ...] = Field((), exclude=True)  # the keys that didn't exist yet when the run began
+    predates: tuple[str, ...] = Field(default=(), exclude=True)  # the keys that didn't exist yet when the run began
     date: date  # what a chat template is told that today is
     job: dict[str, Any] | None = None  # of a retry; the first settings have the manifest's
 
