@@ -84,6 +84,8 @@ class Generation:
 class BackendInfo:
     """What callers need to know about a loaded backend."""
 
+    name: str = "native"  # as in `backend.name`
+    kernels: Mapping[str, str] = field(default_factory=dict)  # what computes each part of a step, where that is known
     batch_size: int  # requests that it runs at once; a worker queues about as many again
     max_request_tokens: int  # the longest prompt and output together that its memory holds
     vocabulary: int

@@ -180,6 +180,7 @@ class Workers(Section):
     kv_cache_mb: Auto | Annotated[Number, Field(gt=0)] = "auto"
     wait_seconds: Auto | Annotated[Number, Field(gt=0)] = "auto"  # for a node that can hold a worker
     stall_seconds: Auto | Annotated[Number, Field(gt=0)] = "auto"  # without progress, before a worker counts as hung
+    allow_slow_paths: bool = False  # on a GPU, go on although a fast path has failed its check
 
     @model_validator(mode="after")
     def _counts_agree(self) -> Self:

@@ -42,6 +42,8 @@ SCHEMA = pa.schema(
         ("part_bytes", pa.int64()),
         ("rows_flagged", pa.int64()),
         ("rows_by_flag", pa.map_(pa.string(), pa.int64())),
+        ("backend", pa.string()),
+        ("kernels", pa.map_(pa.string(), pa.string())),
     ]
 )
 
@@ -53,6 +55,8 @@ class ShardStats:
     shard: int
     worker: str = ""
     device: str = ""
+    backend: str = "native"
+    kernels: Mapping[str, str] = field(default_factory=dict)
     attempts: int = 1
     amendments: int = 0  # of the manifest's, that the part has taken in
     part_bytes: int | None = None  # known once the part is stored

@@ -244,6 +244,8 @@ class Worker:
             shard=task.shard,
             worker=self._name,
             device=backend.info.device,
+            backend=backend.info.name,
+            kernels=backend.info.kernels,
             attempts=task.attempt,
             amendments=task.amendments,
             pauses_by_strategy=dict(pauses),
