@@ -11,10 +11,10 @@ import transformers
 from ..config.sections import Model, Sampling
 from ..errors import JobError, brief
 from .compatibility import ModelInfo, fingerprint_of
+from .context import packed_context, usable_context
 
 log = logging.getLogger(__name__)
 
-_UNSTATED_CONTEXT = 4096
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention", "attention"}
 
 
@@ -26,27 +26,13 @@ class Checkpoint:
         self.quantize = settings.quantize
         self.settings = settings
         self._options = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
-        with _wrap_load_errors(self.settings, "configuration"):
-            self.config = transformers.AutoConfig.from_pretrained(self.name, **self._options)
+        self.config = load_config(settings)
         self.text_config = self.config.get_text_config()
         self._refuse_unpackable()
         self.tokenizer = load_tokenizer(settings)
-        try:
-            self.generation = transformers.GenerationConfig.from_pretrained(self.name, revision=settings.revision)
-        except OSError:
-            self.generation = transformers.GenerationConfig()
-        self.max_context = self._usable_context()
-
-    @property
-    def end_tokens(self) -> list[int]:
-        found: set[int] = set()
-        for source in self.generation, self.config, self.text_config, self.tokenizer:
-            ids = getattr(source, "eos_token_id", None)
-            if isinstance(ids, int):
-                found.add(ids)
-            elif ids is not None:
-                found.update(ids)
-        return sorted(found)
+        self.generation = _load_generation_config(settings)
+        self.end_tokens = end_tokens(settings, self.tokenizer)
+        self.max_context = packed_context(self.text_config, settings.max_context)
 
     @property
     def info(self) -> ModelInfo:
@@ -102,24 +88,37 @@ class Checkpoint:
         if others:
             raise self.unsupported(f"its {', '.join(sorted(others))} layers can't share a pass with other rows")
 
-    def _usable_context(self) -> int:
-        config = self.text_config
-        asked = self.settings.max_context
-        most = getattr(config, "max_position_embeddings", None)
-        why = "the model's context"
-        rope = getattr(config, "rope_parameters", None) or {}
-        for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
-            if parameters.get("rope_type") == "longrope":
-                # Past this length the scaling changes for a whole pass, so one long row would alter its neighbours.
-                most = parameters.get("original_max_position_embeddings") or config.original_max_position_embeddings
-                why = "the length up to which this model's rotary scaling is the same for every row"
-                if asked == "auto":
-                    log.warning(f"The context is limited to {most} tokens, {why}.")
-        if asked == "auto":
-            return most or _UNSTATED_CONTEXT
-        if most and asked > most:
-            raise JobError(f"model.max_context is {asked}, but it can be at most {most}, {why}.")
-        return asked
+
+def load_config(settings: Model) -> Any:
+    with _wrap_load_errors(settings, "configuration"):
+        return transformers.AutoConfig.from_pretrained(
+            settings.name, revision=settings.revision, trust_remote_code=settings.trust_remote_code
+        )
+
+
+def model_context(settings: Model) -> int:
+    """The most tokens in a row on any backend: `model.max_context`, or for `auto` what the config allows."""
+    return usable_context(load_config(settings).get_text_config(), settings.max_context)
+
+
+def end_tokens(settings: Model, tokenizer: Any) -> list[int]:
+    """Every token that one of the checkpoint's files names as the end of an answer."""
+    config = load_config(settings)
+    found: set[int] = set()
+    for source in _load_generation_config(settings), config, config.get_text_config(), tokenizer:
+        ids = getattr(source, "eos_token_id", None)
+        if isinstance(ids, int):
+            found.add(ids)
+        elif ids is not None:
+            found.update(ids)
+    return sorted(found)
+
+
+def _load_generation_config(settings: Model) -> Any:
+    try:
+        return transformers.GenerationConfig.from_pretrained(settings.name, revision=settings.revision)
+    except OSError:
+        return transformers.GenerationConfig()
 
 
 def load_tokenizer(settings: Model) -> Any:
