@@ -18,6 +18,7 @@ from ..storage.schemas import (
     field_paths,
     holds_text,
     is_string,
+    storable,
     widen_dictionary_indexes,
 )
 from .discovery import InputFile
@@ -79,7 +80,7 @@ def kept_schema(job: Job, files: Sequence[InputFile]) -> pa.Schema:
             f"The input already has a column '{clashes[0]}', which the output needs for itself. "
             "Choose another output.column, or leave it out with output.keep_columns."
         )
-    return pa.schema([(name, widen_dictionary_indexes(types[name])) for name in names])
+    return pa.schema([(name, widen_dictionary_indexes(storable(types[name]))) for name in names])
 
 
 def _first_spellings(files: Sequence[InputFile]) -> pa.Schema:

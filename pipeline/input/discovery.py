@@ -7,20 +7,21 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from threading import Lock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..config.fields import normalize_name
+from ..config.fields import find_column, normalize_name
 from ..config.job import Job
 from ..config.sections import Format, Input
 from ..errors import JobError, brief, counted, listing
 from ..output.manifest import PlannedFile, Source, encode_schema
 from ..storage.files import is_within, locate, map_in_threads
 from ..storage.formats import Dialect, format_of
-from ..storage.listing import Listed, list_files, partitions_of
-from ..storage.parquet import NotParquet, read_footer
+from ..storage.listing import Listed, is_underscored, list_files, partitions_of
+from ..storage.parquet import NotParquet, is_all_null, read_footer
 from ..storage.records import is_valid_unicode
 from ..storage.sources import scan
 
@@ -117,6 +118,11 @@ class _Inspector:
     def _from_footer(self, file: Listed) -> InputFile:
         metadata, digest = read_footer(file.location, file.size)
         schema = metadata.schema.to_arrow_schema().remove_metadata()
+        text = find_column(self._settings.text_column, schema.names)
+        for at, field in enumerate(schema):
+            # pandas takes a column of nothing but missing values for numbers.
+            if field.name == text and pa.types.is_floating(field.type) and is_all_null(metadata, field.name):
+                schema = schema.set(at, field.with_type(pa.null()))
         return self._found(file, metadata.num_rows, digest, _column_bytes(metadata, self._settings.text_column), schema)
 
     def _from_scan(self, file: Listed, format: Format) -> InputFile:
@@ -156,7 +162,7 @@ def _list_input(job: Job) -> list[Listed]:
         if is_within(locate(path), output):
             raise JobError(f"The input {path} lies in the output folder. Give the output a folder of its own.")
         try:
-            files = list_files(path)
+            files = list_files(path, partial(_is_document, job.input))
         except FileNotFoundError as error:
             raise JobError(
                 f"The input {error.filename or path} doesn't exist, and matches no file.{_why(job, path)}"
@@ -174,6 +180,10 @@ def _list_input(job: Job) -> list[Listed]:
     # Two folders hold the same name, so names start where the folders part.
     shared = _common_folder(min(by_url), max(by_url))
     return [file._replace(name=file.location.url.removeprefix(shared).lstrip("/")) for file in files]
+
+
+def _is_document(settings: Input, name: str) -> bool:
+    return settings.format == "text" or (settings.format == "auto" and format_of(name) == "text")
 
 
 def _why(job: Job, missing: str) -> str:
@@ -246,7 +256,7 @@ def _kind_of(format: Format) -> tuple[Format, ...]:
 def _only_kind(found: Sequence[tuple[Listed, Format | None]]) -> tuple[Format, ...]:
     tables = [file.name for file, format in found if format in _TABLES]
     texts = [file.name for file, format in found if format == "text"]
-    documents = [name for name in texts if not _ABOUT_THE_DATA.fullmatch(name)]
+    documents = [name for name in texts if not _ABOUT_THE_DATA.fullmatch(name) and not is_underscored(name)]
     if tables and documents:
         raise JobError(
             f"The input holds both tables ({listing(tables, 3)}) and documents ({listing(documents, 3)}). "

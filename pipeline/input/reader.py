@@ -7,14 +7,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..config.fields import MOST_ROW_BYTES, Unusable
+from ..config.fields import MOST_ROW_BYTES, Unusable, normalize_name
 from ..errors import RedraftError, wrap_errors
 from ..output.manifest import FileRange, PlannedFile
 from ..storage.files import Location, locate
 from ..storage.parquet import RangeReader, Ranges, read_footer
 from ..storage.retries import with_retries
 from ..storage.schemas import conform, values_at
-from ..storage.sources import FAULT, digest_of, read_batches
+from ..storage.sources import FAULT, MENDED, digest_of, read_batches
 
 
 def _changed(file: PlannedFile) -> RedraftError:
@@ -41,7 +41,7 @@ class ShardReader:
         self._retries = retries
         # A dotted field may be a column itself, or lie within any column that its name starts with.
         starts = (".".join(name.split(".")[:end]) for name in fields for end in range(1, name.count(".") + 2))
-        self._columns = list(dict.fromkeys([*kept.names, *starts, FAULT.name]))
+        self._columns = list(dict.fromkeys([*kept.names, *starts, FAULT.name, MENDED.name]))
         self._open: tuple[str, Ranges] | None = None
         self._missing: set[str] = set()  # staged copies
 
@@ -80,6 +80,11 @@ class ShardReader:
             for row, fault in zip(rows, batch[FAULT.name].to_pylist(), strict=True):
                 if fault:
                     row.update(dict.fromkeys(row, Unusable(**fault)))
+        if has_faults and MENDED.name in batch.schema.names:  # older staged copies lack it
+            for row, paths in zip(rows, batch[MENDED.name].to_pylist(), strict=True):
+                for path in paths or ():
+                    cause = f"'{path}' is not valid Unicode: it holds half of a surrogate pair"
+                    row.update({name: Unusable("invalid_input", cause) for name in row if _holds(name, path)})
         return rows
 
     def _reader(self, file: PlannedFile) -> tuple[Ranges, int]:
@@ -106,6 +111,11 @@ class ShardReader:
         if self._open:
             self._open[1].close()
         self._open = None
+
+
+def _holds(field: str, path: str) -> bool:
+    """Whether the value at the dotted `path` is this field's, or a part of it."""
+    return f"{normalize_name(path)}.".startswith(f"{normalize_name(field)}.")
 
 
 def read_fields(ranges: Sequence[FileRange], fields: Sequence[str]) -> ShardRows:

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from ..errors import JobError, RedraftError, counted, wrap_errors
 from ..output.manifest import PlannedFile, Staged
 from ..storage.files import Location, locate, map_in_threads, spooled
-from ..storage.sources import BATCH_BYTES, FAULT
+from ..storage.sources import BATCH_BYTES, staged_schema
 from .reader import source_batches
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ def _packs(members: Sequence[int], files: Sequence[PlannedFile]) -> Iterator[lis
 def _write_pack(members: Sequence[PlannedFile]) -> None:
     source, staged = members[0].source, members[0].staged
     assert source and staged
-    schema = source.schema.append(FAULT)
+    schema = staged_schema(source.schema)
     with (
         spooled(locate(staged.url)) as spool,
         pq.ParquetWriter(spool, schema, compression="zstd", use_dictionary=False, write_statistics=False) as writer,

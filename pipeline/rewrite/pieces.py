@@ -105,7 +105,7 @@ class RowSplitter:
         is_text = name == self._text_field
         if isinstance(value, Unusable):
             return value
-        if value is None:
+        if value is None or (isinstance(value, float | np.floating) and np.isnan(value)):  # pandas' missing value
             return Unusable("empty_input" if is_text else "invalid_input", f"'{name}' is null")
         if isinstance(value, bytes | str) and len(value) > MOST_ROW_BYTES:
             return oversized(f"'{name}'")

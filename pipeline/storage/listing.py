@@ -4,7 +4,7 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 # What Spark, Delta and Redraft write beside data. These are skipped without a warning.
 _KNOWN_SIDE_FILES = re.compile(
-    r"_(SUCCESS|metadata|common_metadata|redraft|temporary|delta_log|spark_metadata|started_.*|committed_.*)"
+    r"_(SUCCESS|metadata|common_metadata|redraft|temporary|delta_log|spark_metadata|(started|committed)_[^.]*)"
 )
 
 
@@ -29,10 +29,29 @@ class Listed(NamedTuple):
     named: bool  # typed or matched itself, rather than found in a folder
 
 
-def list_files(url: str) -> list[Listed]:
-    """Names that start with `_` or `.` are side files, and left out unless typed. Raises FileNotFoundError."""
+def list_files(url: str, is_document: Callable[[str], bool] = lambda name: False) -> list[Listed]:
+    """Names that start with `_` or `.` are side files, and left out unless typed. Raises FileNotFoundError.
+
+    `_` marks side files only among tables: documents have such names as Hugo's `_index.md`, and are listed.
+    """
     location = locate(url)
-    return location.with_short_retries(lambda: _files_at(location, url))
+    lister = _Lister(is_document)
+    files = location.with_short_retries(lambda: lister.files_at(location, url))
+    if "_delta_log" in lister.skipped:
+        log.warning(
+            f"{location.url} holds a Delta table, whose log isn't read: its files may have rows that were deleted or "
+            "replaced. If so, write the table out as plain parquet first."
+        )
+    if unexpected := sorted(name for name in lister.skipped if not _is_never_data(name)):
+        log.warning(
+            f"Left out {listing(unexpected, 5)} in {location.url}. To read a name that starts with _, type its path."
+        )
+    return files
+
+
+def is_underscored(name: str) -> bool:
+    """Whether the file or one of its folders starts with `_`. By Spark's rule, `_key=value` is a partition instead."""
+    return any(part.startswith("_") and "=" not in part for part in name.split("/"))
 
 
 def partitions_of(name: str) -> dict[str, str | None]:
@@ -45,81 +64,76 @@ def partitions_of(name: str) -> dict[str, str | None]:
     return partitions
 
 
-def _files_at(location: Location, url: str) -> list[Listed]:
-    kind = location.kind()
-    if kind == "file" or (kind not in (None, "directory") and location.fs.isfile(location.path)):  # or a link to one
-        return [_listed(location, location.path.rpartition("/")[2], location.info(), named=True)]
-    if kind == "directory" or location.fs.isdir(location.path):
-        return list(_walk(location, location))
-    return _glob(location, url)
+class _Lister:
+    def __init__(self, is_document: Callable[[str], bool]) -> None:
+        self._is_document = is_document
+        self.skipped: set[str] = set()  # the names of side files and folders
+
+    def files_at(self, location: Location, url: str) -> list[Listed]:
+        kind = location.kind()
+        is_link = kind not in (None, "file", "directory")
+        if kind == "file" or (is_link and location.fs.isfile(location.path)):
+            return [_listed(location, location.path.rpartition("/")[2], location.info(), named=True)]
+        if kind == "directory" or location.fs.isdir(location.path):
+            return list(self._walk(location, location))
+        return self._glob(location, url)
+
+    def _glob(self, location: Location, url: str) -> list[Listed]:
+        root = location.path
+        while glob.has_magic(root) and not location.fs.isdir(root):
+            root = root.rpartition("/")[0]
+        if root == location.path:
+            raise FileNotFoundError(url)
+        matches = location.fs.glob(glob.escape(root) + location.path[len(root) :], detail=True)
+        if not matches:
+            raise FileNotFoundError(url)
+        found: dict[str, Listed] = {}
+        for path, info in matches.items():
+            match = location.at(path)
+            name = path[len(root) :].lstrip("/")
+            if info["type"] == "file" or not location.fs.isdir(path):
+                if not self._skips(name, is_document=self._is_document(name)):
+                    found[name] = _listed(match, name, info, named=True)
+            elif not self._skips(name):
+                found |= {file.name: file for file in self._walk(match, location.at(root)) if file.name not in found}
+        return list(found.values())
+
+    def _walk(self, folder: Location, root: Location) -> Iterator[Listed]:
+        """It enters no folder that starts with `_`, where site generators put what they have built."""
+        entries = self._local_entries(folder) if folder.is_local else folder.fs.find(folder.path, detail=True).items()
+        for path, info in entries:
+            name = path[len(root.path) :].lstrip("/")
+            parent, _, own = name.rpartition("/")
+            if not self._skips(parent) and own and not self._skips(own, is_document=self._is_document(own)):
+                yield _listed(folder.at(path), name, info or folder.fs.info(path), named=False)
+
+    def _local_entries(self, folder: Location) -> Iterator[tuple[str, None]]:
+        """Unlike fsspec's `find`, this follows linked folders and raises for one that it can't read."""
+
+        def fail(error: OSError) -> None:
+            raise error
+
+        visited = set()
+        for parent, folders, files in os.walk(folder.path, onerror=fail, followlinks=True):
+            real = os.path.realpath(parent)
+            if real in visited:
+                folders.clear()
+                continue
+            visited.add(real)
+            folders[:] = sorted(name for name in folders if not self._skips(name))
+            for name in files:
+                yield os.path.join(parent, name), None
+
+    def _skips(self, name: str, *, is_document: bool = False) -> bool:
+        for part in name.split("/"):
+            if _is_never_data(part) or (is_underscored(part) and not is_document):
+                self.skipped.add(part)
+                return True
+        return False
 
 
-def _glob(location: Location, url: str) -> list[Listed]:
-    root = location.path
-    while glob.has_magic(root) and not location.fs.isdir(root):
-        root = root.rpartition("/")[0]
-    if root == location.path:
-        raise FileNotFoundError(url)
-    matches = location.fs.glob(glob.escape(root) + location.path[len(root) :], detail=True)
-    if not matches:
-        raise FileNotFoundError(url)
-    found: dict[str, Listed] = {}
-    for path, info in matches.items():
-        match = location.at(path)
-        name = path[len(root) :].lstrip("/")
-        if _is_side_file(name):
-            continue
-        if info["type"] != "file" and location.fs.isdir(path):
-            found |= {file.name: file for file in _walk(match, location.at(root)) if file.name not in found}
-        else:
-            found[name] = _listed(match, name, info, named=True)
-    return list(found.values())
-
-
-def _walk(folder: Location, root: Location) -> Iterator[Listed]:
-    skipped: set[str] = set()
-    entries = _local_entries(folder, skipped) if folder.is_local else folder.fs.find(folder.path, detail=True).items()
-    for path, info in entries:
-        name = path[len(root.path) :].lstrip("/")
-        if name and not path.endswith("/") and not _is_side_file(name):
-            yield _listed(folder.at(path), name, info, named=False)
-        elif side_names := [part for part in name.split("/") if _is_side_file(part)]:
-            skipped.add(side_names[0])
-    if "_delta_log" in skipped:
-        log.warning(
-            f"{folder.url} holds a Delta table, whose log isn't read: its files may have rows that were deleted or "
-            "replaced. If so, write the table out as plain parquet first."
-        )
-    if unexpected := sorted(name for name in skipped if name.startswith("_") and not _KNOWN_SIDE_FILES.fullmatch(name)):
-        log.warning(
-            f"Left out {listing(unexpected, 5)} in {folder.url}. To read a name that starts with _, type its path."
-        )
-
-
-def _local_entries(folder: Location, skipped: set[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Unlike fsspec's `find`, this follows linked folders and raises for one that it can't read."""
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    visited = set()
-    for parent, folders, files in os.walk(folder.path, onerror=fail, followlinks=True):
-        real = os.path.realpath(parent)
-        if real in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        skipped.update(filter(_is_side_file, [*folders, *files]))
-        folders[:] = sorted(name for name in folders if not _is_side_file(name))
-        for name in files:
-            if not _is_side_file(name):
-                path = os.path.join(parent, name)
-                yield path, folder.fs.info(path)
-
-
-def _is_side_file(name: str) -> bool:
-    # Spark's rule: `_key=value` is a partition.
-    return any(part.startswith(".") or (part.startswith("_") and "=" not in part) for part in name.split("/"))
+def _is_never_data(name: str) -> bool:
+    return name.startswith(".") or bool(_KNOWN_SIDE_FILES.fullmatch(name))
 
 
 def _listed(location: Location, name: str, info: dict[str, Any], *, named: bool) -> Listed:

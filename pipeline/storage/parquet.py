@@ -58,6 +58,14 @@ def extremes(metadata: Any, field: pa.Field) -> pa.Array:
     return pa.array(values, field.type)
 
 
+def is_all_null(metadata: Any, name: str) -> bool:
+    """Whether the footer shows that a plain column has no value."""
+    columns = [index for index in range(metadata.num_columns) if metadata.schema.column(index).path == name]
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    statistics = [group.column(column).statistics for group in groups for column in columns]
+    return sum(own.null_count for own in statistics if own and own.has_null_count) == metadata.num_rows
+
+
 class Ranges:
     """Reads ranges of rows from a stream of batches that can only be opened at the rows in `starts`.
 

@@ -3,9 +3,10 @@
 import csv
 import itertools
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, Self, TextIO
+from typing import Any, NamedTuple, Self, TextIO
 
 from ..config.fields import MOST_ROW_BYTES, Unusable, oversized
 from ..errors import counted
@@ -13,9 +14,20 @@ from .formats import Dialect, Malformed
 
 TEXT_COLUMN = "text"
 _DELIMITERS = ",;\t|"
+_QUOTED_NAME = re.compile(rf'(?:^|[{_DELIMITERS}]) *"(?:[^"]|"")*+("?)')
 _SKIP_CHARACTERS = 1 << 20
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+# NaN is how Python and pandas write a missing value.
+_DECODER = json.JSONDecoder(strict=False, parse_constant=lambda word: None if word == "NaN" else float(word))
 
-Record = dict[str, Any] | Unusable
+
+class Row(NamedTuple):
+    values: dict[str, Any]
+    mended: tuple[str, ...] = ()  # the dotted paths of values in which U+FFFD has replaced half a surrogate pair
+
+
+Record = Row | Unusable
 
 
 def read_records(text: TextIO, dialect: Dialect) -> Iterator[tuple[Record, int]]:
@@ -107,7 +119,7 @@ def _document(text: TextIO) -> tuple[Record, int]:
     if "\0" in whole[:16] or not is_valid_unicode(whole):  # only NULs give away UTF-16 without a BOM
         cause = f"the file is not {text.encoding.removesuffix('-sig')} text; save it as UTF-8, or set input.encoding"
         return Unusable("invalid_input", cause), 0
-    return {TEXT_COLUMN: whole}, len(whole)
+    return Row({TEXT_COLUMN: whole}), len(whole)
 
 
 def _json_lines(lines: _LineReader) -> Iterator[Record]:
@@ -127,16 +139,32 @@ def _json_lines(lines: _LineReader) -> Iterator[Record]:
 
 def _json_object(line: str, number: int) -> Record:
     try:
-        record = json.loads(line, strict=False)
+        record = _DECODER.decode(line)
+        mended: list[str] = []
+        if _ESCAPED_SURROGATE.search(line):
+            record = _mend(record, (), mended)
     except json.JSONDecodeError as error:
         problem = f"is not JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})"
     except (ValueError, RecursionError):
         problem = "nests too deeply, or holds a number of thousands of digits"
     else:
         if isinstance(record, dict):
-            return record
+            return Row(record, tuple(dict.fromkeys(mended)))
         problem = "is not a JSON object"
     raise Malformed(f"line {number} {problem}. Put one whole object on each line; `jq -c '.[]'` does so for an array")
+
+
+def _mend(value: Any, path: tuple[str, ...], mended: list[str]) -> Any:
+    """JSON can spell half of a surrogate pair, as where a text was cut within an emoji. Arrow can't hold one."""
+    if isinstance(value, dict):
+        keys = [_SURROGATE.sub("\ufffd", key) for key in value]
+        return {key: _mend(inner, (*path, key), mended) for key, inner in zip(keys, value.values(), strict=True)}
+    if isinstance(value, list):
+        return [_mend(inner, path, mended) for inner in value]
+    if isinstance(value, str) and not is_valid_unicode(value):
+        mended.append(".".join(path))
+        return _SURROGATE.sub("\ufffd", value)
+    return value
 
 
 def _delimited(lines: _LineReader, dialect: Dialect) -> Iterator[Record]:
@@ -148,9 +176,13 @@ def _delimited(lines: _LineReader, dialect: Dialect) -> Iterator[Record]:
         delimiter = delimiter or first[4]
         first = next(non_blank, "")
     header_line = lines.first = lines.number
+    header = [first]
+    while dialect.quoting and _ends_within_quotes("".join(header)) and (line := next(lines, "")):
+        header.append(line)
+    first = "".join(header)
     delimiter = delimiter or _delimiter_of(first, "\t" if dialect.format == "tsv" else ",")
     rows = csv.reader(
-        itertools.chain([first], lines),
+        itertools.chain(header, lines),
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if dialect.quoting else csv.QUOTE_NONE,
         skipinitialspace=first.count(f"{delimiter} ") == first.count(delimiter) > 0,
@@ -181,7 +213,12 @@ def _delimited(lines: _LineReader, dialect: Dialect) -> Iterator[Record]:
             )
         # Spreadsheets leave empty columns without a name at the edge; pandas writes its index without one.
         pairs = enumerate(zip(names, cells, strict=False), 1)
-        yield {name or f"column_{number}": cell for number, (name, cell) in pairs if name or cell}
+        yield Row({name or f"column_{number}": cell for number, (name, cell) in pairs if name or cell})
+
+
+def _ends_within_quotes(header: str) -> bool:
+    """Whether a name goes on in the next line, as one that was wrapped in a spreadsheet does."""
+    return any(not name[1] for name in _QUOTED_NAME.finditer(header))
 
 
 def _delimiter_of(header: str, usual: str) -> str:

@@ -8,6 +8,8 @@ import pyarrow.compute as pc
 
 from ..config.fields import MOST_ROW_BYTES, find_column, normalize_name, oversized
 
+_EMPTY_OBJECT = pa.struct([])  # the type of a JSON key that has only ever held {}
+
 _FieldPath = tuple[tuple[str, ...], pa.DataType]  # the names that lead to a value, and its type
 
 
@@ -17,12 +19,27 @@ def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
         return first
     if any(map(pa.types.is_decimal, (first, second))) and any(map(pa.types.is_floating, (first, second))):
         return None  # Arrow would round the decimals
-    for pair in (first, second), (_plain_type(first), _plain_type(second)):
+    for pair in (first, second), (_plain_type(storable(first)), _plain_type(storable(second))):
         try:
             return pa.unify_schemas([pa.schema([("x", kind)]) for kind in pair], promote_options="permissive")[0].type
         except pa.ArrowException:
             continue
     return None
+
+
+def storable(kind: pa.DataType) -> pa.DataType:
+    """Parquet has no struct without fields, so an object that never has a key is stored as the text `{}`."""
+    if kind == _EMPTY_OBJECT:
+        return pa.string()
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(storable(field.type)) for field in kind])
+    if pa.types.is_list(kind):
+        return pa.list_(kind.value_field.with_type(storable(kind.value_type)))
+    return kind
+
+
+def storable_schema(schema: pa.Schema) -> pa.Schema:
+    return pa.schema([field.with_type(storable(field.type)) for field in schema])
 
 
 def widen_dictionary_indexes(kind: pa.DataType) -> pa.DataType:
@@ -135,4 +152,22 @@ def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
         return pa.nulls(len(values), kind)
     if pa.types.is_dictionary(values.type) and not pa.types.is_dictionary(kind):
         values = values.dictionary_decode()
+    try:
+        return values.cast(kind)
+    except pa.ArrowNotImplementedError:
+        return _cast_empty_objects(values, kind)
+
+
+def _cast_empty_objects(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    """At any depth: to the text that is `storable`, or from that text to a struct that other files give keys."""
+    is_null = values.is_null()
+    if values.type == _EMPTY_OBJECT:
+        return pc.if_else(is_null, None, "{}").cast(kind)
+    if pa.types.is_struct(kind):
+        own = dict(zip(values.type.names, values.flatten(), strict=True)) if pa.types.is_struct(values.type) else {}
+        children = [_cast(own.get(field.name, pa.nulls(len(values))), field.type) for field in kind]
+        return pa.StructArray.from_arrays(children, fields=list(kind), mask=is_null)
+    if pa.types.is_list(values.type):
+        lists = pa.concat_arrays([values])  # a slice's offsets can't be given a mask
+        return pa.ListArray.from_arrays(lists.offsets, _cast(lists.values, kind.value_type), mask=is_null).cast(kind)
     return values.cast(kind)

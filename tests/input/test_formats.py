@@ -22,7 +22,6 @@ from pipeline import Job, JobError, RedraftError
 from pipeline.cluster.placement import WorkerLayout
 from pipeline.config.fields import MOST_ROW_BYTES
 from pipeline.driver.plan import plan_run
-from pipeline.driver.run import store_plan
 from pipeline.input import discovery
 from pipeline.input import reader as reading
 from pipeline.input.reader import ShardReader
@@ -33,45 +32,12 @@ from pipeline.storage.parquet import ParquetBuffer
 
 from ..conftest import SHARED
 from ..tables import sentences, write
+from .steps import packs, put, read, start
 
 PARQUET_FILES = SHARED / "parquet-files"
 ROWS = [{"id": "007", "text": 'Café, "open"\nlate'}, {"id": "1e3", "text": "NA"}]
 CSV = 'id,text\n007,"Café, ""open""\nlate"\n1e3,NA\n'
 JSONL = "".join(f"{json.dumps(row)}\n" for row in ROWS)
-
-
-def put(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-
-
-def start(job):
-    """What the driver does before it deals shards."""
-    run_plan = plan_run(job)
-    with run_plan.folder.leased() as lease:
-        store_plan(run_plan, run_plan.manifest(WorkerLayout(1, 1, 0, 1)), lease)
-    return run_plan.folder.read_manifest()
-
-
-def read(manifest):
-    spans = tuple((manifest.files[file], start, stop) for shard in manifest.shards for file, start, stop in shard)
-    return ShardReader(manifest.kept, manifest.fields).read(spans)
-
-
-def packs(tmp_path):
-    return sorted((tmp_path / "out" / "_redraft" / "staged").glob("*"))
-
-
-@pytest.fixture
-def rows_of(tmp_path, job_with):
-    def rows(files, overrides=None):
-        for folder in "in", "out":
-            shutil.rmtree(tmp_path / folder, ignore_errors=True)
-        put(tmp_path / "in", files)
-        return read(start(job_with(overrides)))
-
-    return rows
 
 
 @pytest.mark.parametrize(

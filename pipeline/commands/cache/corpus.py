@@ -36,7 +36,7 @@ def find_corpus(paths: Sequence[str]) -> list[CorpusFile]:
     for path in paths:
         with wrap_errors(JobError, f"read the corpus {path}"):
             try:
-                listed = sorted(list_files(path), key=lambda file: file.name)
+                listed = sorted(list_files(path, lambda name: True), key=lambda file: file.name)
             except FileNotFoundError:
                 raise JobError(f"The corpus {path} doesn't exist, and matches no file.") from None
             found = list(map_in_threads(_inspect, listed, at_once=8))
