@@ -12,7 +12,7 @@ import torch
 from .backends.native import load_native
 from .config.fields import PromptTemplates
 from .config.job import EngineSettings
-from .config.lint import lint_speculation
+from .config.lint import lint_fields, lint_speculation
 from .config.sections import Workers
 from .errors import JobError
 from .model.loading import local_device
@@ -57,7 +57,8 @@ class Engine:
         )
         templates = PromptTemplates.parse(settings.prompt.system, settings.prompt.user, fields, fields[0])
         templates = replace(templates, checked=settings.checks.fields(fields))
-        for warning in lint_speculation(settings.speculation, settings.cache):
+        warnings = lint_fields(settings.prompt, settings.checks, fields)
+        for warning in warnings + lint_speculation(settings.speculation, settings.cache):
             log.warning(warning)
         chosen = torch.device(device) if device else local_device("auto")
         self._rewriter = load_native(settings, templates, chosen, today=date.today())

@@ -15,6 +15,7 @@ from ..documents.checks import FLAGS
 from ..driver.cache_hooks import with_cache_version
 from ..driver.driver import Driver, ShowProgress, show_nothing
 from ..errors import JobError, known_names, listing
+from ..input.columns import parse_prompts
 from ..input.discovery import InputFile
 from ..input.sharding import InputPlan, match_stored_input
 from ..output.folder import OutputFolder, open_run
@@ -72,6 +73,8 @@ def retry_rows(
     inventory = take_inventory(folder, earlier)
     input_plan, files = match_stored_input(job, earlier)
     settings, index = _with_settings(job, earlier, overrides)
+    if any(key.startswith(("prompt", "checks")) for key in overrides):
+        parse_prompts(job, files, is_stored=index < len(earlier.settings))
     rows = _select(folder, earlier, current(earlier, inventory.finished), input_plan, statuses, flags)
     counts = {"rows_retried": sum(map(count_rows, rows.values())), "settings": index}
     if dry_run:

@@ -5,12 +5,16 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from rapidfuzz import fuzz
+
 from ..errors import JobError, listing, suggest
 
 MOST_ROW_BYTES = 32 << 20
 
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 _PLAIN_WORD = re.compile(r"[^\W\d][\w-]*(\.[\w-]+)*")
+_CODE_MARKS = frozenset("\"':=,;\\")  # within braces, they show JSON, CSS or a pattern
+_NEAR_SCORE = 75  # of 100, as for one wrong letter in four
 
 
 class Unusable(NamedTuple):
@@ -52,9 +56,9 @@ class Template:
     pieces: tuple[Fragment, ...]
 
     @classmethod
-    def parse(cls, text: str, columns: Collection[str], key: str) -> Self:
+    def parse(cls, text: str, columns: Collection[str], key: str, text_field: str | None = None) -> Self:
         """Split the value of the job's `key`. `columns` has every name that can be a field, dotted paths too."""
-        return cls(tuple(piece for piece in _split(text, columns, key) if piece.text))
+        return cls(tuple(piece for piece in _split(text, columns, key, text_field) if piece.text))
 
     @property
     def fields(self) -> list[str]:
@@ -77,8 +81,8 @@ class PromptTemplates:
     @classmethod
     def parse(cls, system: str | None, user: str, columns: Collection[str], text_field: str) -> Self:
         parsed = cls(
-            system=None if system is None else Template.parse(system, columns, "prompt.system"),
-            user=Template.parse(user, columns, "prompt.user"),
+            system=None if system is None else Template.parse(system, columns, "prompt.system", text_field),
+            user=Template.parse(user, columns, "prompt.user", text_field),
             text_field=text_field,
         )
         if not parsed.user.fields and not (parsed.system and parsed.system.fields):
@@ -95,23 +99,56 @@ class PromptTemplates:
         return list(dict.fromkeys([self.text_field, *system, *self.user.fields, *self.checked]))
 
 
-def _split(text: str, columns: Collection[str], key: str) -> Iterator[Fragment]:
+def near_misses(text: str, columns: Collection[str]) -> Iterator[tuple[str, str]]:
+    """What stands in braces that a template takes as literal although it is like a column, each with that column."""
+    for match in _BRACES.finditer(text):
+        name = match[1]
+        if not name or not any(map(str.isalpha, name)) or _column_of(name, columns):
+            continue
+        if _PLAIN_WORD.fullmatch(name):  # a template refuses it
+            continue
+        marks = _CODE_MARKS.intersection(name)
+        scores = {column: _likeness(name, column) for column in columns if marks.issubset(column)}
+        if scores and scores[nearest := max(scores, key=scores.__getitem__)] >= _NEAR_SCORE:
+            yield name, nearest
+
+
+def looks_like_code(name: str) -> bool:
+    """Whether it is one word with space on both sides, as in JavaScript's `const { text } = row`."""
+    return name[0].isspace() and name[-1].isspace() and len(name.split()) == 1
+
+
+def no_such_field(key: str, name: str, hint: str, columns: Collection[str]) -> JobError:
+    return JobError(
+        f"{key} has the field {{{name}}}, but the input has no such column.{hint}\n"
+        f"Its columns are: {listing(columns)}. For literal braces, write {{{{{name}}}}}."
+    )
+
+
+def _likeness(name: str, column: str) -> float:
+    in_any_order = fuzz.token_sort_ratio(name.casefold(), column.casefold())
+    return max(fuzz.ratio(normalize_name(name), normalize_name(column)), in_any_order)
+
+
+def _column_of(name: str, columns: Collection[str]) -> str | None:
+    is_padded = name not in columns and name != name.strip()  # `{ text }` is more likely code
+    return None if is_padded else find_column(name, columns)
+
+
+def _split(text: str, columns: Collection[str], key: str, text_field: str | None) -> Iterator[Fragment]:
     done = 0
     unclosed = 0  # single opening braces: in a JSON example, `}}` closes two of them and is no escape
     for match in _BRACES.finditer(text):
         yield Fragment(text[done : match.start()], False)
         done = match.end()
         braces, name = match.group(0, 1)
-        column = None
-        if name is not None and (name in columns or name == name.strip()):  # `{ text }` is more likely code
-            column = find_column(name, columns)
-        if column:
+        if name is not None and (column := _column_of(name, columns)):
             yield Fragment(column, True)
         elif name is not None and _PLAIN_WORD.fullmatch(name):
-            raise JobError(
-                f"{key} has the field {{{name}}}, but the input has no such column.{suggest(name, columns)}\n"
-                f"Its columns are: {listing(columns)}. For literal braces, write {{{{{name}}}}}."
-            )
+            hint = suggest(name, columns)
+            if text_field and normalize_name(name) == "text":
+                hint = f" Did you mean '{text_field}'? The documents are in that column, so write {{{text_field}}}."
+            raise no_such_field(key, name, hint, columns)
         elif braces == "{{" or (braces == "}}" and not unclosed):
             yield Fragment(braces[0], False)
         else:

@@ -1,10 +1,11 @@
 """Warnings about a valid job that probably doesn't do what its author meant."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from .sections import Cache, one_or_many
+from .fields import looks_like_code, near_misses, no_such_field
+from .sections import Cache, Checks, Prompt, one_or_many
 from .speculation import REGISTRY, DraftSettings, Speculation, StrategySettings
 
 _TEXT_KEYS = ("prompt.user", "prompt.system", "sampling.stop")
@@ -28,6 +29,22 @@ def lint_yaml(source: str, values: Mapping[str, Any], lines: Mapping[str, int]) 
             yield rf"{where} has a backslash and an n. For a line break, write \n within double quotes."
         if key in _PATTERN_KEYS and any("\b" in text for text in texts):
             yield rf"{where} has a backspace: that is \b within double quotes. Put patterns in single quotes."
+
+
+def lint_fields(prompt: Prompt, checks: Checks, columns: Collection[str], *, is_stored: bool = False) -> list[str]:
+    """Raises JobError for braces that nearly name a column, and returns warnings about those that may be code.
+
+    A job that `is_stored` in a run only gets warnings, since that run couldn't go on with another prompt.
+    """
+    texts = [("prompt.system", prompt.system or ""), ("prompt.user", prompt.user)]
+    texts += [(f"checks.{key}", pattern) for key in ("required", "forbidden") for pattern in getattr(checks, key)]
+    warnings = []
+    for key, text in texts:
+        for name, column in near_misses(text, columns):
+            if not is_stored and not looks_like_code(name):
+                raise no_such_field(key, name, f" Did you mean '{column}'?", columns)
+            warnings.append(f"{key} keeps {{{name}}} as it is typed. For the column's value, write {{{column}}}.")
+    return list(dict.fromkeys(warnings))
 
 
 def lint_speculation(speculation: Speculation, cache: Cache, *, is_chain: bool = True) -> list[str]:

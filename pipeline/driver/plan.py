@@ -106,7 +106,7 @@ def plan_run(job: Job, *, restart: bool = False) -> RunPlan:
         folder.require_unused()
     input_plan = match_input(job, resumed, found)
     files = input_plan.current(found)
-    templates = parse_prompts(job, files)
+    templates = parse_prompts(job, files, is_stored=resumed is not None)
     kept = resumed.kept if resumed else kept_schema(job, files)
     require_exact_values(files, kept)
 

@@ -1,5 +1,6 @@
 """The input's columns: which the prompt uses, and which the output keeps."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,6 +9,7 @@ import pyarrow as pa
 
 from ..config.fields import PromptTemplates, find_column
 from ..config.job import Job
+from ..config.lint import lint_fields
 from ..errors import JobError, listing, suggest, wrap_errors
 from ..output.parts import result_fields
 from ..storage.files import locate
@@ -23,9 +25,11 @@ from ..storage.schemas import (
 )
 from .discovery import InputFile
 
+log = logging.getLogger(__name__)
 
-def parse_prompts(job: Job, files: Sequence[InputFile]) -> PromptTemplates:
-    """The job's prompts, once every file is known to have their fields."""
+
+def parse_prompts(job: Job, files: Sequence[InputFile], *, is_stored: bool = False) -> PromptTemplates:
+    """The job's prompts, once every file is known to have their fields. `is_stored` is as in `lint_fields`."""
     # A file whose only rows are over the limit shows no columns, and those rows need none.
     distinct = _one_for_each_schema([file for file in files if file.schema.names] or files)
     paths = [field_paths(file.schema) for file in distinct]
@@ -35,8 +39,10 @@ def parse_prompts(job: Job, files: Sequence[InputFile]) -> PromptTemplates:
         found = find_column(column, own) if own else column
         if found is None:
             header = " Its first line must name the columns." if file.source and file.source.dialect.has_header else ""
+            texts = [name for name, (_, kind) in own.items() if is_string(kind)]
+            hint = suggest(column, own) or (f" Did you mean '{texts[0]}'?" if len(texts) == 1 else "")
             raise JobError(
-                f"{file.url} has no column '{column}'.{suggest(column, own)}\n"
+                f"{file.url} has no column '{column}'.{hint}\n"
                 f"Its columns are: {listing(own)}. Name the documents' column in input.text_column.{header}"
             )
         if own and not holds_text(own[found][1]):
@@ -46,6 +52,8 @@ def parse_prompts(job: Job, files: Sequence[InputFile]) -> PromptTemplates:
             )
         # However a file spells the documents' column, it is one field.
         names |= dict.fromkeys(column if name == found else name for name in own or [column])
+    for warning in lint_fields(job.prompt, job.checks, names, is_stored=is_stored):
+        log.warning(warning)
     templates = PromptTemplates.parse(job.prompt.system, job.prompt.user, names, column)
     templates = replace(templates, checked=job.checks.fields(names))
     for file, own in zip(distinct, paths, strict=True):

@@ -1,0 +1,75 @@
+"""Slips in a prompt, a path or a command line, which must not pass in silence."""
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from pipeline import Engine, JobError
+from pipeline.commands.retry import retry
+from pipeline.config.fields import find_column, near_misses
+from pipeline.driver.plan import plan_run
+
+from ..tables import write
+from .steps import start
+
+COLUMNS = ["text", "Variant Price", "Body (HTML)", "Größe in cm", "2024"]
+
+
+@pytest.fixture
+def products(tmp_path):
+    write(tmp_path / "in" / "a.parquet", **{name: ["x"] for name in COLUMNS})
+
+
+@given(st.sampled_from(COLUMNS[1:4]), st.integers(0, 12), st.integers(0, 1), st.text("aeq ", max_size=1))
+def test_one_slip_in_a_name_is_a_near_miss(column, at, removed, added):
+    name = column[:at] + added + column[at + removed :]
+    assume(" " in name and not find_column(name, COLUMNS))
+    assert list(near_misses(f"A {{{name}}}, {{{{{name}}}}}.", COLUMNS)) == [(name, column)]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "column"),
+    [
+        ({"prompt.user": "{text} {Variant Prise}"}, "Variant Price"),
+        ({"prompt.user": "{Price Variant}"}, "Variant Price"),
+        ({"prompt.user": "{text} { Variant Price }"}, "Variant Price"),
+        ({"prompt.user": "{2024} {text }"}, "text"),
+        ({"prompt.system": "{Body HTML}"}, r"Body \(HTML\)"),
+        ({"checks.required": ["{Variant Prise}"]}, "Variant Price"),
+    ],
+)
+def test_a_near_miss_of_a_column_is_refused(products, job_with, overrides, column):
+    with pytest.raises(JobError, match=f"{next(iter(overrides))} has the field.*Did you mean '{column}'"):
+        plan_run(job_with(overrides))
+
+
+def test_an_engine_refuses_a_near_miss(llama):
+    with pytest.raises(JobError, match="Did you mean 'Variant Price'"):
+        Engine(llama, "{text} {Variant Prise}", fields=COLUMNS)
+
+
+def test_json_code_and_placeholders_stay_literal(products, job_with, caplog):
+    literal = '{"Variant Price": 1} {"text"} {text: string} {your answer here} {2025} { color } {{Variant Prise}}'
+    assert plan_run(job_with({"prompt.user": f"{{text}} {literal}"})).resolved.templates.fields == ["text"]
+    assert not caplog.text
+    plan_run(job_with({"prompt.user": "{2024} const { text } = row"}))
+    assert "keeps { text } as it is typed" in caplog.text
+
+
+def test_a_run_that_has_a_near_miss_resumes_but_a_retry_brings_in_none(products, job_with, monkeypatch, caplog):
+    job = job_with({"prompt.user": "{text} {Variant Prise}"})
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("pipeline.input.columns.lint_fields", lambda *_, **__: [])
+        stored = start(job)
+    assert start(job).run_id == stored.run_id
+    assert "keeps {Variant Prise} as it is typed" in caplog.text
+    with pytest.raises(JobError, match=r"Did you mean 'Body \(HTML\)'"):
+        retry(job.output.path, {"prompt.user": "{text} {Body HTML}"}, dry_run=True)
+
+
+def test_the_documents_column_is_suggested_for_text(tmp_path, job_with):
+    write(tmp_path / "in" / "a.parquet", next=[1], body=["x"])
+    with pytest.raises(JobError, match=r"Did you mean 'body'\?.*write \{body\}"):
+        plan_run(job_with({"input.text_column": "body"}))
+    with pytest.raises(JobError, match=r"no column 'document'\. Did you mean 'body'"):
+        plan_run(job_with({"input.text_column": "document"}))
