@@ -26,6 +26,7 @@ from ..output.pending import count_rows, current, rows_of, spans_of
 from ..output.stats import ShardStats
 from ..output.status import take_inventory
 from ..rewrite.completion import CUT, FAILED, STATUSES
+from ..storage.files import require_exclusive_writes
 from ..storage.retries import with_retries
 from ..worker.config import Loader, ResolvedJob, WorkerConfig, resolve_stored_job
 from ..worker.loading import load_rewriter
@@ -64,6 +65,7 @@ def retry_rows(
 ) -> dict[str, Any]:
     """The chosen rows go into the manifest as an amendment, which the driver then works off as in any run."""
     started = time.monotonic()
+    require_exclusive_writes("The output", os.fspath(output))
     statuses = known_names("status", statuses, STATUSES)
     flags = known_names("flag", flags, FLAGS)
     if not statuses and not flags:

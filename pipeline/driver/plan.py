@@ -22,6 +22,7 @@ from ..output.identity import Settings, decisive_settings, require_same_job
 from ..output.manifest import Manifest, encode_schema
 from ..output.pending import PendingWork, pending_work
 from ..output.status import Inventory, take_inventory
+from ..storage.files import require_exclusive_writes
 from ..worker.config import ResolvedJob, resolve_job, resolve_stored_job
 
 log = logging.getLogger(__name__)
@@ -97,6 +98,9 @@ def plan_run(job: Job, *, restart: bool = False) -> RunPlan:
     """Reads the input, the model's small files and the output folder. It writes nothing."""
     for warning in lint_speculation(job.speculation, job.cache):
         log.warning(warning)
+    require_exclusive_writes("output.path", job.output.path)
+    if job.cache.url and not job.cache.read_only:
+        require_exclusive_writes("cache.url", job.cache.url)
     folder = OutputFolder(job.output.path)
     earlier = folder.read_manifest()
     resumed = None if restart else earlier

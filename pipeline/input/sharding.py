@@ -204,4 +204,5 @@ def pair_files(
 def _changed(file: PlannedFile, now: InputFile) -> bool:
     # The digest covers only the end of a large parquet file, so only the stamp shows an edit that keeps its size.
     is_covered = now.source is not None or now.size <= TAIL_BYTES
-    return (file.size, file.digest) != (now.size, now.digest) or (not is_covered and file.stamp != now.stamp)
+    is_rewritten = file.stamp not in ("", now.stamp)  # earlier releases stored none for hf://
+    return (file.size, file.digest) != (now.size, now.digest) or (not is_covered and is_rewritten)

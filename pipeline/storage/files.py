@@ -180,6 +180,15 @@ def locate(url: str) -> Location:
     return location._replace(origin=(f"{scheme}://{host}", location.path.removesuffix(slash + tail)))
 
 
+def require_exclusive_writes(key: str, url: str) -> None:
+    """Leases, parts and cache versions rely on `publish(exclusive=True)`, by which only one writer creates a file."""
+    if any(link.startswith("hf://") for link in url.split("::")):
+        raise JobError(
+            f"{key} can't be {url}: the Hugging Face Hub can't create a file exclusively, so two writers could "
+            "overwrite each other. Use a folder or an S3, GCS or Azure bucket, and upload the result with `hf upload`."
+        )
+
+
 def is_within(inner: Location, folder: Location) -> bool:
     return f"{_real_url(inner)}/".startswith(f"{_real_url(folder).rstrip('/')}/")
 
@@ -196,9 +205,9 @@ def map_in_threads(work: Callable[[T], R], items: Iterable[T], *, at_once: int =
 
 
 def stamp_of(info: dict[str, Any]) -> str:
-    """A file's ETag or modification time, under whichever key its driver uses."""
-    keys = "ETag", "etag", "mtime", "last_modified", "LastModified"
-    return str(next((info[key] for key in keys if key in info), ""))
+    """A file's ETag, content hash or modification time, under whichever key its driver uses."""
+    keys = "ETag", "etag", "blob_id", "mtime", "last_modified", "LastModified"
+    return str(next((info[key] for key in keys if info.get(key) is not None), ""))
 
 
 def node_folder(name: str) -> Path:

@@ -1,10 +1,17 @@
 """Slips in a prompt, a path or a command line, which must not pass in silence."""
 
+import hashlib
+import random
+from pathlib import Path
+
+import fsspec
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from pipeline import Engine, JobError
+from pipeline.commands.cache.manage import open_store
 from pipeline.commands.retry import retry
 from pipeline.config.fields import find_column, near_misses
 from pipeline.driver.plan import plan_run
@@ -73,3 +80,49 @@ def test_the_documents_column_is_suggested_for_text(tmp_path, job_with):
         plan_run(job_with({"input.text_column": "body"}))
     with pytest.raises(JobError, match=r"no column 'document'\. Did you mean 'body'"):
         plan_run(job_with({"input.text_column": "document"}))
+
+
+class HubLike(fsspec.AbstractFileSystem):
+    """Local files with the facts that the Hub's driver gives of a file: a hash, and no time."""
+
+    protocol = "hublike"
+    root_marker = "/"
+    keys = ("name", "size", "type", "blob_id")
+
+    def ls(self, path, detail=True, **options):
+        entries = LocalFileSystem().ls(path, detail=True)
+        for entry in entries:
+            is_file = entry["type"] == "file"
+            entry["blob_id"] = hashlib.sha1(Path(entry["name"]).read_bytes()).hexdigest() if is_file else None
+        return [{key: entry[key] for key in self.keys} if detail else entry["name"] for entry in entries]
+
+    def _open(self, path, mode="rb", **options):
+        return LocalFileSystem().open(path, mode)
+
+
+def test_an_edit_on_the_hub_is_seen_also_in_a_run_that_began_without_stamps(tmp_path, job_with, monkeypatch):
+    fsspec.register_implementation("hublike", HubLike, clobber=True)
+    file = write(tmp_path / "in" / "a.parquet", text=["x"], noise=[random.Random(0).randbytes(200_000)])
+    job = job_with({"input.paths": [f"hublike://{file}"]})
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(HubLike, "keys", HubLike.keys[:-1])
+        assert start(job).files[0].stamp == ""
+    assert start(job).files[0].stamp == hashlib.sha1(file.read_bytes()).hexdigest()
+    edited = bytearray(file.read_bytes())
+    edited[1000] ^= 1  # far from the footer
+    file.write_bytes(edited)
+    with pytest.raises(JobError, match="has changed"):
+        plan_run(job)
+
+
+@pytest.mark.parametrize("url", ["hf://datasets/a/b", "simplecache::hf://buckets/a/b"])
+def test_the_hub_is_refused_as_an_output_or_a_cache(products, job_with, monkeypatch, url):
+    monkeypatch.setattr(fsspec, "url_to_fs", lambda *_, **__: pytest.fail("it must be refused before it is opened"))
+    for attempt in (
+        lambda: plan_run(job_with({"output.path": url})),
+        lambda: plan_run(job_with({"cache.url": url})),
+        lambda: open_store(job_with({"cache.url": url}), writes=True),
+        lambda: retry(url),
+    ):
+        with pytest.raises(JobError, match=r"can't create a file exclusively.*Use a folder"):
+            attempt()

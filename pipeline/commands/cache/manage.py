@@ -25,7 +25,7 @@ from ...driver.cache_hooks import store_of
 from ...errors import JobError, RedraftError, listing, wrap_errors
 from ...ngram.llamacpp import LONGEST_CONTEXT, write_cache
 from ...output.folder import OutputFolder
-from ...storage.files import locate
+from ...storage.files import locate, require_exclusive_writes
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,8 @@ def open_store(job: Job, *, writes: bool = False) -> tuple[Store, PinnedModel]:
         raise JobError("The job has no cache. Set cache.url to a folder or bucket, and cache.domain to a name.")
     if writes and job.cache.read_only:
         raise JobError("The job has cache.read_only on. To change the cache, add --set cache.read_only=false.")
+    if writes:
+        require_exclusive_writes("cache.url", job.cache.url)
     model = pin(job.model)
     return store_of(job.cache, model), model
 
