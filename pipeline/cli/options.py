@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import functools
+import logging
 import re
 from collections.abc import Callable, Collection
 from typing import Any
@@ -9,7 +10,10 @@ import click
 
 from ..config.job import Job, load_job
 from ..config.job_file import parse_assignment
+from ..errors import listing
 from .llamacpp import job_with_flags
+
+log = logging.getLogger(__name__)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document on standard output.")
 address_option = click.option("--address", metavar="HOST:PORT", help="Join this Ray cluster instead of working here.")
@@ -22,15 +26,27 @@ overrides_option = click.option(
     help="Override section.key with a YAML value; may be repeated.",
 )
 
+
+def _short_form(name: str, **attributes: Any) -> Callable[[Any], Any]:
+    """An option for a key with one value. click would keep the last of several, and drop the others in silence."""
+
+    def only_value(context: click.Context, option: click.Parameter, given: tuple[Any, ...]) -> Any:
+        if len(set(given)) > 1:
+            raise click.UsageError(f"{name} is given more than once ({listing(map(repr, given))}). Give it once.")
+        return given[0] if given else None
+
+    return click.option(name, multiple=True, callback=only_value, **attributes)
+
+
 _JOB_OPTIONS = (
     click.argument("job_file", metavar="[JOB]", required=False),
     click.option(
         "--input", "inputs", multiple=True, metavar="PATH", help="Files, a folder or a glob; may be repeated."
     ),
-    click.option("--output", metavar="PATH", help="The output folder."),
-    click.option("--model", metavar="NAME", help="A hub name, a folder or a URL."),
-    click.option("--prompt", help=r"The prompt, with {text} for the document. A typed \n is a line break."),
-    click.option("--limit", type=int, metavar="N", help="Only the first N rows."),
+    _short_form("--output", metavar="PATH", help="The output folder."),
+    _short_form("--model", metavar="NAME", help="A hub name, a folder or a URL."),
+    _short_form("--prompt", help=r"The prompt, with {text} for the document. A typed \n is a line break."),
+    _short_form("--limit", type=int, metavar="N", help="Only the first N rows."),
     overrides_option,
 )
 
@@ -79,7 +95,11 @@ def takes_job_loader(command: Callable[..., None]) -> Callable[..., None]:
             "prompt.user": prompt and _with_line_breaks(prompt),
             "input.limit": limit,
         }
-        overrides = {key: value for key, value in short_forms.items() if value is not None} | overrides
+        given = {key: value for key, value in short_forms.items() if value is not None}
+        for key, value in given.items():
+            if overrides.get(key, value) != value:
+                log.warning(f"--set {key} overrides its short form, so {value!r} is not used.")
+        overrides = given | overrides
 
         def load(optional: Collection[str]) -> Job:
             return job_with_flags(lambda flags: load_job(job_file, overrides | flags, optional))

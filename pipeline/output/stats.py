@@ -14,6 +14,7 @@ from ..rewrite.completion import STATUSES, Completion, add_up
 COUNTS = ("prompt_tokens", "output_tokens", "steps", "drafted_tokens", "accepted_tokens")
 BREAKDOWNS = ("drafted_by_strategy", "accepted_by_strategy", "drafted_by_level", "accepted_by_level")
 PHASES = ("read", "draft", "forward", "verify", "write")
+_WORK = {"worker": pa.string(), "attempts": pa.int64(), "started_at": pa.float64(), "finished_at": pa.float64()}
 
 SCHEMA = pa.schema(
     [
@@ -44,6 +45,7 @@ SCHEMA = pa.schema(
         ("rows_by_flag", pa.map_(pa.string(), pa.int64())),
         ("backend", pa.string()),
         ("kernels", pa.map_(pa.string(), pa.string())),
+        ("earlier_work", pa.list_(pa.struct(_WORK))),
     ]
 )
 
@@ -80,6 +82,7 @@ class ShardStats:
 
     started_at: float = 0.0
     finished_at: float = 0.0
+    earlier_work: list[dict[str, Any]] = field(default_factory=list)  # the fields of _WORK before each amendment
     seconds: float = 0.0  # its share of the worker's steps, and the time for which the batch waited for it
     seconds_by_phase: Mapping[str, float] = field(default_factory=dict)  # reading and writing overlap the steps
     first_token_seconds_median: float | None = None
@@ -121,6 +124,7 @@ class ShardStats:
             total = "drafted_tokens" if name.startswith("drafted") else "accepted_tokens"
             share_kept = ratio(counts[total] - getattr(new, total), getattr(self, total)) or 0
             breakdowns[name] = add_up([_scaled(getattr(self, name), share_kept), getattr(new, name)])
+        of_most_rows = new if 2 * new.rows > len(part) else self
         return replace(
             new,
             **_outcomes(part[f"{column}_status"].to_pylist(), part[f"{column}_flags"].to_pylist()),
@@ -128,12 +132,9 @@ class ShardStats:
             **breakdowns,
             seconds=self.seconds + new.seconds,
             seconds_by_phase=add_up([self.seconds_by_phase, new.seconds_by_phase]),
-            worker=self.worker,
-            device=self.device,
-            started_at=self.started_at,
-            finished_at=self.finished_at,
-            first_token_seconds_median=self.first_token_seconds_median,
-            first_token_seconds_p95=self.first_token_seconds_p95,
+            earlier_work=[*self.earlier_work, {name: getattr(self, name) for name in _WORK}],
+            first_token_seconds_median=of_most_rows.first_token_seconds_median,
+            first_token_seconds_p95=of_most_rows.first_token_seconds_p95,
         )
 
     def to_columns(self) -> dict[str, Any]:

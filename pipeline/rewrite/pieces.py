@@ -129,19 +129,25 @@ class RowSplitter:
     def _piece(self, fields: dict[str, str], prompt: list[int], wanted: int) -> Piece:
         source = fields[self._text_field]
         refusal = None
-        if len(prompt) >= self.context and self._truncate:
-            source, prompt = self._shortened(fields) or (source, prompt)
+        if self._truncate and len(prompt) + wanted > self.context:
+            most = self._most_prompt_tokens(fields)
+            if len(prompt) > most:
+                source, prompt = self._shortened(fields, most) or (source, prompt)
         if len(prompt) >= self.context:
             refusal = _refusal(self._too_long(f"the prompt has {len(prompt):,} tokens", self._text_field))
         messages = self._encoder.messages({**fields, self._text_field: source})
         is_shortened = source != fields[self._text_field]
         return Piece(source, np.array(prompt, np.int32), messages, wanted, is_shortened, refusal)
 
-    def _shortened(self, fields: dict[str, str]) -> tuple[str, list[int]] | None:
-        """As much of the text as leaves room for an answer, and its prompt."""
+    def _most_prompt_tokens(self, fields: dict[str, str]) -> int:
+        """The answer gets half of what the rest of the prompt leaves, or `max_new_tokens` if that is less."""
+        [without_text] = self._encoder.encode([{**fields, self._text_field: ""}])
+        room = (self.context - len(without_text)) // 2
+        return self.context - max(1, min(room, self._max_new_tokens or room))
+
+    def _shortened(self, fields: dict[str, str], most: int) -> tuple[str, list[int]] | None:
+        """As much of the text as keeps its prompt within `most` tokens, and that prompt."""
         text = fields[self._text_field]
-        room = (self.context - self._encoder.overhead) // 2
-        most = self.context - max(1, min(room, self._max_new_tokens or room))
         best = None
         fits, too_many = 0, len(text)
         while too_many - fits > 1:

@@ -29,7 +29,8 @@ def command(tmp_path, llama):
 
     def invoke(*arguments, status=0):
         name, *rest = map(str, arguments)
-        common = ["cache", name, "--model", str(llama), "--set", f"cache.url={tmp_path / 'caches'}", *rest]
+        model = [] if any(word.startswith("--model") for word in rest) else ["--model", str(llama)]
+        common = ["cache", name, *model, "--set", f"cache.url={tmp_path / 'caches'}", *rest]
         result = CliRunner().invoke(main, [*common, "--json"], catch_exceptions=False)
         assert result.exit_code == status, result.stderr
         if name in ("list", "show", "evaluate", "export") and not status:

@@ -122,6 +122,18 @@ def test_a_truncated_document_keeps_its_start_the_prompts_end_and_room_to_answer
     assert "input_truncated" in completed(codec, tokenizer, "a", text).flags and request.max_new_tokens > 80
 
 
+@pytest.mark.parametrize("more", ["", "a " * 50])
+def test_a_document_that_only_just_fits_is_truncated_too(more):
+    tokenizer = make_tokenizer()
+    codec = codec_for(tokenizer, "{more}{text}", truncate=True)
+    room = (200 - len(codec.encoder.encode([{"text": "", "more": more}])[0])) // 2
+    for words in range(1, 220, 3):
+        group = encoded(codec, " a" * words, more)
+        [whole] = codec.encoder.encode([{"text": " a" * words, "more": more}])
+        assert group.requests[0].max_new_tokens >= room
+        assert group.rows[0].pieces[0].is_shortened == (len(whole) > 200 - room)
+
+
 @pytest.mark.parametrize("template", [SWITCHABLE, ALWAYS_THINKING])
 def test_thinking_is_off_unless_asked_for(template):
     tokenizer = make_tokenizer(template, added=THINK)

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import fsspec
 import pytest
+from click.testing import CliRunner
 from fsspec.implementations.local import LocalFileSystem
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from pipeline import Engine, JobError
+from pipeline.cli.main import main
 from pipeline.commands.cache.manage import open_store
 from pipeline.commands.retry import retry
 from pipeline.config.fields import find_column, near_misses
@@ -126,3 +128,14 @@ def test_the_hub_is_refused_as_an_output_or_a_cache(products, job_with, monkeypa
     ):
         with pytest.raises(JobError, match=r"can't create a file exclusively.*Use a folder"):
             attempt()
+
+
+@pytest.mark.parametrize("option", ["--prompt", "--model", "--output", "--limit"])
+def test_a_short_form_given_twice_is_refused(option):
+    result = CliRunner().invoke(main, ["run", f"{option}=1", f"{option}=2"])
+    assert result.exit_code == 2 and f"{option} is given more than once" in result.stderr
+
+
+def test_a_short_form_that_set_overrides_is_named():
+    result = CliRunner().invoke(main, ["run", "--limit=1", "--limit=1", "--set=input.limit=2"])
+    assert "--set input.limit overrides its short form, so 1 is not used" in result.stderr

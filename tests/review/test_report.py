@@ -15,6 +15,7 @@ from pipeline.output.folder import OutputFolder
 from pipeline.output.stats import ShardStats
 from pipeline.output.status import finished_statistics
 
+from ..tables import store_part
 from ..test_stored import SAMPLES
 
 
@@ -93,6 +94,22 @@ def test_notes_pauses_and_flags_are_shown_where_present(planned):
     page = render(summary, run.manifest, finished_statistics(OutputFolder(run.url), run.manifest), {})
     for text in page, describe_run(summary):
         assert "auto: chose suffix" in text and "1,234" in text and "numbers" in text
+
+
+def test_a_redo_shows_its_own_time_and_the_earlier_work_stays_on_the_timeline(planned, tmp_path):
+    run = planned().store(0, 1, 2, 3)
+    part = run.folder.read_part(1)
+    redo = ShardStats(shard=1, worker="later", device="cpu", started_at=86_400.0, finished_at=86_460.0)
+    store_part(run.folder, run.manifest, part, run.folder.read_stats(1, run.manifest.run_id).amended(redo, part, "new"))
+    shards = finished_statistics(run.folder, run.manifest)
+    run.folder.write_stats_table(run.manifest.run_id, shards.values())
+    assert run.folder.read_stats_table(run.manifest.run_id) == list(shards.values())
+
+    write_report(run.url, tmp_path / "report.html")
+    assert "last shard stored 1970-01-02 00:01 UTC" in (tmp_path / "report.html").read_text()
+    drawn = timeline(shards.values())
+    bars = [(bar.start, bar.stop) for lane in drawn.lanes for track in lane.tracks for bar in track if bar.shard == 1]
+    assert (sorted(bars), drawn.seconds) == ([(1, 3), (5, 65)], 65)
 
 
 def test_charts_of_a_large_run_stay_small_and_lose_no_shard():

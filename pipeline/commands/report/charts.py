@@ -6,6 +6,7 @@ Neighbouring shards and workers are merged, so that a chart's size doesn't grow 
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from ...output.stats import ShardStats, ratio
@@ -85,6 +86,7 @@ class Timeline(NamedTuple):
 
 def timeline(shards: Collection[ShardStats]) -> Timeline:
     """Time in which no shard was held is cut out: a run may have been resumed days later."""
+    shards = [*shards, *(replace(stats, **work) for stats in shards for work in stats.earlier_work)]
     bars: dict[str, list[Bar]] = defaultdict(list)  # by worker
     pauses = []
     origin = min((stats.started_at for stats in shards), default=0.0)  # moves on with each pause

@@ -99,7 +99,7 @@ class _RowRebuilder:
             self._left_out[_SOURCE_KEPT] += 1
             return []
         prompt_tokens = sum(len(piece.prompt) for piece in row.pieces)
-        was_cut = row.document or "input_truncated" in result.flags
+        was_cut = row.document or "input_truncated" in result.flags or any(piece.is_shortened for piece in row.pieces)
         if row.refusal or (was_cut and prompt_tokens != result.stats["prompt_tokens"]):
             self._left_out[_NO_PROMPT] += 1
             return []
