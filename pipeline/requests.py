@@ -61,7 +61,7 @@ SOUND_FINISHES = (FinishReason.END_TOKEN, FinishReason.STOP_STRING, FinishReason
 
 @dataclass(frozen=True)
 class Generation:
-    """What a backend made of one request. The fields after `error` only feed the statistics."""
+    """What a backend made of one request. The fields from `steps` on only feed the statistics."""
 
     id: int  # the request's
     # The real ids, since they are counted and cached. A backend that gets only text tokenizes it.
@@ -70,6 +70,7 @@ class Generation:
     finish_reason: FinishReason
     text: str | None = None  # if the backend has it; otherwise `tokens` are decoded
     error: str | None = None
+    reasoning: str | None = None  # if the backend has taken it out of `text`
     steps: int = 0  # forward passes that gave it a token
     first_token_seconds: float = 0.0
     generation_seconds: float = 0.0
@@ -88,6 +89,7 @@ class BackendInfo:
     kernels: Mapping[str, str] = field(default_factory=dict)  # what computes each part of a step, where that is known
     batch_size: int  # requests that it runs at once; a worker queues about as many again
     max_request_tokens: int  # the longest prompt and output together that its memory holds
+    how_to_get_room: str = "raise workers.kv_cache_mb or use more memory"  # for a row that is longer
     vocabulary: int
     device: str = "cpu"  # as the statistics name it, such as cuda:3
     device_name: str = "cpu"  # as a person does, such as NVIDIA H100
@@ -138,6 +140,10 @@ class Backend(Protocol):
 
     def clear(self) -> None:
         """Abandon the unfinished requests."""
+
+    def close(self) -> None:
+        """Give back what it holds outside this process. That must also happen if the process is killed."""
+        return
 
     def stats(self) -> BackendStats:
         return BackendStats()

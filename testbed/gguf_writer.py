@@ -1,4 +1,4 @@
-"""Writes a SmolLM2 checkpoint as GGUF in float16, so that llama.cpp runs the same weights."""
+"""Writes a SmolLM2 checkpoint as GGUF, so that llama.cpp runs the same weights."""
 
 import json
 from pathlib import Path
@@ -9,12 +9,14 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
-def write_gguf(name: str, path: Path) -> None:
+def write_gguf(name: str, path: Path, *, half: bool = True) -> None:
+    """The matrices are in float16 with `half`, and otherwise in float32."""
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     config = model.config
     if config.model_type != "llama":
         raise ValueError(f"Only the SmolLM2 models can be written as GGUF, and {name} is a {config.model_type} model.")
     writer = gguf.GGUFWriter(path, "llama")
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if half else gguf.LlamaFileType.ALL_F32)
     _add_shape(writer, config)
     _add_tokenizer(writer, AutoTokenizer.from_pretrained(name))
 
@@ -24,7 +26,7 @@ def write_gguf(name: str, path: Path) -> None:
             weight = _interleave_rotary(weight, config.num_attention_heads)
         if "k_proj" in key:
             weight = _interleave_rotary(weight, config.num_key_value_heads)
-        if weight.ndim == 2:
+        if half and weight.ndim == 2:
             weight = weight.half()
         gguf_name = names.get_name(key, try_suffixes=(".weight",))
         assert gguf_name, key
@@ -36,7 +38,6 @@ def write_gguf(name: str, path: Path) -> None:
 
 
 def _add_shape(writer: gguf.GGUFWriter, config: Any) -> None:
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)
@@ -60,7 +61,8 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Any) -> None:
     writer.add_bos_token_id(tokenizer.bos_token_id)
     writer.add_eos_token_id(tokenizer.eos_token_id)
     writer.add_add_bos_token(False)
-    writer.add_unk_token_id(tokenizer.unk_token_id)
+    if tokenizer.unk_token_id is not None:
+        writer.add_unk_token_id(tokenizer.unk_token_id)
     writer.add_pad_token_id(tokenizer.pad_token_id)
     writer.add_chat_template(tokenizer.chat_template)
 

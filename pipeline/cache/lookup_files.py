@@ -1,14 +1,20 @@
 """llama.cpp's n-gram cache files in a job: both are read at its start, and the dynamic one is updated at its end."""
 
+import hashlib
 from collections.abc import Sequence
+from pathlib import Path
+
+from filelock import FileLock
 
 from ..config.sections import Cache, Model
 from ..errors import JobError, RedraftError, wrap_errors
 from ..model.compatibility import ModelInfo
-from ..ngram.llamacpp import LONGEST_CONTEXT, read_cache, write_cache
+from ..ngram.llamacpp import LONGEST_CONTEXT, STATIC_CONTEXT, read_cache, write_cache
 from ..ngram.passages import Passages
 from ..ngram.static import Segment, encode_segment
-from ..storage.files import locate
+from ..storage.files import locate, node_folder
+from .fetch import open_segments
+from .versions import PinnedVersion
 
 _ANY_VOCABULARY = 2**31 - 1
 _CHECKED_BYTES = 1 << 22  # so that the driver stays small
@@ -38,6 +44,19 @@ def read_lookup_files(settings: Cache, model: Model) -> tuple[list[Segment], lis
     if settings.lookup_dynamic:
         dynamic.append(_read(settings.lookup_dynamic, vocabulary, missing_ok=True))
     return static, dynamic
+
+
+def static_lookup_file(pinned: PinnedVersion) -> Path:
+    """A version of a domain's cache as llama.cpp's static file. It is written once for each machine."""
+    name = hashlib.sha256("".join(entry.sha256 for entry in pinned.version.segments).encode()).hexdigest()
+    path = node_folder("segments") / f"{name}.lookup"  # deleted with the segments, once it is unused
+    with FileLock(node_folder("segments") / "lookup-lock"):
+        if not path.exists():
+            data, _ = write_cache([segment.passages for segment in open_segments(pinned)], [STATIC_CONTEXT])
+            with wrap_errors(RedraftError, f"write {path}"):
+                locate(str(path)).publish(data)
+        path.touch()
+    return path
 
 
 def add_to_lookup_file(url: str, outputs: Sequence[Passages]) -> None:

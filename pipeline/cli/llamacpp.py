@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ..config.job import Job
-from ..config.speculation import strategy_name
+from ..config.speculation import LLAMACPP_FLAGS, strategy_name
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +30,8 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "cache.lookup_static": (str, "--lookup-cache-static -lcs"),
     "cache.lookup_dynamic": (str, "--lookup-cache-dynamic -lcd"),
 }
-_NGRAM_FLAGS = {"size-n": "ngram_size_n", "size-m": "ngram_size_m", "min-hits": "min_hits"}
 # Flags such as --spec-ngram-mod-n-max, which set a key of one strategy alone.
-_STRATEGY_FLAGS = {
-    **dict.fromkeys(("ngram-simple", "ngram-map-k", "ngram-map-k4v"), _NGRAM_FLAGS),
-    "ngram-mod": {"n-match": "ngram_size_n", "n-min": "n_min", "n-max": "n_max"},
-}
+_STRATEGY_FLAGS = {name: flags for name, flags in LLAMACPP_FLAGS.items() if name.startswith("ngram")}
 _META_KEY = "redraft.llamacpp"  # in click's `Context.meta`
 
 _Loader = Callable[[dict[str, Any]], Job]  # loads the job with these overrides
@@ -46,7 +42,7 @@ def llamacpp_flags(command: Callable[..., None]) -> Callable[..., None]:
     for key, (kind, names) in reversed(_FLAGS.items()):
         command = _option(names.split(), kind, None, key)(command)
     for strategy, keys in _STRATEGY_FLAGS.items():
-        for suffix, key in keys.items():
+        for key, suffix in keys.items():
             command = _option([f"--spec-{strategy}-{suffix}"], int, strategy, key)(command)
     spec_default = click.option(
         "--spec-default", is_flag=True, callback=_add_strategies, expose_value=False, hidden=True

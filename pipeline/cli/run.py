@@ -250,8 +250,9 @@ def describe_run(summary: dict[str, Any]) -> str:
 def _describe_cache_use(summary: dict[str, Any]) -> str:
     parts = []
     if used := summary["cache_version"]:
-        accepted = summary["accepted_by_level"].get("static", 0)
-        parts.append(f"version {used} gave {accepted:,} accepted tokens")
+        by_level = summary["accepted_by_level"]  # a server doesn't tell the levels apart
+        gain = f"gave {by_level.get('static', 0):,} accepted tokens" if by_level else "was drafted from"
+        parts.append(f"version {used} {gain}")
     if published := summary.get("cache_version_published"):
         parts.append(f"published version {published}")
     return "; ".join(parts)

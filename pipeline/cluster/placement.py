@@ -31,7 +31,7 @@ class WorkerLayout:
     def _on_node(self, node: Node) -> int:
         by_cpus = int(node.cpus / self.cpus + 1e-9) if self.cpus else math.inf
         if self.gpus:
-            return int(min(by_cpus, int(node.gpus) * int(1 / self.gpus + 1e-9)))
+            return int(min(by_cpus, _workers_on_gpus(node, self.gpus)))
         by_memory = max(1, node.memory // self.memory) if self.memory and node.memory else math.inf
         return int(min(by_cpus, by_memory))
 
@@ -56,16 +56,24 @@ def choose_layout(settings: Workers, nodes: Sequence[Node], weight_bytes: int, m
     asked = total_gpus if settings.count == "auto" else settings.count
     # Shares are powers of two: Ray has hung on uneven ones.
     gpus = 0.5 ** math.ceil(math.log2(math.ceil(asked / total_gpus))) if settings.gpus == "auto" else settings.gpus
-    on_each_gpu = int(1 / gpus + 1e-9)
-    if asked > total_gpus * on_each_gpu:
+    most_gpus = max(node.gpus for node in nodes)
+    room = [(node, workers) for node in nodes if (workers := _workers_on_gpus(node, gpus))]
+    if not room:
+        raise JobError(f"workers.gpus is {gpus:g}, but no node has more than {most_gpus:g}. A worker can't span nodes.")
+    fitting = sum(workers for _, workers in room)
+    count = fitting if settings.count == "auto" else settings.count
+    if count > fitting:
         raise JobError(
-            f"{asked} workers with {gpus} GPUs each don't fit on {total_gpus} GPUs. "
+            f"{count} workers with {gpus:g} GPUs each don't fit on {total_gpus} GPUs. "
             "Lower workers.count or workers.gpus."
         )
-    count = total_gpus * on_each_gpu if settings.count == "auto" else asked
-    with_gpus = [node for node in nodes if node.gpus]
-    cpus = min(_GPU_WORKER_THREADS, *(node.cpus / (node.gpus * on_each_gpu) for node in with_gpus))
-    return WorkerLayout(min(count, most_workers), _holdable(cpus), gpus, gpus / max(node.gpus for node in with_gpus))
+    cpus = min(_GPU_WORKER_THREADS * math.ceil(gpus), *(node.cpus / workers for node, workers in room))
+    return WorkerLayout(min(count, most_workers), _holdable(cpus), gpus, gpus / most_gpus)
+
+
+def _workers_on_gpus(node: Node, gpus: float) -> int:
+    """A worker holds a share of one GPU, or several whole ones."""
+    return int(node.gpus // gpus) if gpus >= 1 else int(node.gpus) * int(1 / gpus + 1e-9)
 
 
 def _on_cpus(settings: Workers, nodes: Sequence[Node], weight_bytes: int, most_workers: int) -> WorkerLayout:
@@ -128,11 +136,11 @@ def request_resources(
     else:
         wait_seconds = replacement_seconds = settings.wait_seconds
 
-    needs_gpu = bool(ceiling and ceiling.gpus) if settings.gpus == "auto" else settings.gpus > 0
+    node_gpus = int(bool(ceiling and ceiling.gpus)) if settings.gpus == "auto" else math.ceil(settings.gpus)
     nodes = cluster.nodes()
-    has_fitting_node = any(node.gpus if needs_gpu else node.cpus or node.gpus for node in nodes)
+    has_fitting_node = any(node.gpus >= node_gpus if node_gpus else node.cpus or node.gpus for node in nodes)
     if not cluster.is_embedded and not has_fitting_node:
-        nodes = _await_node(cluster, needs_gpu, wait_seconds) if waits else [Node(1, int(needs_gpu), 2**40)]
+        nodes = _await_node(cluster, node_gpus, wait_seconds) if waits else [Node(1, node_gpus, 2**40)]
 
     if scales:
         # The nodes that are here show a worker's shape. More are to come, so the workers needn't share these.
@@ -145,14 +153,15 @@ def request_resources(
     return ResourceRequest(cluster, layout, follows_nodes, wait_seconds, replacement_seconds, scales)
 
 
-def _await_node(cluster: Cluster, needs_gpu: bool, seconds: float) -> list[Node]:
+def _await_node(cluster: Cluster, gpus: int, seconds: float) -> list[Node]:
     import ray
 
-    log.info(f"Waiting up to {seconds:g} s for a node with a {'GPU' if needs_gpu else 'CPU'} for a worker")
-    request = ray.remote(lambda: None).options(num_cpus=0 if needs_gpu else 1, num_gpus=int(needs_gpu)).remote()
+    needs = {0: "a CPU", 1: "a GPU"}.get(gpus, f"{gpus} GPUs")
+    log.info(f"Waiting up to {seconds:g} s for a node with {needs} for a worker")
+    request = ray.remote(lambda: None).options(num_cpus=0 if gpus else 1, num_gpus=gpus).remote()
     if not ray.wait([request], timeout=seconds)[0]:
         ray.cancel(request)
-        raise _no_room(cluster, 1, needs_gpu, seconds)
+        raise _no_room(cluster, 1, gpus, seconds)
     return cluster.nodes()
 
 

@@ -78,6 +78,11 @@ def bench(
     It writes nothing but `cache.lookup_dynamic`.
     """
     job = job if isinstance(job, Job) else load_job(job, None, ["output"])
+    if job.backend.is_server:
+        raise JobError(
+            f"`redraft bench` compares settings of the native backend, and the job has {job.backend.name}. "
+            "`redraft preview` measures a server's speed."
+        )
     plan = plan_bench(job, strategies, batch_sizes, rows, repeats)
     sample = take_sample(job, rows, expected)
     speculations = list(plan.speculations.values())

@@ -72,10 +72,10 @@ def preview_job(
 
     log.info("Loading the model" + (f", then measuring for up to about {seconds:g} s" if seconds else ""))
     with connect(address) as cluster:
-        request = request_resources(cluster, job.workers, resolved.weight_bytes, shards if seconds else 1)
+        request = request_resources(cluster, resolved.workers, resolved.weight_bytes, shards if seconds else 1)
         layout = request.layout
         # Workers on one machine's CPUs share its memory bus, so one alone would look too fast.
-        count = 1 if address or layout.gpus == 1 else min(layout.count, len(drawn))
+        count = 1 if address or layout.gpus >= 1 else min(layout.count, len(drawn))
         tasks = [PreviewTask(drawn[at::count], len(drawn[at:rows:count]), seconds) for at in range(count)]
         findings = call_workers(request, partial(PreviewWorker, resolved, load_rewriter), [(task,) for task in tasks])
     for warning in dict.fromkeys(warning for own in findings for warning in own.warnings):

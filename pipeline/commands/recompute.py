@@ -1,6 +1,7 @@
 """`redraft verify --recompute`: stored rows, generated again without speculation and with their own settings."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -49,7 +50,8 @@ def recompute_rows(
         resolved = resolve_stored_job(settings.job_within(job).model_copy(update=plain), settings, files)
         own = [row for row in readable if row.settings == index]
         ranges = [(input_plan.files[row.file], row.row, row.row + 1) for row in own]
-        judged = call_once(partial(_judge, resolved, load, own, ranges), address, job.workers, resolved.weight_bytes)
+        judge = partial(_judge, resolved, load, own, ranges)
+        judged = call_once(judge, address, resolved.workers, resolved.weight_bytes)
         verdicts.update(zip(own, judged, strict=True))
     return verdicts
 
@@ -63,15 +65,16 @@ def _judge(
 ) -> list[Verdict]:
     read = read_fields(ranges, resolved.templates.fields)
     rewriter = load(resolved, resources)
-    group = rewriter.prepare(read.fields, read.sources)
     verdicts: list[Verdict] = []
-    for at, (stored, fresh) in enumerate(zip(rows, rewriter.run_alone(group), strict=True)):
-        if (fresh.text, fresh.reasoning) == (stored.text, stored.reasoning):
-            verdicts.append("equal")
-        elif TieCheck(rewriter, stored.text, stored.reasoning).explains(group, at):
-            verdicts.append("near_tie")
-        else:
-            verdicts.append("different")
+    with closing(rewriter.backend):
+        group = rewriter.prepare(read.fields, read.sources)
+        for at, (stored, fresh) in enumerate(zip(rows, rewriter.run_alone(group), strict=True)):
+            if (fresh.text, fresh.reasoning) == (stored.text, stored.reasoning):
+                verdicts.append("equal")
+            elif TieCheck(rewriter, stored.text, stored.reasoning).explains(group, at):
+                verdicts.append("near_tie")
+            else:
+                verdicts.append("different")
     return verdicts
 
 

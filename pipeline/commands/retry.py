@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ..checkpoints.resolve import pin
+from ..checkpoints.served import pin_for_backend
 from ..cluster.placement import request_resources
 from ..cluster.start import connect
 from ..config.job import Job
@@ -97,7 +97,7 @@ def retry_rows(
                 resolved = _resolve(jobs[group.settings_index], settings[group.settings_index], files)
                 config = WorkerConfig(resolved, load, manifest.run_id, group.settings_index, manifest.kept, lease)
                 with connect(address) as cluster:
-                    request = request_resources(cluster, job.workers, resolved.weight_bytes, len(group.work))
+                    request = request_resources(cluster, resolved.workers, resolved.weight_bytes, len(group.work))
                     with driver.start_workers(group, request, config) as dispatcher:
                         driver.wait_for_worker(dispatcher)  # settings that don't work mustn't reach the manifest
                         with_retries(f"write to {folder.url}", partial(_store_manifest, folder, manifest, lease))
@@ -121,8 +121,8 @@ def _store_manifest(folder: OutputFolder, manifest: Manifest, lease: Lease) -> N
 def _with_settings(job: Job, manifest: Manifest, overrides: Mapping[str, Any]) -> tuple[tuple[Settings, ...], int]:
     """The run's settings with the job's among them, and the index of those."""
     first = manifest.settings[0]
-    model = pin(job.model, manifest.commit_for(job))
-    decisive = decisive_settings(job, model.revision, first.dtype_for(model))
+    model = pin_for_backend(job, manifest.commit_for(job))
+    decisive = decisive_settings(job, model, first.dtype_for(model))
     fixed = ["output.path"] if "output.path" in overrides else []
     fixed += [key for key in _SHAPE_THE_PARTS if decisive[key] != first.decisive[key]]
     if fixed:

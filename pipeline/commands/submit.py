@@ -89,6 +89,8 @@ def _paths(job: Job, cache_build: bool) -> Iterator[tuple[str, str | None]]:
         return
     for path in job.input.paths:
         yield "input.paths", path
+    if job.backend.name != "endpoint" and is_folder(job.backend.model or ""):
+        yield "backend.model", job.backend.model
     for part in job.speculation.parts():
         if is_folder(part.model or ""):
             yield part.name, part.model

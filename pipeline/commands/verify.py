@@ -83,6 +83,8 @@ def verify(
     for row, verdict in checked.items():
         if verdict == "different":
             cause = f"row {row.row} of {manifest.files[row.file].name} comes out differently without speculation"
+            if (backend := manifest.settings[row.settings].decisive["backend.name"]) != "native":
+                cause += f"; with the backend {backend}, rounding or sampling alone can cause that"
             problems.append(Problem("different", part_name(row.shard), cause))
     verdicts = Counter(checked.values())
     result = {

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from pydantic import PrivateAttr
 
+from .backend import Backend, unsupported_settings
 from .job_file import JobFile, read_job_file, resolve_paths, with_overrides
 from .sections import (
     PROMPT_FILES,
@@ -24,7 +25,7 @@ from .sections import (
     Workers,
 )
 from .speculation import Speculation
-from .validation import with_line_numbers, without_empty_sections, wrap_validation_errors
+from .validation import InvalidKeys, with_line_numbers, without_empty_sections, wrap_validation_errors
 
 NOWHERE = "memory://nowhere"  # the path of an input or output that a command doesn't use
 _PLACEHOLDERS: dict[str, dict[str, Any]] = {
@@ -63,8 +64,14 @@ class Job(EngineSettings):
 
     input: Input
     output: Output
+    backend: Backend = Backend()
     limits: Limits = Limits()
     _origin: _Origin = PrivateAttr(_Origin())
+
+    def __init__(self, /, **sections: Any) -> None:
+        super().__init__(**sections)
+        if messages := unsupported_settings(self):
+            raise InvalidKeys(messages)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None) -> Self:

@@ -4,6 +4,7 @@ import codecs
 import logging
 import os
 import re
+import shlex
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -92,6 +93,8 @@ def with_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
 
 def resolve_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
     """`values` with absolute paths, and with the text of each prompt that has its own file."""
+    if isinstance(values.get("backend"), str):  # the short form, spelt out so that overrides can add to it
+        values = {**values, "backend": {"name": values["backend"]}}
     values = _with_absolute_paths(values, base)
     if isinstance(values.get("prompt"), Mapping):
         prompt = values["prompt"] = dict(values["prompt"])
@@ -130,8 +133,23 @@ def _with_absolute_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any
         return os.path.normpath(base / os.path.expanduser(str(path)))
 
     def anchor_model(name: Any) -> Any:
-        is_folder = isinstance(name, os.PathLike) or str(name).startswith((".", "~")) or os.path.isdir(base / str(name))
-        return anchor(name) if is_folder else name
+        is_path = isinstance(name, os.PathLike) or str(name).startswith((".", "~")) or str(name).endswith(".gguf")
+        return anchor(name) if is_path or os.path.isdir(base / str(name)) else name
+
+    def anchor_served_model(name: Any) -> Any:
+        is_label = values["backend"].get("name") not in ("vllm", "llama-server")  # even if it looks like a path
+        return name if is_label else anchor_model(name)
+
+    def anchor_program(command: Any) -> Any:
+        """As in a shell, a program whose name has no slash is left for PATH to find."""
+        if isinstance(command, str | os.PathLike):
+            try:
+                command = [command] if os.path.isfile(anchor(command)) else shlex.split(os.fspath(command))
+            except ValueError:
+                return command
+        if isinstance(command, list | tuple) and command and "/" in str(command[0]):
+            return [anchor(command[0]), *command[1:]]
+        return command
 
     def anchor_entries(entries: Any) -> Any:
         if isinstance(entries, list | tuple):
@@ -148,6 +166,8 @@ def _with_absolute_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any
         ("cache", "lookup_static", anchor),
         ("cache", "lookup_dynamic", anchor),
         ("model", "name", anchor_model),
+        ("backend", "model", anchor_served_model),
+        ("backend", "command", anchor_program),
         ("speculation", "draft_model", anchor_model),
         ("speculation", "eagle3_head", anchor_model),
         ("speculation", "strategies", anchor_entries),

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .sections import Cache, one_or_many
-from .speculation import REGISTRY, DraftSettings, Speculation, StrategySettings
+from .speculation import REGISTRY, Speculation, StrategySettings
 
 _TEXT_KEYS = ("prompt.user", "prompt.system", "sampling.stop")
 _PATTERN_KEYS = ("checks.required", "checks.forbidden")
@@ -60,14 +60,14 @@ def _texts_at(values: Mapping[str, Any], key: str) -> list[str]:
 def _unused_settings(speculation: Speculation) -> Iterator[str]:
     # Each entry as it was typed, and with the section's settings merged in.
     entries = list(zip(speculation.strategies, speculation.chain(), strict=False))
-    for key in _non_default_keys(speculation):
+    for key in speculation.changed:
         users = [typed for typed, merged in entries if merged.uses(key)]
         if not users:
             yield f"speculation.{key} has no effect, since [{_names(speculation)}] doesn't use it.{_users_of(key)}"
         elif all(key in typed.model_fields_set for typed in users):
             yield f"speculation.{key} has no effect, since each strategy that uses it has its own."
     for typed, merged in entries:
-        for key in _non_default_keys(typed):
+        for key in typed.changed:
             if not merged.uses(key):
                 yield f"{key} has no effect on '{typed.name}'.{_users_of(key)}"
 
@@ -103,10 +103,6 @@ def _why_never_drafts(part: StrategySettings) -> str | None:
 
 def _names(speculation: Speculation) -> str:
     return ", ".join(entry.name for entry in speculation.strategies)
-
-
-def _non_default_keys(settings: DraftSettings) -> list[str]:
-    return [key for key, value in settings.given.items() if value != DraftSettings.model_fields[key].default]
 
 
 def _users_of(key: str) -> str:

@@ -1,4 +1,4 @@
-"""The sections of a job, with their keys, defaults and bounds. `speculation` has a module of its own.
+"""The sections of a job, with their keys, defaults and bounds. `speculation` and `backend` have their own modules.
 
 A section's docstring would appear in `redraft schema`, so notes for developers are comments.
 """
@@ -165,16 +165,16 @@ class Cache(Section):
         return self
 
 
-def _one_gpu_at_most(gpus: float) -> float:
-    if gpus > 1:
-        raise ValueError("must be at most 1: a worker runs its model on one GPU or on a share of one")
+def _whole_above_one(gpus: float) -> float:
+    if gpus > 1 and gpus % 1:
+        raise ValueError("must be at most 1, or with backend: vllm, a whole number")
     return gpus
 
 
 class Workers(Section):
     count: Auto | Count = "auto"
     max: Count | None = None
-    gpus: Auto | Annotated[Number, Field(ge=0), AfterValidator(_one_gpu_at_most)] = "auto"
+    gpus: Auto | Annotated[Number, Field(ge=0), AfterValidator(_whole_above_one)] = "auto"
     batch_size: Auto | Annotated[Count, Field(le=65536)] = "auto"
     shard_rows: Auto | Count = "auto"
     kv_cache_mb: Auto | Annotated[Number, Field(gt=0)] = "auto"

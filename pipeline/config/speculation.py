@@ -52,13 +52,26 @@ REGISTRY = {
 # What `auto` stands for, as far as the job names their models. The first always drafts, and the others compete with it.
 AUTO = ("suffix", "eagle3", "draft")
 NAMES = ("auto", "none", *REGISTRY)
-_LLAMACPP_NAMES = {"draft-simple": "draft", "draft-eagle3": "eagle3"}
+
+LLAMACPP_NAMES = {"draft": "draft-simple", "eagle3": "draft-eagle3"}  # where they differ from ours
+_SIZE_FLAGS = {"ngram_size_n": "size-n", "ngram_size_m": "size-m", "min_hits": "min-hits"}
+_TREE_FLAGS = {"n_max": "n-max", "n_min": "n-min", "p_min": "p-min", "p_split": "p-split"}
+# The strategies that llama.cpp has. For each, its settings there, and how their flags end: --spec-ngram-mod-n-match.
+LLAMACPP_FLAGS = {
+    "ngram-simple": _SIZE_FLAGS,
+    "ngram-map-k": _SIZE_FLAGS,
+    "ngram-map-k4v": _SIZE_FLAGS,
+    "ngram-mod": {"ngram_size_n": "n-match", "n_min": "n-min", "n_max": "n-max"},
+    "ngram-cache": {},
+    "draft": {**_TREE_FLAGS, "draft_model": "model"},
+    "eagle3": {**_TREE_FLAGS, "eagle3_head": "model"},
+}
 
 
 def strategy_name(typed: str) -> str:
     """The registry's spelling of a strategy's name. An unknown name is not refused here."""
     name = typed.strip().lower().replace("_", "-")
-    return _LLAMACPP_NAMES.get(name, name)
+    return next((ours for ours, theirs in LLAMACPP_NAMES.items() if theirs == name), name)
 
 
 class DraftSettings(Section):
@@ -83,6 +96,11 @@ class DraftSettings(Section):
         """The settings that the job sets, to anything but null."""
         values = {key: getattr(self, key) for key in DraftSettings.model_fields if key in self.model_fields_set}
         return {key: value for key, value in values.items() if value is not None}
+
+    @property
+    def changed(self) -> list[str]:
+        """The settings that are given another value than their default."""
+        return [key for key, value in self.given.items() if value != DraftSettings.model_fields[key].default]
 
     @model_validator(mode="after")
     def _lengths_agree(self) -> Self:

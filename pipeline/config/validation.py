@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from ..errors import JobError, suggest
 from . import sections
+from .backend import Backend
 from .sections import Section
 from .speculation import Speculation, Strategy
 
@@ -17,6 +18,7 @@ _SECTIONS: dict[str, type[Section]] = {
     "input": sections.Input,
     "output": sections.Output,
     "model": sections.Model,
+    "backend": Backend,
     "prompt": sections.Prompt,
     "sampling": sections.Sampling,
     "speculation": Speculation,

@@ -89,7 +89,7 @@ class RunPlan:
 
     def _first_settings(self, *, on_gpu: bool) -> Settings:
         model = self.resolved.model
-        decisive = decisive_settings(self.job, model.revision, model.dtype(on_gpu=on_gpu))
+        decisive = decisive_settings(self.job, model, model.dtype(on_gpu=on_gpu))
         return Settings(decisive=decisive, date=self.resolved.today)
 
 

@@ -68,7 +68,8 @@ def _run_on_workers(
         store_plan(plan, manifest, lease)
     cache = RunCache(plan, manifest.run_id, map_on(request.cluster))
     cache_version = cache.pin()
-    workers_learn = request.workers() > 1 and job.cache.dynamic_mb > 0 and bool(job.speculation.chain())
+    has_dynamic_cache = job.cache.dynamic_mb > 0 and bool(job.speculation.chain()) and not job.backend.is_server
+    workers_learn = has_dynamic_cache and request.workers() > 1
     shares_tokens = workers_learn or cache.wants_tokens
 
     driver = Driver(job, plan.folder, manifest, plan.inventory, lease, started=started, show_progress=show_progress)
@@ -154,4 +155,5 @@ def describe_plan(plan: RunPlan, address: str | None) -> dict[str, Any]:
 
 
 def _request_resources(plan: RunPlan, cluster: Cluster, *, waits: bool = True) -> ResourceRequest:
-    return request_resources(cluster, plan.job.workers, plan.resolved.weight_bytes, plan.most_shards, waits=waits)
+    resolved = plan.resolved
+    return request_resources(cluster, resolved.workers, resolved.weight_bytes, plan.most_shards, waits=waits)

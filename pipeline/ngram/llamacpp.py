@@ -18,6 +18,7 @@ from .matches import TOKEN, address_of, word_at
 from .passages import BORDER, START, Passages
 
 LONGEST_CONTEXT = 4
+STATIC_CONTEXT = 2  # the only length in a static file
 _HEADER = LONGEST_CONTEXT + 1  # words in a record before its followers
 _CHUNK = 1 << 22  # tokens counted at once
 

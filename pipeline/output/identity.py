@@ -12,7 +12,7 @@ from ..config.sections import Chunking
 from ..errors import JobError
 
 
-def decisive_settings(job: Job, revision: str, dtype: str) -> dict[str, Any]:
+def decisive_settings(job: Job, model: PinnedModel, dtype: str) -> dict[str, Any]:
     """By dotted key. A run that was stored before a key was added here reads as having its default."""
     sections = {
         "prompt": job.prompt,
@@ -27,10 +27,13 @@ def decisive_settings(job: Job, revision: str, dtype: str) -> dict[str, Any]:
         "output.keep_columns": job.output.model_dump(mode="json")["keep_columns"],
         # A folder is known by its files, so that it may move.
         "model.name": None if is_folder(job.model.name) else job.model.name,
-        "model.revision": revision,
+        "model.revision": model.revision,
         "model.dtype": dtype,
         "model.quantize": job.model.quantize,
         "model.max_context": job.model.max_context,
+        "backend.name": job.backend.name,
+        "backend.model": model.served and (model.served.fingerprint or model.served.name),
+        "backend.args": job.backend.decisive_args,
         **{
             f"{name}.{key}": value
             for name, section in sections.items()
@@ -43,7 +46,7 @@ def decisive_settings(job: Job, revision: str, dtype: str) -> dict[str, Any]:
 def _before_the_key_existed() -> dict[str, Any]:
     """Each key's default, and for a check, off. Keys that have no default are stored with every run."""
     job = load_job(None, {"model.name": "any", "checks": False}, optional=["input", "output", "prompt"])
-    return decisive_settings(job, revision="", dtype="")
+    return decisive_settings(job, PinnedModel(job.model, revision=""), dtype="")
 
 
 class Settings(BaseModel):
@@ -80,7 +83,7 @@ class Settings(BaseModel):
     def dtype_for(self, model: PinnedModel) -> str:
         """In this run, `auto` keeps the meaning that it had at the start, whatever devices there are now."""
         stored = self.decisive["model.dtype"]
-        if model.settings.dtype == "auto" and model.revision == self.revision:
+        if model.settings.dtype == "auto" and model.revision == self.revision and not model.served:
             return stored
         return model.dtype(on_gpu=stored != "float32")
 
@@ -105,7 +108,7 @@ class Settings(BaseModel):
 def require_same_job(job: Job, model: PinnedModel, stored: Settings) -> None:
     """Refuse to resume a run with a job that would write other output."""
     before = stored.decisive
-    now = decisive_settings(stored.without_later_checks(job), model.revision, stored.dtype_for(model))
+    now = decisive_settings(stored.without_later_checks(job), model, stored.dtype_for(model))
     changes = [
         f"  {key}: was {_short(before.get(key))}, now {_short(now.get(key))}"
         for key in before | now

@@ -178,10 +178,7 @@ class RowCodec:
 
 
 def _short_of_memory(backend: BackendInfo) -> str:
-    return (
-        f"the row alone outgrew the KV cache of {backend.max_request_tokens:,} tokens; "
-        "raise workers.kv_cache_mb or use more memory"
-    )
+    return f"the row alone outgrew the KV cache of {backend.max_request_tokens:,} tokens; {backend.how_to_get_room}"
 
 
 def _status(piece: PieceRequest, generation: Generation, *, reasoning_is_open: bool) -> tuple[str, str | None]:

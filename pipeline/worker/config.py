@@ -1,18 +1,22 @@
 """A job with all that it left open decided, and what a worker is told about its run."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import TYPE_CHECKING, Self
 
 import pyarrow as pa
+from pydantic import SecretStr
 
 from ..cache.versions import PinnedVersion
 from ..checkpoints.drafters import pin_drafters
-from ..checkpoints.resolve import PinnedModel, pin
+from ..checkpoints.resolve import PinnedModel
+from ..checkpoints.served import pin_for_backend, require_gguf_drafters
 from ..cluster.placement import WorkerResources
 from ..config.fields import PromptTemplates
 from ..config.job import Job
+from ..config.sections import Workers
 from ..config.speculation import Speculation
 from ..errors import JobError
 from ..input.columns import parse_prompts
@@ -35,9 +39,20 @@ class ResolvedJob:
     speculations: tuple[Speculation, ...]  # the job's own, or those that `redraft bench` compares
     drafters: Mapping[str, PinnedModel]  # their draft models and heads, by name
     cache_version: PinnedVersion | None = None  # of the domain's n-gram cache
+    api_key: SecretStr | None = None  # an endpoint's, if the driver has it; it goes only to the workers
+
+    @property
+    def workers(self) -> Workers:
+        """As they are asked of a cluster. One worker without a GPU can keep an endpoint busy."""
+        workers = self.job.workers
+        if self.job.backend.name != "endpoint":
+            return workers
+        return workers.model_copy(update={"gpus": 0, "count": 1 if workers.count == "auto" else workers.count})
 
     @property
     def weight_bytes(self) -> int:
+        if self.job.backend.name == "endpoint":
+            return 0
         return sum(model.weight_bytes for model in (self.model, *self.drafters.values()))
 
     def as_stored(self, settings: Settings) -> Self:
@@ -52,9 +67,15 @@ def resolve_job(
     job: Job, templates: PromptTemplates, *, commit: str | None = None, speculations: Sequence[Speculation] = ()
 ) -> ResolvedJob:
     """Refuses a model that isn't there or doesn't fit. A hub model is taken at `commit`, if one is given."""
-    model = pin(job.model, commit)
+    model = pin_for_backend(job, commit)
     speculations = tuple(speculations or [job.speculation])
-    return ResolvedJob(job, templates, date.today(), model, speculations, pin_drafters(model, speculations, job.cache))
+    if job.backend.is_server:
+        require_gguf_drafters(job.speculation)
+    drafters = pin_drafters(model, () if job.backend.is_server else speculations, job.cache)
+    key = os.environ.get(job.backend.api_key_env or "")
+    return ResolvedJob(
+        job, templates, date.today(), model, speculations, drafters, api_key=SecretStr(key) if key else None
+    )
 
 
 def resolve_stored_job(job: Job, settings: Settings, files: Sequence[InputFile]) -> ResolvedJob:
@@ -62,6 +83,9 @@ def resolve_stored_job(job: Job, settings: Settings, files: Sequence[InputFile])
     resolved = resolve_job(job, parse_prompts(job, files), commit=settings.revision)
     if resolved.model.revision != settings.revision:
         raise JobError(f"The model in {job.model.name} has changed since it wrote this run's rows. Restore it.")
+    served = resolved.model.served
+    if served and served.fingerprint not in (None, settings.decisive["backend.model"]):
+        raise JobError(f"The model in {served.name} has changed since it wrote this run's rows. Restore it.")
     return resolved.as_stored(settings)
 
 

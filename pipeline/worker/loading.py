@@ -14,7 +14,23 @@ log = logging.getLogger(__name__)
 
 def load_rewriter(resolved: ResolvedJob, resources: WorkerResources | None) -> "Rewriter":
     """Every command gets its backend here. Without `resources`, it takes the GPU or the cores of this process."""
-    # Imported only now, since the driver passes this function on and never needs torch.
+    # Each backend is imported only now, since the driver passes this function on and never needs torch.
+    if not resolved.job.backend.is_server:
+        return _load_native(resolved, resources)
+    from ..backends.loading import load_server
+
+    return load_server(
+        resolved.job,
+        resolved.templates,
+        resolved.model,
+        resources,
+        today=resolved.today,
+        cache_version=resolved.cache_version,
+        api_key=resolved.api_key.get_secret_value() if resolved.api_key else None,
+    )
+
+
+def _load_native(resolved: ResolvedJob, resources: WorkerResources | None) -> "Rewriter":
     import torch
     import transformers
 

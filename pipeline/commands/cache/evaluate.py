@@ -32,7 +32,7 @@ def evaluate(job: Job, outputs: Sequence[str], max_rows: int) -> dict[str, Any]:
         if version is None:
             refuse_other_tokenizers(store)
     else:
-        model = pin(job.model)
+        model = pin(job.model, weights=False)
 
     started = time.perf_counter()
     rows = _first_rows(runs, model, max_rows)

@@ -23,7 +23,7 @@ from ...cluster.executor import map_here
 from ...config.job import Job
 from ...driver.cache_hooks import store_of
 from ...errors import JobError, RedraftError, listing, wrap_errors
-from ...ngram.llamacpp import LONGEST_CONTEXT, write_cache
+from ...ngram.llamacpp import LONGEST_CONTEXT, STATIC_CONTEXT, write_cache
 from ...output.folder import OutputFolder
 from ...storage.files import locate
 
@@ -38,7 +38,7 @@ def open_store(job: Job, *, writes: bool = False) -> tuple[Store, PinnedModel]:
         raise JobError("The job has no cache. Set cache.url to a folder or bucket, and cache.domain to a name.")
     if writes and job.cache.read_only:
         raise JobError("The job has cache.read_only on. To change the cache, add --set cache.read_only=false.")
-    model = pin(job.model)
+    model = pin(job.model, weights=False)
     return store_of(job.cache, model), model
 
 
@@ -254,11 +254,11 @@ def import_file(job: Job, url: str) -> dict[str, Any]:
 
 
 def export_file(job: Job, url: str, *, dynamic: bool) -> dict[str, Any]:
-    """Write the cache as a llama.cpp n-gram cache file. Its static files hold only contexts of two tokens."""
+    """Write the cache as a llama.cpp n-gram cache file."""
     store, _ = open_store(job)
     version = required_version(store)
     parts = [segment.passages for segment in open_segments(store.pinned(version))]
-    context_lengths = list(range(1, LONGEST_CONTEXT + 1)) if dynamic else [2]
+    context_lengths = list(range(1, LONGEST_CONTEXT + 1)) if dynamic else [STATIC_CONTEXT]
     data, records = write_cache(parts, context_lengths)
     file = locate(url)
     with wrap_errors(RedraftError, f"write {url}"):

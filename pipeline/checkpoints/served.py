@@ -1,0 +1,69 @@
+"""Pinning what a server loads, which may be other files than those of `model.name`."""
+
+from dataclasses import replace
+
+from filelock import FileLock
+
+from ..config.job import Job
+from ..config.sections import Model
+from ..config.speculation import Speculation
+from ..errors import JobError, wrap_errors
+from ..storage.files import locate, node_folder
+from .resolve import PinnedModel, ServedModel, fingerprint_files, is_folder, pin
+
+_GGUF_MAGIC = b"GGUF"
+
+
+def pin_for_backend(job: Job, commit: str | None = None) -> PinnedModel:
+    """The job's model. Where a server loads something else, it only needs to have a tokenizer."""
+    backend = job.backend
+    if not backend.is_server:
+        return pin(job.model, commit)
+    if backend.name == "vllm" and not backend.model:
+        model = pin(job.model, commit)
+        return replace(model, served=ServedModel(model.name, model.revision))
+    name = backend.model or job.model.name
+    if backend.name == "endpoint" or not is_folder(name):
+        served = ServedModel(name)
+    elif backend.name == "vllm":
+        served = ServedModel(name, pin(Model(name=name)).revision)
+    else:
+        require_gguf(name, "backend.model")
+        served = ServedModel(name, _fingerprint(name))
+    return replace(pin(job.model, commit, weights=False), served=served)
+
+
+def require_gguf_drafters(speculation: Speculation) -> None:
+    for part in speculation.parts():
+        if part.model:
+            require_gguf(part.model, f"the model of '{part.name}'")
+
+
+def require_gguf(url: str, role: str) -> None:
+    with wrap_errors(JobError, f"read {url}, which is {role} and must be a GGUF file"):
+        magic = locate(url).read_range(0, len(_GGUF_MAGIC))
+    if magic != _GGUF_MAGIC:
+        raise JobError(f"{url} is {role}, but it is no GGUF file. llama-server reads no other kind.")
+
+
+def local_folder(served: ServedModel) -> str:
+    """A path on this machine, or a hub name. A remote folder is downloaded first."""
+    return PinnedModel(Model(name=served.name), served.fingerprint or "").local_settings().name
+
+
+def local_file(url: str) -> str:
+    """A path on this machine. A remote file is downloaded once, and the machine's other workers wait for that."""
+    file = locate(url)
+    if file.is_local:
+        return file.path
+    target = node_folder("models") / _fingerprint(url)
+    with FileLock(target.with_suffix(".lock")):
+        if not target.exists():
+            file.fs.get_file(file.path, str(target.with_suffix(".partial")))
+            target.with_suffix(".partial").rename(target)
+    return str(target)
+
+
+def _fingerprint(url: str) -> str:
+    file = locate(url)
+    return fingerprint_files({"": (file, file.size())})
