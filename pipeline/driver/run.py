@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,7 @@ from ..cluster.executor import map_here, map_on
 from ..cluster.placement import ResourceRequest, request_resources
 from ..cluster.start import Cluster, connect
 from ..config.job import Job
-from ..input.staging import stage_input
+from ..input.staging import stage_in_tasks, stage_input
 from ..output.lease import Lease
 from ..output.manifest import Manifest
 from ..output.pending import pending_work
@@ -62,6 +63,10 @@ def _run_on_workers(
 ) -> dict[str, Any]:
     job = plan.job
     manifest = plan.manifest(request.layout)
+    # Tasks must run now, since the workers may take every core.
+    packs = stage_in_tasks(
+        manifest.files, plan.folder.staged, lease, map_on(request.cluster), anew=plan.discards_earlier
+    )
     # Stored now, the input is staged before any GPU waits for it. With --restart, storing the plan deletes the old
     # results, so it waits until a worker has loaded.
     if not plan.discards_earlier:
@@ -84,7 +89,7 @@ def _run_on_workers(
             with driver.start_workers(group, request, config) as dispatcher:
                 driver.wait_for_worker(dispatcher)
                 if plan.discards_earlier:  # a new run goes round this loop only once
-                    store_plan(plan, manifest, lease)
+                    store_plan(plan, manifest, lease, new_packs=packs)
                 driver.dispatch(dispatcher)
     except BaseException as error:
         driver.abort(error)
@@ -107,7 +112,7 @@ def _conclude_without_workers(plan: RunPlan, lease: Lease, started: float) -> di
     return driver.conclude(cache_version_published=published)
 
 
-def store_plan(plan: RunPlan, manifest: Manifest, lease: Lease) -> None:
+def store_plan(plan: RunPlan, manifest: Manifest, lease: Lease, new_packs: Collection[str] = ()) -> None:
     """Write the manifest and stage the input. With --restart, this is what deletes the earlier results."""
     folder, unsound = plan.folder, plan.inventory.unsound
 
@@ -115,7 +120,7 @@ def store_plan(plan: RunPlan, manifest: Manifest, lease: Lease) -> None:
         lease.confirm()
         if plan.discards_earlier and plan.earlier:
             folder.damage.set_aside(unsound)  # they may be the user's own files, which `discard` would delete
-            folder.discard(plan.earlier)
+            folder.discard(plan.earlier, kept_packs=new_packs)
         folder.mark_incomplete()
         folder.write_manifest(manifest)
         folder.damage.set_aside(unsound)

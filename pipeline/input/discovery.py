@@ -1,6 +1,7 @@
 """Looks at a job's input, and refuses what can't work. Parquet shows its footer; other formats are read through."""
 
 import logging
+import os
 import re
 import sys
 from collections import Counter
@@ -8,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from threading import Lock
+from threading import Semaphore
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 _ABOUT_THE_DATA = re.compile(r"(.*/)?(readme|license|licence|notice)[^/]*", re.IGNORECASE)
 _TABLES: tuple[Format, ...] = ("jsonl", "csv", "tsv")
 _SMALL_BYTES = 1 << 20
+_MOST_LARGE_SCANS = 8
 _NAMES = {"parquet": "parquet", "jsonl": "JSON Lines", "csv": "CSV", "tsv": "TSV", "text": "text"}
 
 
@@ -76,6 +78,12 @@ def discover_input(job: Job, planned: Sequence[PlannedFile] = ()) -> list[InputF
         log.warning(f"There are no rows in {counted(len(empty), 'file')} of the input: {listing(empty, 5)}.")
     if others:
         log.warning(f"Left out {counted(len(others), 'file')} of another kind: {listing(others, 5)}. {fix}")
+    if broken := inspector.broken:
+        total = counted(sum(rows for rows, _ in broken.values()), "row is", "rows are")
+        log.warning(
+            f"{total} broken in {listing(sorted(broken), 5)}, and will be invalid_input. "
+            f"In {min(broken)}, {broken[min(broken)][1]}."
+        )
     return files
 
 
@@ -86,7 +94,9 @@ class _Inspector:
         self._typed = set(settings.paths)
         self._planned = {file.url: file for file in planned}
         self._schemas: dict[bytes, pa.Schema] = {}  # one object for each distinct schema
-        self._one_large = Lock()  # a scan may hold a row of many megabytes, and gains nothing from threads
+        # A scan may hold a row of many megabytes, and gains nothing from more threads than cores.
+        self._large_scans = Semaphore(min(os.cpu_count() or 1, _MOST_LARGE_SCANS))
+        self.broken: dict[str, tuple[int, str]] = {}  # by file name: how many rows are, and the first one's cause
 
     def finds_parquet(self, listed: Sequence[Listed]) -> bool:
         """Outside the typed files. Hive's have no suffix, so any that a name doesn't explain may be parquet."""
@@ -133,10 +143,13 @@ class _Inspector:
         if known and is_same and known.source and known.source.dialect == dialect:
             rows, digest, source = known.rows, known.digest, known.source
         else:
-            with self._one_large if file.size > _SMALL_BYTES else nullcontext():
-                rows, characters, schema, large, digest = scan(file.location, dialect)
-            source = Source(dialect, "" if format == "text" else sys.intern(encode_schema(schema)), characters, large)
-        return self._found(file, rows, digest, source.characters, source.schema, source)
+            with self._large_scans if file.size > _SMALL_BYTES else nullcontext():
+                found = scan(file.location, dialect)
+            columns = "" if format == "text" else sys.intern(encode_schema(found.schema))
+            rows, digest, source = found.rows, found.digest, Source(dialect, columns, found.text_bytes, found.large)
+            if found.broken_rows and format != "text":
+                self.broken[file.name] = found.broken_rows, found.first_broken
+        return self._found(file, rows, digest, source.text_bytes, source.schema, source)
 
     def _found(
         self, file: Listed, rows: int, digest: str, text_bytes: int, schema: pa.Schema, source: Source | None = None

@@ -10,7 +10,9 @@ from itertools import chain, groupby
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..errors import JobError, RedraftError, counted, wrap_errors
+from ..cluster.executor import TaskMap
+from ..errors import JobError, RedraftError, brief, counted, wrap_errors
+from ..output.lease import Lease
 from ..output.manifest import PlannedFile, Staged
 from ..storage.files import Location, locate, map_in_threads, spooled
 from ..storage.sources import BATCH_BYTES, staged_schema
@@ -19,6 +21,7 @@ from .reader import source_batches
 log = logging.getLogger(__name__)
 
 _PACK_BYTES = 64 << 20  # of source files; a larger file has a pack to itself
+_LEAST_BYTES_FOR_TASKS = 128 << 20  # the driver stages less before a task's process has started
 _SMALL_BYTES = 64 << 10
 _SMALL_FILES_AT_ONCE = 64
 
@@ -45,21 +48,69 @@ def with_packs(files: Sequence[PlannedFile], needed: Collection[int], folder: Lo
     )
 
 
+def stage_in_tasks(
+    files: Sequence[PlannedFile], folder: Location, lease: Lease, task_map: TaskMap, *, anew: bool
+) -> set[str]:
+    """Write the packs that are missing, or `anew` all of them, if that is much work. Returns their names.
+
+    What a task can't write is left to `stage_input`: the input may lie on the driver's own disk.
+    """
+    present = set() if anew else set(_names(folder))
+    packs = {name: members for name, members in _members_by_pack(files).items() if name not in present}
+    staged = [file for members in packs.values() for file in members]
+    if len(packs) < 2 or sum(map(_planned_bytes, staged)) < _LEAST_BYTES_FOR_TASKS:
+        return set()
+    log.info(f"Staging {counted(len(staged), 'input file')} as parquet, in {len(packs):,} tasks.")
+    written = set()
+    failures = []
+    try:
+        for name, failure in zip(packs, task_map(_try_pack, [(own, lease) for own in packs.values()]), strict=True):
+            if failure:
+                failures.append(failure)
+            else:
+                written.add(name)
+    except RedraftError as error:  # a task's process has died
+        failures.append(brief(error))
+    if failures:
+        log.warning(f"The driver stages what tasks could not: {failures[0]}")
+    return written
+
+
 def stage_input(files: Sequence[PlannedFile], folder: Location) -> None:
     """Write the packs that are missing, and remove those that hold none of `files`."""
+    packs = _members_by_pack(files)
+    present = set(_names(folder))
+    missing = [members for name, members in packs.items() if name not in present]
+    if missing:
+        log.info(f"Staging {counted(sum(map(len, missing)), 'input file')} as parquet.")
+    with wrap_errors(RedraftError, f"stage the input in {folder.url}"):
+        for name in present - packs.keys():
+            folder.join(name).remove()
+        for members in missing:
+            _write_pack(members)
+
+
+def _members_by_pack(files: Sequence[PlannedFile]) -> dict[str, list[PlannedFile]]:
     packs: dict[str, dict[int, PlannedFile]] = defaultdict(dict)
     for file in files:
         if file.staged:
             packs[file.staged.name][file.staged.first] = file  # equal packs have one name
-    present = set(_names(folder))
-    missing = {name: members for name, members in packs.items() if name not in present}
-    if missing:
-        log.info(f"Staging {counted(sum(map(len, missing.values())), 'input file')} as parquet.")
-    with wrap_errors(RedraftError, f"stage the input in {folder.url}"):
-        for name in present - packs.keys():
-            folder.join(name).remove()
-        for members in missing.values():
-            _write_pack([members[first] for first in sorted(members)])
+    return {name: [members[first] for first in sorted(members)] for name, members in packs.items()}
+
+
+def _planned_bytes(file: PlannedFile) -> float:
+    assert file.source
+    return file.source.text_bytes * file.planned_rows / max(1, file.rows)
+
+
+def _try_pack(members: Sequence[PlannedFile], lease: Lease) -> str | None:
+    """Returns why it failed, so that the other tasks go on."""
+    try:
+        lease.confirm()  # which also shows that this node sees the output folder
+        _write_pack(members)
+    except Exception as error:  # each storage driver has its own
+        return brief(error)
+    return None
 
 
 def _names(folder: Location) -> list[str]:
@@ -83,9 +134,10 @@ def _write_pack(members: Sequence[PlannedFile]) -> None:
     source, staged = members[0].source, members[0].staged
     assert source and staged
     schema = staged_schema(source.schema)
+    # zstd would be a third smaller, but takes longer than parsing does.
     with (
         spooled(locate(staged.url)) as spool,
-        pq.ParquetWriter(spool, schema, compression="zstd", use_dictionary=False, write_statistics=False) as writer,
+        pq.ParquetWriter(spool, schema, compression="snappy", use_dictionary=False, write_statistics=False) as writer,
     ):
         group, size = [], 0
         for batch in _batches(members):
@@ -99,7 +151,7 @@ def _write_pack(members: Sequence[PlannedFile]) -> None:
 
 def _batches(members: Sequence[PlannedFile]) -> Iterator[pa.RecordBatch]:
     """Small files are fetched several at a time, since each is a request to an object store."""
-    for is_small, files in groupby(members, lambda file: bool(file.source and file.source.characters < _SMALL_BYTES)):
+    for is_small, files in groupby(members, lambda file: bool(file.source and file.source.text_bytes < _SMALL_BYTES)):
         readers = map(_planned_batches, files)
         if is_small:
             yield from chain.from_iterable(map_in_threads(list, readers, at_once=_SMALL_FILES_AT_ONCE))

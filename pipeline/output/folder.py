@@ -177,7 +177,7 @@ class OutputFolder:
     def mark_incomplete(self) -> None:
         self._success.remove()
 
-    def discard(self, manifest: Manifest) -> None:
+    def discard(self, manifest: Manifest, kept_packs: Iterable[str] = ()) -> None:
         """Delete what Redraft wrote and nothing else. The manifest goes last, so that a cut-off discard can go on."""
         self._success.remove()
         self._stats.remove()
@@ -185,7 +185,7 @@ class OutputFolder:
         self.tokens.remove()
         self._remove_leftovers()
         self.root.remove_all(set(self.root.names()).intersection(map(part_name, range(len(manifest.shards)))))
-        self.staged.remove_all(self.staged.names())
+        self.staged.remove_all(set(self.staged.names()).difference(kept_packs))
         self._manifest.remove()
 
     def _remove_leftovers(self) -> None:

@@ -27,7 +27,7 @@ class Source(NamedTuple):
 
     dialect: Dialect
     columns: str  # an Arrow IPC schema in base64; empty for a document
-    characters: int
+    text_bytes: int
     large: tuple[str, ...]  # the dotted paths of whole numbers that a double would round
 
     @property

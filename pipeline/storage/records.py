@@ -1,25 +1,24 @@
-"""Parses JSON Lines, CSV, TSV and plain text into records. The cells of a table stay text."""
+"""The rows of a table or a document.
 
-import csv
-import itertools
-import json
-import re
-from collections import Counter
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Self, TextIO
+pyarrow parses a table block by block. What it refuses, or might read otherwise, is parsed record by record in Python.
+That is several times slower, but forgives more and can name a broken line.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol, TextIO, TypeAlias
+
+import pyarrow as pa
 
 from ..config.fields import MOST_ROW_BYTES, Unusable, oversized
-from ..errors import counted
-from .formats import Dialect, Malformed
+from .formats import Malformed
+from .lines import BLOCK_BYTES, LineReader
 
 TEXT_COLUMN = "text"
-_DELIMITERS = ",;\t|"
-_QUOTED_NAME = re.compile(rf'(?:^|[{_DELIMITERS}]) *"(?:[^"]|"")*+("?)')
-_SKIP_CHARACTERS = 1 << 20
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-# NaN is how Python and pandas write a missing value.
-_DECODER = json.JSONDecoder(strict=False, parse_constant=lambda word: None if word == "NaN" else float(word))
+
+_SMALL_BLOCK_BYTES = 8 << 10
+_MOST_BROKEN_SHARE = 0.25  # of a file's lines
+_MOST_UNDECODABLE_SHARE = 0.001  # lower, since a file in another encoding shows that only in its lines with accents
+_ENOUGH_BROKEN_LINES = 10_000  # to refuse a file without reading on
 
 
 class Row(NamedTuple):
@@ -27,26 +26,65 @@ class Row(NamedTuple):
     mended: tuple[str, ...] = ()  # the dotted paths of values in which U+FFFD has replaced half a surrogate pair
 
 
+class Broken(NamedTuple):
+    """Lines that are no row of their format."""
+
+    cause: str  # names the line and the fix
+    lines: int = 1
+
+
 Record = Row | Unusable
+Piece: TypeAlias = pa.RecordBatch | Record  # a block of rows, or one
 
 
-def read_records(text: TextIO, dialect: Dialect) -> Iterator[tuple[Record, int]]:
-    """Each record, with its approximate size. Raises Malformed."""
-    if dialect.format == "text":
-        yield _document(text)
-        return
-    lines = _LineReader(text)
-    records = _json_lines(lines) if dialect.format == "jsonl" else _delimited(lines, dialect)
-    try:
-        for record in records:
-            yield record, lines.size
-    except _RecordTooLong:
-        raise Malformed(f"its header is over {MOST_ROW_BYTES >> 20} MB. Check input.format") from None
-    except csv.Error as error:
-        raise Malformed(
-            f"the quotes in the row that starts on line {lines.first} don't pair up ({error}). Double each quote "
-            "within a quoted value; or, if the file quotes no values, set input.quoting: false"
-        ) from None
+class Parser(Protocol):
+    """One format's two ways to the same rows."""
+
+    def whole_records(self, block: bytearray) -> bytearray | None:
+        """These lines, less those of a last record that goes on after them. None if the first is for Python."""
+
+    def parse_block(self, block: bytearray) -> pa.RecordBatch | None:
+        """Exactly the rows that `parse_record` would give, or None."""
+
+    def parse_record(self) -> Record | Broken | None:
+        """Read the record that has been started. None if it is blank."""
+
+
+def read_table(
+    read: Callable[[int], bytes], encoding: str, open_parser: Callable[[LineReader], Parser]
+) -> Iterator[tuple[Piece, int]]:
+    """Blocks of rows and single records, each with its size in bytes. Raises Malformed.
+
+    `read` gives UTF-8, and `encoding` is what the file was taken to have before that.
+    """
+    lines = LineReader(read, MOST_ROW_BYTES)
+    first_line = b"".join(lines.peek_block(_SMALL_BLOCK_BYTES).splitlines()[:1])
+    if b"\0" in first_line:  # UTF-16 without a byte order mark
+        raise Malformed(not_text(1, encoding))
+    damage = _Damage(lines, encoding)
+    position = 0
+    for piece in _parse(lines, open_parser(lines)):
+        yield damage.note(piece), lines.position - position
+        position = lines.position
+    damage.refuse_if_widespread()
+
+
+def read_document(text: TextIO) -> tuple[Record, int]:
+    """`text` must be opened with errors="surrogateescape"."""
+    whole = text.read(MOST_ROW_BYTES + 1)
+    if len(whole) > MOST_ROW_BYTES:
+        return oversized("the file"), 0
+    if "\0" in whole[:16] or not is_valid_unicode(whole):  # only NULs give away UTF-16 without a BOM
+        cause = f"the file is not {text.encoding} text; save it as UTF-8, or set input.encoding"
+        return Unusable("invalid_input", cause), 0
+    return Row({TEXT_COLUMN: whole}), len(whole)
+
+
+def not_text(line: int, encoding: str) -> str:
+    return (
+        f"line {line} is not {encoding} text. "
+        "Save the file as UTF-8, or name its encoding in input.encoding, such as cp1252"
+    )
 
 
 def is_valid_unicode(text: str) -> bool:
@@ -57,172 +95,69 @@ def is_valid_unicode(text: str) -> bool:
         return False
 
 
-class _RecordTooLong(Exception):
-    """The record has passed the limit, and the rest of it is unread."""
+def _parse(lines: LineReader, parser: Parser) -> Iterator[Piece | Broken]:
+    """Blocks start small after a refusal, so that one odd line sends only its neighbours to Python."""
+    size = _SMALL_BLOCK_BYTES
+    stretch = _SMALL_BLOCK_BYTES  # for Python; it grows while pyarrow keeps refusing
+    while not lines.is_at_end():
+        block = _next_block(lines, parser, size)
+        if block and (rows := parser.parse_block(block)) is not None:
+            lines.skip_block(block)
+            yield rows
+            size = min(max(4 * len(block), _SMALL_BLOCK_BYTES), BLOCK_BYTES)
+            stretch = _SMALL_BLOCK_BYTES
+        elif size > _SMALL_BLOCK_BYTES:
+            size = _SMALL_BLOCK_BYTES
+        else:
+            yield from _records(lines, parser, stop=lines.position + stretch)
+            stretch = min(2 * stretch, BLOCK_BYTES)
 
 
-class _LineReader:
-    """Iterates over lines, and limits the size of a record, which may take several.
-
-    `text` must be opened with errors="surrogateescape", so that a bad byte can be reported with its line.
-    """
-
-    def __init__(self, text: TextIO) -> None:
-        self._text = text
-        self.number = 0  # of the last line read
-        self.start_record()
-
-    def start_record(self) -> None:
-        self.first = self.number + 1  # the number of the record's first line
-        self.size = 0
-        self._quotes = 0
-        self._at_line_start = True
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> str:
-        line = self._read(MOST_ROW_BYTES - self.size + 1)
-        if not line:
-            raise StopIteration
-        self.size += len(line)
-        if self.size > MOST_ROW_BYTES:
-            raise _RecordTooLong
-        if not is_valid_unicode(line) or (self.number == 1 and "\0" in line):
-            raise Malformed(
-                f"line {self.number} is not {self._text.encoding.removesuffix('-sig')} text. "
-                "Save the file as UTF-8, or name its encoding in input.encoding, such as cp1252"
-            )
-        return line
-
-    def skip_record(self, *, quoting: bool) -> None:
-        """Pass over the rest of an overlong record. With `quoting`, a line break within quotes doesn't end it."""
-        while not self._at_line_start or (quoting and self._quotes % 2):
-            if not self._read(_SKIP_CHARACTERS):
-                if quoting and self._quotes % 2:
-                    raise Malformed(f"a quote opens on line {self.first} and never closes. Close it")
-                return
-
-    def _read(self, most: int) -> str:
-        line = self._text.readline(most)
-        if line and self._at_line_start:
-            self.number += 1
-        self._quotes += line.count('"')
-        self._at_line_start = line.endswith(("\n", "\r"))
-        return line
+def _next_block(lines: LineReader, parser: Parser, size: int) -> bytearray | None:
+    """It is larger than `size` if its first record is, and empty if that is larger than any block."""
+    while (block := parser.whole_records(lines.peek_block(size))) == b"" and size < BLOCK_BYTES:
+        size *= 2
+    return block
 
 
-def _document(text: TextIO) -> tuple[Record, int]:
-    whole = text.read(MOST_ROW_BYTES + 1)
-    if len(whole) > MOST_ROW_BYTES:
-        return oversized("the file"), 0
-    if "\0" in whole[:16] or not is_valid_unicode(whole):  # only NULs give away UTF-16 without a BOM
-        cause = f"the file is not {text.encoding.removesuffix('-sig')} text; save it as UTF-8, or set input.encoding"
-        return Unusable("invalid_input", cause), 0
-    return Row({TEXT_COLUMN: whole}), len(whole)
-
-
-def _json_lines(lines: _LineReader) -> Iterator[Record]:
-    while True:
+def _records(lines: LineReader, parser: Parser, stop: int) -> Iterator[Record | Broken]:
+    while lines.position < stop and not lines.is_at_end():
         lines.start_record()
-        try:
-            line = next(lines).removeprefix("\ufeff")  # concatenated files keep their BOMs
-        except StopIteration:
-            return
-        except _RecordTooLong:
-            lines.skip_record(quoting=False)
-            yield oversized(f"line {lines.first}")
-            continue
-        if line and not line.isspace():
-            yield _json_object(line, lines.number)
+        if (record := parser.parse_record()) is not None:
+            yield record
 
 
-def _json_object(line: str, number: int) -> Record:
-    try:
-        record = _DECODER.decode(line)
-        mended: list[str] = []
-        if _ESCAPED_SURROGATE.search(line):
-            record = _mend(record, (), mended)
-    except json.JSONDecodeError as error:
-        problem = f"is not JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})"
-    except (ValueError, RecursionError):
-        problem = "nests too deeply, or holds a number of thousands of digits"
-    else:
-        if isinstance(record, dict):
-            return Row(record, tuple(dict.fromkeys(mended)))
-        problem = "is not a JSON object"
-    raise Malformed(f"line {number} {problem}. Put one whole object on each line; `jq -c '.[]'` does so for an array")
+class _Damage:
+    """A few broken lines become rows that fail. Many show that the file isn't what it is taken for."""
 
+    def __init__(self, lines: LineReader, encoding: str) -> None:
+        self._lines = lines
+        self._encoding = encoding
+        self._has_rows = False
+        self._broken_lines = 0
+        self._undecodable_rows = 0
+        self._first_broken = ""
+        self._first_undecodable = ""
 
-def _mend(value: Any, path: tuple[str, ...], mended: list[str]) -> Any:
-    """JSON can spell half of a surrogate pair, as where a text was cut within an emoji. Arrow can't hold one."""
-    if isinstance(value, dict):
-        keys = [_SURROGATE.sub("\ufffd", key) for key in value]
-        return {key: _mend(inner, (*path, key), mended) for key, inner in zip(keys, value.values(), strict=True)}
-    if isinstance(value, list):
-        return [_mend(inner, path, mended) for inner in value]
-    if isinstance(value, str) and not is_valid_unicode(value):
-        mended.append(".".join(path))
-        return _SURROGATE.sub("\ufffd", value)
-    return value
+    def note(self, piece: Piece | Broken) -> Piece:
+        """Call it with what has just been read."""
+        lines = self._lines
+        if lines.undecodable:
+            piece = Broken(not_text(lines.undecodable, self._encoding), lines.number - lines.first + 1)
+            self._undecodable_rows += 1
+            self._first_undecodable = self._first_undecodable or piece.cause
+        if not isinstance(piece, Broken):
+            self._has_rows = self._has_rows or not isinstance(piece, pa.RecordBatch) or piece.num_rows > 0
+            return piece
+        self._broken_lines += piece.lines
+        self._first_broken = self._first_broken or piece.cause
+        if self._broken_lines >= _ENOUGH_BROKEN_LINES:
+            self.refuse_if_widespread()
+        return Unusable("invalid_input", piece.cause)
 
-
-def _delimited(lines: _LineReader, dialect: Dialect) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW_BYTES))
-    non_blank = (line for line in lines if line.strip(f"{_DELIMITERS} \r\n"))
-    first = next(non_blank, "")
-    delimiter = dialect.delimiter
-    if first.startswith("sep=") and len(first.rstrip("\r\n")) == 5:  # Excel's hint
-        delimiter = delimiter or first[4]
-        first = next(non_blank, "")
-    header_line = lines.first = lines.number
-    header = [first]
-    while dialect.quoting and _ends_within_quotes("".join(header)) and (line := next(lines, "")):
-        header.append(line)
-    first = "".join(header)
-    delimiter = delimiter or _delimiter_of(first, "\t" if dialect.format == "tsv" else ",")
-    rows = csv.reader(
-        itertools.chain(header, lines),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if dialect.quoting else csv.QUOTE_NONE,
-        skipinitialspace=first.count(f"{delimiter} ") == first.count(delimiter) > 0,
-        strict=True,
-    )
-    names = [name.strip() for name in next(rows)]
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise Malformed(f"its header on line {header_line} has two columns named '{repeated[0]}'. Rename one")
-    min_cells = max((number for number, name in enumerate(names, 1) if name), default=0)
-    while True:
-        lines.start_record()
-        try:
-            cells = next(rows)
-        except StopIteration:
-            return
-        except _RecordTooLong:
-            lines.skip_record(quoting=dialect.quoting)
-            yield oversized(f"the row on lines {lines.first} to {lines.number}")
-            continue
-        is_single_column = len(cells) == len(names) == 1  # where a blank cell is still a row
-        if not is_single_column and not any(cell.strip() for cell in cells):
-            continue
-        if len(cells) < min_cells or any(cells[len(names) :]):
-            raise Malformed(
-                f"line {lines.first} has {counted(len(cells), 'value')}, but the header on line {header_line} has "
-                f"{len(names)}. Quote values that hold {delimiter!r} or a line break, and remove titles and notes "
-                "around the table; or set input.delimiter"
-            )
-        # Spreadsheets leave empty columns without a name at the edge; pandas writes its index without one.
-        pairs = enumerate(zip(names, cells, strict=False), 1)
-        yield Row({name or f"column_{number}": cell for number, (name, cell) in pairs if name or cell})
-
-
-def _ends_within_quotes(header: str) -> bool:
-    """Whether a name goes on in the next line, as one that was wrapped in a spreadsheet does."""
-    return any(not name[1] for name in _QUOTED_NAME.finditer(header))
-
-
-def _delimiter_of(header: str, usual: str) -> str:
-    unquoted = "".join(header.split('"')[::2])
-    if usual == "\t" and usual in unquoted:  # a name may hold any of the others
-        return usual
-    return max(usual + _DELIMITERS, key=unquoted.count)
+    def refuse_if_widespread(self) -> None:
+        lines = self._lines.number
+        if self._undecodable_rows > max(1, _MOST_UNDECODABLE_SHARE * lines):
+            raise Malformed(self._first_undecodable)
+        if self._broken_lines > (_MOST_BROKEN_SHARE * lines if self._has_rows else 0):
+            raise Malformed(self._first_broken)

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 MAX_KEYS = 1000
 MAX_EXACT_INT = 2**53  # a double rounds some of those beyond it
@@ -62,11 +63,26 @@ def _scalar_shape(value: Any) -> _Scalar:
     return _Scalar.FLOAT if isinstance(value, float) else _Scalar.TEXT
 
 
-def arrow_type(shape: Shape) -> pa.DataType:
+def widest_value(values: pa.Array) -> Any:
+    """A value that widens a shape as all of these would, which were read with that shape's type or as text."""
+    if pa.types.is_struct(values.type):
+        return dict(zip(values.type.names, map(widest_value, values.flatten()), strict=True))
+    if pa.types.is_list(values.type):
+        return [widest_value(pc.list_flatten(values))]
+    if pa.types.is_integer(values.type):
+        return max(abs(extreme or 0) for extreme in pc.min_max(values).as_py().values())
+    return "" if pa.types.is_string(values.type) else None
+
+
+def arrow_schema(shapes: dict[str, Shape]) -> pa.Schema:
+    return pa.schema([(name, _arrow_type(shape)) for name, shape in shapes.items()])
+
+
+def _arrow_type(shape: Shape) -> pa.DataType:
     if isinstance(shape, list):
-        return pa.list_(arrow_type(shape[0]))
+        return pa.list_(_arrow_type(shape[0]))
     if isinstance(shape, dict):
-        return pa.struct([(key, arrow_type(inner)) for key, inner in shape.items()])
+        return pa.struct([(key, _arrow_type(inner)) for key, inner in shape.items()])
     return _TYPES[shape]
 
 

@@ -6,19 +6,23 @@ Such a file is read twice: `scan` infers its schema, and `read_batches` converts
 import codecs
 import hashlib
 import io
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from ..config.fields import Unusable
 from .compression import decompressed
+from .delimited import DelimitedParser
 from .files import Location
 from .formats import Dialect, Malformed
-from .records import TEXT_COLUMN, Record, Row, read_records
-from .schemas import storable_schema
-from .shapes import MAX_KEYS, Shape, arrow_type, coerce, large_int_paths, widen
+from .jsonl import JsonLinesParser
+from .records import TEXT_COLUMN, Piece, Record, Row, read_document, read_table
+from .schemas import conform, storable_schema
+from .shapes import MAX_KEYS, Shape, arrow_schema, coerce, large_int_paths, widen, widest_value
 
 # Extra columns beside a file's own: why a row can't be used, and its `Row.mended`.
 FAULT = pa.field("_redraft_fault", pa.struct([("status", pa.string()), ("cause", pa.string())]))
@@ -26,38 +30,41 @@ MENDED = pa.field("_redraft_mended", pa.list_(pa.string()))
 DOCUMENT_SCHEMA = pa.schema([(TEXT_COLUMN, pa.string())])
 
 BATCH_BYTES = 4 << 20
-_BATCH_ROWS = 2048
+_BATCH_RECORDS = 2048  # as Python objects
 _BLOCK_BYTES = 4 << 20  # s3fs would read 50 MB ahead, on each of the threads that scan files
 
 
 class Scan(NamedTuple):
     rows: int
-    characters: int
+    text_bytes: int
     schema: pa.Schema
     large: tuple[str, ...]  # the dotted paths with integers that a double would round
     digest: str  # of the whole file
+    broken_rows: int
+    first_broken: str  # its cause
 
 
 def scan(file: Location, dialect: Dialect) -> Scan:
     """Read a whole file, to learn what a parquet footer would tell. Raises Malformed."""
-    rows = characters = 0
+    rows = text_bytes = broken_rows = 0
+    first_broken = ""
     shapes: dict[str, Shape] = {}
     with _open_hashing(file) as stream:
-        for record, size in _records(stream, dialect):
-            rows += 1
-            characters += size
-            if isinstance(record, Row):
-                for name, value in record.values.items():
-                    shapes[name] = widen(shapes.get(name), value)
+        for piece, size in _pieces(stream, dialect, lambda: arrow_schema(shapes)):
+            rows += piece.num_rows if isinstance(piece, pa.RecordBatch) else 1
+            text_bytes += size
+            for name, value in _telling_values(piece).items():
+                shapes[name] = widen(shapes.get(name), value)
             if len(shapes) > MAX_KEYS:
                 raise Malformed(f"it has over {MAX_KEYS} columns. Leave out those that the job doesn't need")
+            if isinstance(piece, Unusable) and piece.status == "invalid_input":
+                broken_rows += 1
+                first_broken = first_broken or piece.cause
         digest = stream.digest()
-    if dialect.format == "text":
-        return Scan(rows, characters, DOCUMENT_SCHEMA, (), digest)
     if taken := shapes.keys() & {FAULT.name, MENDED.name}:
         raise Malformed(f"Redraft needs the column name '{min(taken)}' for itself. Rename the column")
-    schema = pa.schema([(name, arrow_type(shape)) for name, shape in shapes.items()])
-    return Scan(rows, characters, schema, tuple(large_int_paths(shapes)), digest)
+    schema = DOCUMENT_SCHEMA if dialect.format == "text" else arrow_schema(shapes)
+    return Scan(rows, text_bytes, schema, tuple(large_int_paths(shapes)), digest, broken_rows, first_broken)
 
 
 def digest_of(file: Location) -> str:
@@ -71,35 +78,47 @@ def staged_schema(schema: pa.Schema) -> pa.Schema:
 
 def read_batches(file: Location, dialect: Dialect, schema: pa.Schema) -> Generator[pa.RecordBatch]:
     """The file's rows, in the `staged_schema` of the `schema` that its scan found."""
-    records: list[Record] = []
+    staged = staged_schema(schema)
+    pieces: list[Piece] = []
     batch_bytes = 0
-    with _open_hashing(file) as stream:
-        for record, size in _records(stream, dialect):
-            records.append(record)
+    with file.fs.open(file.path, "rb", block_size=_BLOCK_BYTES) as stream:
+        for piece, size in _pieces(_Reader(stream), dialect, lambda: schema):
+            pieces.append(piece)
             batch_bytes += size
-            if batch_bytes >= BATCH_BYTES or len(records) == _BATCH_ROWS:
-                yield _batch(records, schema)
-                records = []
+            if batch_bytes >= BATCH_BYTES or len(pieces) == _BATCH_RECORDS:
+                yield _batch(pieces, staged)
+                pieces = []
                 batch_bytes = 0
-    if records:
-        yield _batch(records, schema)
+    if pieces:
+        yield _batch(pieces, staged)
 
 
-class _HashingReader(io.RawIOBase):
-    """Hashes the bytes that are read through it."""
+class _Reader(io.RawIOBase):
+    """Any driver's file, as the standard library's streams need it."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
-        self._hash = hashlib.sha256()
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         data = self._stream.read(len(buffer))
-        self._hash.update(data)
         buffer[: len(data)] = data
         return len(data)
+
+
+class _HashingReader(_Reader):
+    """Hashes the bytes that are read through it."""
+
+    def __init__(self, stream: Any) -> None:
+        super().__init__(stream)
+        self._hash = hashlib.sha256()
+
+    def readinto(self, buffer: Any) -> int:
+        size = super().readinto(buffer)
+        self._hash.update(buffer[:size])
+        return size
 
     def digest(self) -> str:
         """Of the whole stream, however much of it has been read."""
@@ -114,28 +133,57 @@ def _open_hashing(file: Location) -> Iterator[_HashingReader]:
         yield _HashingReader(stream)
 
 
-def _records(raw: _HashingReader, dialect: Dialect) -> Iterator[tuple[Record, int]]:
+def _pieces(raw: _Reader, dialect: Dialect, schema: Callable[[], pa.Schema]) -> Iterator[tuple[Piece, int]]:
+    """Blocks of rows and single records, each with its approximate size. `schema` gives the types known so far."""
     stream = decompressed(raw)
-    start = stream.peek(4)
-    encoding = dialect.encoding
+    start = stream.peek()
     if start.startswith(b"PK\x03\x04"):
         raise Malformed("it is a zip archive or a workbook. Unpack it, or save the sheet as CSV")
+    encoding = dialect.encoding.removesuffix("-sig")
     if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         encoding = "utf-32"
     elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = "utf-16"
     elif start.startswith(codecs.BOM_UTF8):
-        encoding = "utf-8-sig"
-    return read_records(io.TextIOWrapper(stream, encoding, "surrogateescape", newline=""), dialect)
+        encoding = "utf-8"
+        stream.read(len(codecs.BOM_UTF8))
+    text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline="")
+
+    def read_utf8(size: int) -> bytes:
+        """Bytes that couldn't be decoded stay invalid, so that their line can be named."""
+        return stream.read(size) if encoding == "utf-8" else text.read(size).encode(errors="surrogatepass")
+
+    if dialect.format == "text":
+        yield read_document(text)
+    elif dialect.format == "jsonl":
+        yield from read_table(read_utf8, encoding, partial(JsonLinesParser, schema=schema))
+    else:
+        yield from read_table(read_utf8, encoding, partial(DelimitedParser, dialect=dialect, encoding=encoding))
 
 
-def _batch(records: Sequence[Record], schema: pa.Schema) -> pa.RecordBatch:
+def _telling_values(piece: Piece) -> dict[str, Any]:
+    """For each column, a value that needs as wide a type as all of this piece's."""
+    if isinstance(piece, pa.RecordBatch):
+        columns = zip(piece.column_names, piece.columns, strict=True) if piece.num_rows else ()
+        return {name: widest_value(column) for name, column in columns}
+    return piece.values if isinstance(piece, Row) else {}
+
+
+def _batch(pieces: Sequence[Piece], staged: pa.Schema) -> pa.RecordBatch:
+    batches = []
+    for are_blocks, alike in groupby(pieces, lambda piece: isinstance(piece, pa.RecordBatch)):
+        if are_blocks:
+            batches += [conform(block, staged) for block in alike]
+        else:
+            batches.append(_batch_of_records(list(alike), staged))
+    return pa.concat_batches(batches)
+
+
+def _batch_of_records(records: Sequence[Record], staged: pa.Schema) -> pa.RecordBatch:
     values = [record.values if isinstance(record, Row) else {} for record in records]
     columns = []
-    for field in storable_schema(schema):
-        name = field.name
-        kind = field.type
+    for name, kind in zip(staged.names[:-2], staged.types, strict=False):
         columns.append(pa.array([coerce(row.get(name), kind) for row in values], kind))
     faults = pa.array([record if isinstance(record, Unusable) else None for record in records], FAULT.type)
     mended = pa.array([(isinstance(record, Row) and record.mended) or None for record in records], MENDED.type)
-    return pa.RecordBatch.from_arrays([*columns, faults, mended], schema=staged_schema(schema))
+    return pa.RecordBatch.from_arrays([*columns, faults, mended], schema=staged)

@@ -4,6 +4,7 @@ import errno
 import json
 import shutil
 
+import fsspec
 import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
@@ -12,6 +13,7 @@ from pipeline import JobError, RedraftError, export, status, verify
 from pipeline.cli.main import main
 from pipeline.cluster.start import connect
 from pipeline.driver import health
+from pipeline.input import staging
 from pipeline.storage.listing import list_files
 
 from .conftest import capitals, in_background, rows, wait_for
@@ -229,3 +231,22 @@ class TestLimits:
         assert status(stage.out)["rows_done"] < 40
         stage.behave()
         assert stage.run()["complete"] and stage.column() == capitals(texts)
+
+
+def test_tasks_stage_the_input_and_the_driver_what_they_cannot_reach(stage, monkeypatch):
+    monkeypatch.setattr(staging, "_PACK_BYTES", 1)
+    monkeypatch.setattr(staging, "_LEAST_BYTES_FOR_TASKS", 1)
+    by_driver = []
+    write_pack = staging._write_pack
+    monkeypatch.setattr(staging, "_write_pack", lambda files: by_driver.append(files[0].name) or write_pack(files))
+    paths = [str(stage.folder / "a.csv"), str(stage.folder / "b.csv"), f"memory:/{stage.folder}/c.csv"]
+    for path, word in zip(paths, "abc", strict=True):
+        with fsspec.open(path, "w") as file:
+            file.write("\n".join(["text", *rows(4, word), "one, too many"]))
+    expected = [text for word in "abc" for text in [*capitals(rows(4, word)), None]]
+
+    with pytest.raises(RedraftError, match=r"over limits\.max_failed_fraction"):
+        stage.run({"input.paths": paths, "limits.max_failed_fraction": 0})
+    stage.run({"input.paths": paths}, restart=True)
+    assert stage.column() == expected and stage.column("output_status").count("invalid_input") == 3
+    assert by_driver == ["c.csv", "c.csv"]
