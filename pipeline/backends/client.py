@@ -1,6 +1,7 @@
 """JSON over HTTP to a model server, many requests at once. The `openai` client does the retries and their backoff."""
 
 import asyncio
+import json
 import threading
 from collections.abc import Coroutine, Mapping
 from concurrent.futures import Future
@@ -54,8 +55,9 @@ class Client:
         options: Any = {"timeout": timeout, "max_retries": retries, "headers": self._headers}
         try:
             if body is None:
-                return await self._client.get(path, cast_to=object, options=options)
-            return await self._client.post(path, body=dict(body), cast_to=object, options=options)
+                reply = await self._client.get(path, cast_to=bytes, options=options)
+            else:
+                reply = await self._client.post(path, body=dict(body), cast_to=bytes, options=options)
         except openai.APIStatusError as error:
             words = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body
             message = f"status {error.status_code}: {self.quote(words or error.response.reason_phrase)}"
@@ -64,8 +66,10 @@ class Client:
             raise CallFailed("no reply in time") from None
         except openai.APIConnectionError as error:
             raise CallFailed(f"no connection ({self.quote(brief(error.__cause__ or error))})") from None
+        try:
+            return json.loads(reply) if reply else None
         except ValueError:
-            raise CallFailed("a reply that is not valid JSON") from None
+            raise CallFailed(f"a reply that is not JSON: {self.quote(reply.decode(errors='replace'))}") from None
 
     def quote(self, words: object) -> str:
         """A server's words in one line. Some repeat the key that they were sent."""

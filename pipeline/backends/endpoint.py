@@ -9,14 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-import numpy as np
-
 from ..config.job import Job
 from ..errors import JobError, listing
-from ..requests import BackendInfo, FinishReason, Generation, Request
+from ..requests import BackendInfo, Generation, Request
 from ..rewrite.codec import RowCodec
-from .client import CallFailed, Client
-from .server import Server, failed, seed_of, stop_strings
+from .api import Server, failed, from_text, list_models, seed_of, stop_strings
+from .client import Client
 
 log = logging.getLogger(__name__)
 
@@ -67,11 +65,8 @@ def _listed_model(client: Client, name: str, *, is_chosen: bool) -> dict[str, An
 
     The list matters because some servers, such as llama-server, answer with their one model whatever is asked for.
     """
-    try:
-        entries = list(client.ask("/models")["data"])
-        by_name = {own: entry for entry in entries for own in (entry["id"], *(entry.get("aliases") or ()))}
-    except (CallFailed, LookupError, TypeError, AttributeError):
-        return {}  # a list is optional, and the first request will show any real fault
+    entries = list_models(client, "/models")
+    by_name = {str(own): entry for entry in entries for own in (entry["id"], *(entry.get("aliases") or ()))}
     if name in by_name or len(entries) != 1:  # a larger server refuses an unknown name, and may have unlisted ones
         return by_name.get(name, {})
     message = f"The endpoint {client.url} has no model '{name}', only '{listing(by_name)}'."
@@ -114,8 +109,4 @@ class _Chat:
             return failed(request, f"the server gave no answer: {message.get('refusal') or ending}")
         text = message["content"] or ""
         reasoning = message.get("reasoning_content") or message.get("reasoning") or None
-        [tokens] = self.codec.encoder.encode_text([(reasoning or "") + text])
-        if ending == "length":
-            return Generation(request.id, np.array(tokens, np.int32), FinishReason.LIMIT, text, reasoning=reasoning)
-        tokens_with_end = np.array([*tokens, 0], np.int32)
-        return Generation(request.id, tokens_with_end, FinishReason.END_TOKEN, text, reasoning=reasoning)
+        return from_text(request, text, reasoning, self.codec, is_cut=ending == "length")

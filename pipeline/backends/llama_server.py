@@ -18,8 +18,8 @@ from ..config.speculation import LLAMACPP_FLAGS, LLAMACPP_NAMES, Strategy, Strat
 from ..errors import JobError, RedraftError
 from ..requests import BackendInfo, FinishReason, Generation, Request
 from ..rewrite.codec import RowCodec
+from .api import Server, from_tokens, require_same_tokenizer, seed_of, stop_strings, wait_until_healthy
 from .process import ServerProcess, find_program
-from .server import Server, from_tokens, require_same_tokenizer, seed_of, stop_strings, wait_until_healthy
 
 log = logging.getLogger(__name__)
 

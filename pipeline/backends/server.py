@@ -1,7 +1,4 @@
-"""The backend for any model server: it keeps the server full, and decides what each failure means.
-
-`vllm.py`, `llama_server.py` and `endpoint.py` only say how their server is reached, and what it is sent.
-"""
+"""The backend for any model server: it keeps the server full, and decides what each failure means."""
 
 import asyncio
 import logging
@@ -10,18 +7,18 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from ..config.job import Job
 from ..engine.stopping import is_looping
 from ..errors import JobError, RedraftError
-from ..requests import Backend, BackendInfo, FinishReason, Generation, Request
+from ..requests import Backend, FinishReason, Generation, Request
 from ..rewrite.codec import RowCodec
-from .client import CallFailed, Client
-from .process import ServerProcess
+from .api import Server, failed
+from .client import CallFailed
 
 log = logging.getLogger(__name__)
 
@@ -37,30 +34,8 @@ _RETRIES = 5  # the client's, after 0.5, 1, 2, 4 and 8 seconds, or when the serv
 _ROUNDS = 3
 _RATE_LIMITED_ROUNDS = 20
 _OUTAGE_SECONDS = 180  # without an answer to even a greeting
-_POLL_SECONDS = 0.2
+_CUT_WORD_TOKENS = 4  # a text that is cut within a word ends in other tokens than its repeats have
 _STALL_SECONDS = 120  # for workers.stall_seconds: auto
-
-
-class Api(Protocol):
-    """One kind of server's requests and replies."""
-
-    @property
-    def path(self) -> str: ...
-
-    def body(self, request: Request) -> dict[str, Any]: ...
-
-    def generation(self, request: Request, reply: Any) -> Generation:
-        """Raises LookupError, TypeError or AttributeError for a reply of another shape."""
-
-
-@dataclass(frozen=True)
-class Server:
-    """One that is ready for requests."""
-
-    client: Client
-    api: Api
-    info: BackendInfo
-    process: ServerProcess | None = None  # if this worker started it
 
 
 class ServerLost(Exception):
@@ -143,9 +118,11 @@ class ServerBackend(Backend):
         reason = generation.finish_reason
         # A server can't be told to stop a loop, so that is only recognised once it has reached the limit.
         may_loop = reason == FinishReason.LIMIT and self._job.sampling.stop_loops
+        if may_loop and is_looping(request.prompt, generation.tokens[:-_CUT_WORD_TOKENS]):
+            reason = FinishReason.LOOP
         return replace(
             generation,
-            finish_reason=FinishReason.LOOP if may_loop and is_looping(request.prompt, generation.tokens) else reason,
+            finish_reason=reason,
             steps=len(generation.tokens) - sum(generation.accepted_by_strategy.values()),
             generation_seconds=time.monotonic() - started_at,
             seconds_by_phase={"forward": self._share - earlier_share},
@@ -212,57 +189,3 @@ class ServerBackend(Backend):
 
 def _most_tokens(request: Request) -> int:
     return len(request.prompt) + request.max_new_tokens
-
-
-# What the three kinds of server share.
-
-
-def failed(request: Request, error: str) -> Generation:
-    return Generation(request.id, np.zeros(0, np.int32), FinishReason.ERROR, error=error)
-
-
-def seed_of(request: Request) -> int:
-    """Every server takes a positive number of 31 bits."""
-    return request.key % (2**31 - 1) + 1
-
-
-def stop_strings(job: Job) -> list[str]:
-    """A server would find them in the reasoning too. The answer is cut at them afterwards in any case."""
-    return [] if job.prompt.thinking else list(job.sampling.stop)
-
-
-def from_tokens(request: Request, tokens: Sequence[int], reason: FinishReason, ends: Sequence[int]) -> Generation:
-    """The text ends at the first of the checkpoint's end tokens, even if the server has gone on."""
-    array = np.array(tokens, np.int32)
-    if len(found := np.flatnonzero(np.isin(array, ends))):
-        return Generation(request.id, array[: found[0] + 1], FinishReason.END_TOKEN)
-    return Generation(request.id, array, reason)
-
-
-def wait_until_healthy(process: ServerProcess, cleanup: ExitStack) -> Client:
-    """Refuses a server that ends while it starts. For one that hangs, there is the driver's watchdog."""
-    cleanup.callback(process.close)
-    client = Client(process.url, process.key, uses_proxy=False)
-    cleanup.callback(client.close)
-    while not (ending := process.how_it_ended()):
-        try:
-            client.ask("/health")
-            return client
-        except CallFailed:
-            time.sleep(_POLL_SECONDS)
-    raise JobError(f"{ending} while it was starting. Its log ends:\n{process.log_end()}")
-
-
-def require_same_tokenizer(client: Client, job: Job, codec: RowCodec, text_field: str) -> None:
-    """Prompts are sent as tokens, which would be nonsense to a model with another vocabulary."""
-    text = "Redraft checks that 1,024 tokens mean the same: naïve_words(x)."
-    [tokens] = codec.encoder.encode_text([text])
-    try:
-        theirs = client.ask("/detokenize", {"tokens": tokens})[text_field]
-    except CallFailed as error:
-        theirs = str(error)
-    if theirs.split() != (codec.decoder.decode(tokens).text or "").split():
-        raise JobError(
-            f"{job.backend.model} has another tokenizer than {job.model.name}: it reads '{text}' as "
-            f"'{client.quote(theirs)}'. Set model.name to the model that backend.model was made from."
-        )

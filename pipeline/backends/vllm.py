@@ -12,15 +12,17 @@ from ..cluster.placement import WorkerResources
 from ..config.job import Job
 from ..requests import BackendInfo, FinishReason, Generation, Request
 from ..rewrite.codec import RowCodec
-from .process import HOST, ServerProcess, find_program
-from .server import (
+from .api import (
     Server,
+    from_text,
     from_tokens,
+    list_models,
     require_same_tokenizer,
     seed_of,
     stop_strings,
     wait_until_healthy,
 )
+from .process import HOST, ServerProcess, find_program
 
 _SERVED_NAME = "redraft"
 _BATCH_SIZE = 512
@@ -52,14 +54,15 @@ def start_vllm(
     client = wait_until_healthy(process, cleanup)
     if job.backend.model:
         require_same_tokenizer(client, job, codec, "prompt")
+    listed = next(iter(list_models(client, "/v1/models")), {})
     info = BackendInfo(
         name="vllm",
         batch_size=batch_size,
-        max_request_tokens=client.ask("/v1/models")["data"][0].get("max_model_len") or codec.splitter.context,
+        max_request_tokens=listed.get("max_model_len") or codec.splitter.context,
         how_to_get_room="raise workers.gpus or use a larger GPU",
         vocabulary=2**31,
     )
-    return Server(client, _Completions(job, end_tokens), info, process)
+    return Server(client, _Completions(job, codec, end_tokens), info, process)
 
 
 def _model_flags(job: Job, model: PinnedModel) -> list[str]:
@@ -99,6 +102,7 @@ class _Completions:
     """Tokens go in and come out, so the prompt is exactly the native backend's."""
 
     job: Job
+    codec: RowCodec
     end_tokens: Sequence[int]
     path: str = "/v1/completions"
 
@@ -124,7 +128,10 @@ class _Completions:
         reason = {"stop": FinishReason.END_TOKEN, "length": FinishReason.LIMIT}[choice["finish_reason"]]
         if isinstance(choice.get("stop_reason"), str):
             reason = FinishReason.STOP_STRING
-        generation = from_tokens(request, choice["token_ids"], reason, self.end_tokens)
+        if choice.get("token_ids"):
+            generation = from_tokens(request, choice["token_ids"], reason, self.end_tokens)
+        else:  # an older vLLM
+            generation = from_text(request, choice["text"], None, self.codec, is_cut=reason == FinishReason.LIMIT)
         counts = (reply.get("metrics") or {}).get("speculative_decoding")
         if not counts:
             return generation
