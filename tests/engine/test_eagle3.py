@@ -80,12 +80,12 @@ def save_head(folder, target, layout, weights=None, window=0, **options):
     return weights
 
 
-def plain_draft(weights, target, tokens, layers, normed_residual, window, count=4):
+def plain_draft(weights, target, tokens, layers, normed_residual, window, normed_output, count=4):
     def linear(name, inputs):
         return inputs @ weights[f"{name}.weight"].T
 
     def norm(name, inputs):
-        return F.rms_norm(inputs, [WIDTH], weights[f"{name}.weight"], 1e-6)
+        return F.rms_norm(inputs, inputs.shape[-1:], weights[f"{name}.weight"], 1e-6)
 
     def heads(name, inputs, turned=True):
         split = linear(f"@self_attn.{name}_proj", inputs).unflatten(1, (-1, HEAD_DIM)).transpose(0, 1)
@@ -95,7 +95,8 @@ def plain_draft(weights, target, tokens, layers, normed_residual, window, count=
 
     model, tokens = stock(target)[0], list(tokens)
     hidden = model(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
-    states = linear("fc", torch.cat([hidden[layer][0] for layer in layers], -1))
+    features = torch.cat([hidden[layer][0] for layer in layers], -1)
+    states = linear("fc", norm("input_norm", features) if "input_norm.weight" in weights else features)
     for _ in range(count):
         embedded = weights.get("embed_tokens.weight", model.get_input_embeddings().weight)[tokens[1:]]
         inputs = torch.cat([norm("@input_layernorm", embedded), norm("@hidden_norm", states)], -1)
@@ -107,7 +108,7 @@ def plain_draft(weights, target, tokens, layers, normed_residual, window, count=
         out = out + linear("@mlp.down_proj", F.silu(linear("@mlp.gate_proj", normed)) * linear("@mlp.up_proj", normed))
         best = int(linear("lm_head", norm("norm", out)).argmax())
         tokens.append(best + int(weights["d2t"][best]))
-        states = torch.cat([states, out[None]])
+        states = torch.cat([states, (norm("norm", out) if normed_output else out)[None]])
     return tokens[-count:]
 
 
@@ -119,12 +120,15 @@ def plain_draft(weights, target, tokens, layers, normed_residual, window, count=
         ("specforge", {"spec_config": {"target_layer_ids": [1, 2, 5]}}, (2, 3, 6), False),
         ("speculators", {"eagle_aux_hidden_state_layer_ids": [1, 2, 6], "norm_before_residual": True}, (1, 2, 6), True),
         ("speculators", {"window": 7, "norm_before_residual": False}, (2, 4, 5), False),
+        ("speculators", {"norm_before_fc": True, "norm_output": True}, (2, 4, 5), True),  # its defaults
     ],
 )
 def test_a_published_head_drafts_as_the_algorithm_says(tmp_path, target, layout, options, layers, normed_residual):
     vocabulary = stock(target)[0].config.vocab_size
-    own_embedding = {"embed_tokens.weight": torch.randn(vocabulary, WIDTH)} if layout == "speculators" else {}
-    weights = save_head(tmp_path, target, layout, own_embedding, **options)
+    own = {"embed_tokens.weight": torch.randn(vocabulary, WIDTH)} if layout == "speculators" else {}
+    if options.get("norm_before_fc"):
+        own["input_norm.weight"] = torch.linspace(-2, 4, 3 * WIDTH)
+    weights = save_head(tmp_path, target, layout, own, **options)
     speculation = {"eagle3_head": tmp_path, "n_max": 4, "p_min": 0, "p_split": 1}
     # The lookup in front gets drafts accepted, side branches too, whose features the head must then take in.
     speculation |= {"strategies": ["suffix", "eagle3"], "budget": "off"}
@@ -139,10 +143,10 @@ def test_a_published_head_drafts_as_the_algorithm_says(tmp_path, target, layout,
     drafts = loop._chain._buffer
     head.draft(history, slots, np.full(2, 9, np.int32), DraftPrices(), drafts)
     assert loop._rows.counters.by_strategy[slots, 0, 1].all()
-    window = options.get("window", 0)
+    variant = layers, normed_residual, options.get("window", 0), options.get("norm_output", False)
     for row, slot in enumerate(slots):
         known = history.tokens[slot, : history.lengths[slot]].tolist()
-        assert drafts.tokens[row, :4].tolist() == plain_draft(weights, target, known, layers, normed_residual, window)
+        assert drafts.tokens[row, :4].tolist() == plain_draft(weights, target, known, *variant)
 
 
 def test_a_head_may_have_a_token_more_than_its_target(tmp_path, target):
@@ -175,7 +179,8 @@ def test_a_pickle_is_never_executed(tmp_path, target):
     [
         ({"fc.weight": torch.zeros(WIDTH, 96)}, {"target_hidden_size": 32}, "width of 32, not 64.*train-draft"),
         ({"@self_attn.q_norm.weight": torch.zeros(HEAD_DIM)}, {}, "q_norm belongs to a variant"),
-        ({}, {"norm_before_fc": True}, "norm_before_fc is not supported"),
+        ({}, {"eagle_config": {"norm_before_fc": True}}, "lacks the tensor input_norm"),
+        ({"input_norm.weight": torch.ones(3 * WIDTH)}, {}, "input_norm belongs to a variant"),
         ({}, {"spec_config": {"fc_norm": True}}, "fc_norm is not supported"),
         ({}, {"rope_scaling": {"type": "mrope"}}, "'mrope' is not supported"),
         ({}, {"rope_scaling": {"rope_type": "llama3"}}, "as an EAGLE-3 head"),

@@ -16,7 +16,7 @@ from ..compatibility import MOST_EXTRA_TOKENS, ModelInfo, fingerprint_of
 FORMAT = 1  # of the `redraft` entry in the heads that we train
 _SECTIONS = ("eagle_config", "spec_config")  # where the flat layout keeps a head's own options
 # Options for biases are left out, since configs copied from a target often set them wrongly. The tensors decide.
-_UNSUPPORTED = ("norm_before_fc", "fc_norm", "use_aux_norm", "quantization_config")
+_UNSUPPORTED = ("fc_norm", "use_aux_norm", "quantization_config")
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 
 T = TypeVar("T")
@@ -47,6 +47,7 @@ class HeadConfig:
     draft_vocabulary: int
     target_width: int
     target_layers: tuple[int, ...] | None  # the layers whose inputs are the features; None for the usual three
+    norm_before_fc: bool = False  # one RMSNorm over all the features together
     norm_before_residual: bool = False
     norm_output: bool = False  # whether the next draft depth gets the state after the final norm
     window: int = 0
@@ -74,6 +75,7 @@ class HeadConfig:
             draft_vocabulary=config.get("draft_vocab_size") or layer.vocab_size,
             target_width=config.get("target_hidden_size") or nested.get("target_hidden_size") or layer.hidden_size,
             target_layers=_target_layers(config, nested),
+            norm_before_fc=bool(config.get("norm_before_fc") or nested.get("norm_before_fc")),
             norm_before_residual=bool(config.get("norm_before_residual", is_speculators)),
             norm_output=is_speculators and bool(config.get("norm_output")),
             window=window or 0,
@@ -99,15 +101,17 @@ class HeadConfig:
         }
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shapes of the weights that every head has, named without the layer's prefix and `.weight`."""
+        """The shapes of the weights that the head must have, named without the layer's prefix and `.weight`."""
         layer = self.layer
         feature_layers = len(self.target_layers) if self.target_layers else 3
         width = layer.hidden_size
         inner = layer.intermediate_size
         queries = layer.num_attention_heads * layer.head_dim
         keys = layer.num_key_value_heads * layer.head_dim
+        features = feature_layers * self.target_width
         return {
-            "fc": (width, feature_layers * self.target_width),
+            **({"input_norm": (features,)} if self.norm_before_fc else {}),
+            "fc": (width, features),
             "self_attn.q_proj": (queries, 2 * width),
             "self_attn.k_proj": (keys, 2 * width),
             "self_attn.v_proj": (keys, 2 * width),

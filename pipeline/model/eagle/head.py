@@ -20,7 +20,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from ...config.sections import Model
 from ..compatibility import ModelInfo
-from ..layers import Kernels
+from ..layers import Kernels, rms_norm
 from ..packed import PackedModel
 from .config import HeadConfig, LayerConfig, head_incompatibility, normalize_names, require_shapes, wrap_head_errors
 
@@ -131,8 +131,14 @@ class HeadLayer:
         self._down = joined("mlp.down_proj")
         self._gate_up = joined("mlp.gate_proj", "mlp.up_proj")
         self._lm_head = joined("lm_head")
-        self.fuse = joined("fc")  # turns the target's features into a hidden state
+        self._fc = joined("fc")
         self.scale = config.scale
+
+    def fuse(self, features: torch.Tensor) -> torch.Tensor:
+        """Turn the target's features into hidden states."""
+        if self._config.norm_before_fc:  # in plain torch, since the kernels aren't checked on rows this wide
+            features = rms_norm(features, self._norms["input_norm"], self._config.layer.rms_norm_eps)
+        return self._fc(features)
 
     def enter(self, states: torch.Tensor, tokens: torch.Tensor, positions: torch.Tensor) -> Entries:
         """Pair each hidden state with the embedding of its next token."""
