@@ -76,15 +76,13 @@ class RowCodec:
         *,
         today: date,
         truncate: bool = False,
+        sends_messages: bool = False,
     ) -> None:
-        self.encoder = PromptEncoder(tokenizer, settings.prompt, templates, today)
+        """`sends_messages` says that the backend reads `Request.messages`, and applies the chat template itself."""
+        self.encoder = PromptEncoder(tokenizer, settings.prompt, templates, today, sends_messages=sends_messages)
+        self.encoder.require_every_message()
         self.splitter = RowSplitter(self.encoder, settings, context, truncate=truncate)
-        self.decoder = OutputDecoder(
-            tokenizer,
-            settings.sampling.stop,
-            reasons=self.encoder.reasons,
-            starts_in_reasoning=self.encoder.starts_in_reasoning,
-        )
+        self.decoder = OutputDecoder(tokenizer, settings.sampling.stop, self.encoder.reasoning)
         self._settings = settings
         self._checker = Checker(settings.checks, templates)
         self._request_ids = count()
@@ -135,10 +133,11 @@ class RowCodec:
         tokens = generation.tokens.tolist()
         if reason == FinishReason.NOT_A_NUMBER:
             tokens.pop()
-        if generation.text is not None:
-            reply = self.decoder.parse(generation.text)
-        else:
-            reply = self.decoder.decode(tokens[:-1] if reason == FinishReason.END_TOKEN else tokens)
+        text = generation.text
+        if text is None:
+            text = self.decoder.text_of(tokens[:-1] if reason == FinishReason.END_TOKEN else tokens)
+        prompt = "\n".join(message["content"] for message in piece.request.messages)
+        reply = self.decoder.parse(text, prompt, is_cut=reason != FinishReason.END_TOKEN)
         status, error = _status(piece, generation, reasoning_is_open=reply.text is None)
         return Completion(
             text=None if status == "error" else reply.text,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .prompts import THINK_CLOSE, THINK_OPEN
+from .reasoning import ReasoningParser
 
 
 class Reply(NamedTuple):
@@ -15,34 +15,39 @@ class Reply(NamedTuple):
 
 
 class OutputDecoder:
-    def __init__(self, tokenizer: Any, stop: Sequence[str], *, reasons: bool, starts_in_reasoning: bool) -> None:
+    def __init__(self, tokenizer: Any, stop: Sequence[str], reasoning: ReasoningParser) -> None:
         self._backend = tokenizer.backend_tokenizer
         self._stop = stop
-        self._reasons = reasons
-        self._starts_in_reasoning = starts_in_reasoning
+        self._reasoning = reasoning
         # Left out of the text, as by `skip_special_tokens`, but for the borders of a reasoning block.
         self._hidden = {
             token_id
             for token_id, token in tokenizer.added_tokens_decoder.items()
-            if token.special and token.content not in (THINK_OPEN, THINK_CLOSE)
+            if token.special and token.content not in reasoning.special_tokens
         }
         # A token is at least a byte; the rest allows for a character cut at the window's start.
         self._stop_window = max((len(text.encode()) for text in stop), default=0) + 8
 
     def decode(self, tokens: Sequence[int]) -> Reply:
-        return self.parse(self._text(tokens))
+        return self.parse(self.text_of(tokens))
 
-    def parse(self, text: str) -> Reply:
-        """Take the reasoning block off the model's text, and cut the rest at the first stop string."""
-        reasoning = None
-        if self._starts_in_reasoning or (self._reasons and text.lstrip().startswith(THINK_OPEN)):
-            reasoning, closed, text = text.partition(THINK_CLOSE)
-            reasoning = reasoning.lstrip().removeprefix(THINK_OPEN).strip("\n")
-            text = text.lstrip("\n")
-            if not closed:
-                return Reply(None, reasoning, False)
-        cuts = [at for stop in self._stop if (at := text.find(stop)) >= 0]
-        return Reply(text[: min(cuts, default=len(text))], reasoning, bool(cuts))
+    def parse(
+        self, text: str, prompt: str | None = None, *, is_cut: bool = False, reasoning: str | None = None
+    ) -> Reply:
+        """Take the reasoning off the model's text, and cut the rest at the first stop string.
+
+        `is_cut` says that the model didn't end the reply itself. `reasoning` is what a server has taken off already.
+        """
+        answer: str | None
+        if not reasoning:
+            answer, reasoning = self._reasoning.split(text, prompt, is_cut=is_cut)
+        else:
+            answer = None if is_cut and not text.strip() else text.lstrip("\n")
+            reasoning = reasoning.strip("\n")
+        if answer is None:
+            return Reply(None, reasoning, False)
+        cuts = [at for stop in self._stop if (at := answer.find(stop)) >= 0]
+        return Reply(answer[: min(cuts, default=len(answer))], reasoning, bool(cuts))
 
     def stop_suspects(self, vocabulary: int) -> np.ndarray:
         """Marks each token that could complete a stop string, so that few rows need `has_stopped`."""
@@ -57,8 +62,8 @@ class OutputDecoder:
 
     def has_stopped(self, tokens: np.ndarray) -> bool:
         """Whether the last of these output tokens completes a stop string."""
-        tail = self._text(tokens[-self._stop_window :].tolist())
+        tail = self.text_of(tokens[-self._stop_window :].tolist())
         return any(stop in tail for stop in self._stop) and self.decode(tokens.tolist()).stopped
 
-    def _text(self, tokens: Sequence[int]) -> str:
+    def text_of(self, tokens: Sequence[int]) -> str:
         return self._backend.decode([token for token in tokens if token not in self._hidden], skip_special_tokens=False)

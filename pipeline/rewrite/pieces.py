@@ -17,6 +17,7 @@ from .prompts import PromptEncoder
 
 _LONGEST_TOKEN = 64  # characters that a token averages at the very most; longer rows aren't tokenized
 _AUTO_MARGIN = 128
+_REASONING_MARGIN = 8192
 _AT_ONCE = 256  # pieces in a call of the tokenizer, whose results take far more memory than their arrays
 
 
@@ -124,7 +125,10 @@ class RowSplitter:
         if self._max_new_tokens:
             return [self._max_new_tokens] * len(pieces)
         sources = self._encoder.encode_text([fields[self._text_field] for fields in pieces])
-        return [2 * len(tokens) + _AUTO_MARGIN for tokens in sources]
+        limits = [2 * len(tokens) + _AUTO_MARGIN for tokens in sources]
+        if self._encoder.expects_reasoning:  # reasoning quotes the text and drafts the answer, so it grows with them
+            return [2 * limit + _REASONING_MARGIN for limit in limits]
+        return limits
 
     def _piece(self, fields: dict[str, str], prompt: list[int], wanted: int) -> Piece:
         source = fields[self._text_field]

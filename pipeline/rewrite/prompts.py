@@ -13,17 +13,20 @@ from ..config.fields import PromptTemplates, Template
 from ..config.sections import Prompt
 from ..errors import JobError, brief
 from ..requests import Message
-
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+from .reasoning import ReasoningParser, Tags, declared_tags
 
 # Put inside a control token that a document holds, so that it isn't recognised; removed again before tokenizing.
 # Unicode reserves these noncharacters for such use.
 _BREAK = "\ufdd0\ufdef\ufdd7\ufde3"
+_MARKER = "4815162342"  # a message that a chat template has no reason to change
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, settings: Prompt, templates: PromptTemplates, today: date) -> None:
+    def __init__(
+        self, tokenizer: Any, settings: Prompt, templates: PromptTemplates, today: date, *, sends_messages: bool = False
+    ) -> None:
+        """`sends_messages` says that a server gets the chat turns, and applies the chat template itself."""
         self._tokenizer = tokenizer
         self.templates = templates
         by_role = {"system": templates.system, "user": templates.user}
@@ -36,24 +39,49 @@ class PromptEncoder:
             "add_generation_prompt": True,
             "tokenize": False,
         }
-        controls = _control_tokens(tokenizer, self._chat_template or "")
+        # Some templates of models that also read images take only a list of parts as a message's content.
+        self._takes_parts = not self._renders("user", as_parts=False) and self._renders("user", as_parts=True)
+        declared = tuple(declared_tags(tokenizer, self._chat_template or ""))
+        borders = {border for tags in declared for border in (tags.open, tags.close)}
+        controls = _control_tokens(tokenizer, self._chat_template or "", borders)
         self._controls = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
         self._backend = _tokenizer_ignoring_breaks(tokenizer.backend_tokenizer, controls)
 
-        self.reasons = THINK_CLOSE in controls or THINK_CLOSE in (self._chat_template or "")
-        if settings.thinking and not self.reasons:
-            raise JobError(f"prompt.thinking is on, but this model doesn't reason in {THINK_OPEN} blocks. Turn it off.")
+        if settings.thinking and not declared:
+            raise JobError(
+                "prompt.thinking is on, but this model's tokenizer and chat template have no tags for reasoning, "
+                "such as <think>. Turn it off."
+            )
         self._suffix = ""
-        self.starts_in_reasoning = self.reasons and self._render_probe("a").rstrip().endswith(THINK_OPEN)
-        if self.starts_in_reasoning and not settings.thinking:
-            self._suffix = f"\n{THINK_CLOSE}\n\n"
-            self.starts_in_reasoning = False
+        probe = self._render_probe("a").rstrip()
+        opened = next((tags for tags in declared if probe.endswith((tags.open, tags.opening.rstrip()))), None)
+        if opened and not settings.thinking:
+            self._suffix = opened.closing
+        self.reasoning = ReasoningParser(
+            declared,
+            special_tokens=_special_tokens_in(tokenizer, [tags.opening + tags.closing for tags in declared]),
+            opened=opened,
+            starts_inside=bool(opened) and settings.thinking,
+            may_start_inside=bool(opened) and sends_messages,
+        )
+        self.expects_reasoning = (
+            settings.thinking
+            or self.reasoning.may_start_inside
+            or any(tags.is_compulsory or _asks_for_reasoning(probe + self._suffix, tags) for tags in declared)
+        )
 
         first, second = self._tokenize([self._render_probe("a"), self._render_probe("7")])
         self.prefix = [
             token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
         ]
         self.overhead = len(self._tokenize([self._render_probe("")])[0])
+
+    def require_every_message(self) -> None:
+        """Refuse a chat template that leaves out a message without complaint."""
+        for role in self._turns:
+            if not self._renders(role, as_parts=self._takes_parts):
+                fix = "Move that text into prompt.user" if role == "system" else "Use a model that is made for chat"
+                raise JobError(f"The model's chat template leaves out the {role} message. {fix}.")
 
     def encode(self, rows: Sequence[Mapping[str, str]]) -> list[list[int]]:
         return self._tokenize([self._render(row) for row in rows])
@@ -95,10 +123,26 @@ class PromptEncoder:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(prompts, add_special_tokens=add)]
 
     def _render(self, row: Mapping[str, str]) -> str:
-        messages = [{"role": role, "content": self._fill(template, row)} for role, template in self._turns.items()]
+        texts = {role: self._fill(template, row) for role, template in self._turns.items()}
+        return self._apply_template(texts, as_parts=self._takes_parts) + self._suffix
+
+    def _apply_template(self, texts: Mapping[str, str], *, as_parts: bool) -> str:
+        """`texts` has a message for each role."""
         if self._chat_template is None:
-            return "\n\n".join(message["content"] for message in messages) + self._suffix
-        return self._tokenizer.apply_chat_template(messages, **self._template_arguments) + self._suffix
+            return "\n\n".join(texts.values())
+        messages = [
+            {"role": role, "content": [{"type": "text", "text": text}] if as_parts else text}
+            for role, text in texts.items()
+        ]
+        return self._tokenizer.apply_chat_template(messages, **self._template_arguments)
+
+    def _renders(self, role: str, *, as_parts: bool) -> bool:
+        """Whether the message of this role reaches the prompt."""
+        texts = dict.fromkeys(self._turns, "a") | {role: _MARKER}
+        try:
+            return _MARKER in self._apply_template(texts, as_parts=as_parts)
+        except Exception:  # `_render_probe` words it
+            return False
 
     def _render_probe(self, value: str) -> str:
         try:
@@ -129,16 +173,26 @@ def _broken(token: str) -> str:
     return _BREAK.join(token)
 
 
-def _control_tokens(tokenizer: Any, chat_template: str) -> set[str]:
+def _control_tokens(tokenizer: Any, chat_template: str, reasoning_borders: set[str]) -> set[str]:
     """Added tokens that steer the model. Others, such as runs of spaces or HTML tags, are ordinary text."""
     return {
         token.content
         for token in tokenizer.added_tokens_decoder.values()
         if token.special
-        or token.content in (THINK_OPEN, THINK_CLOSE)
+        or token.content in reasoning_borders
         or token.content.startswith("<|")
         or (token.content in chat_template and not token.content.isspace())
     }
+
+
+def _special_tokens_in(tokenizer: Any, texts: Sequence[str]) -> frozenset[str]:
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    return frozenset(token for token in special if any(token in text for text in texts))
+
+
+def _asks_for_reasoning(prompt: str, tags: Tags) -> bool:
+    """Whether the prompt shows the tags to the model, as Magistral's system message does, and not as an ended block."""
+    return tags.open in prompt and not prompt.rstrip().endswith(tags.close)
 
 
 def _tokenizer_ignoring_breaks(backend: Any, controls: set[str]) -> Any:

@@ -11,6 +11,7 @@ from pipeline.config.job import EngineSettings
 from pipeline.requests import BackendInfo, FinishReason, Generation
 from pipeline.rewrite.codec import RowCodec
 from pipeline.rewrite.outputs import OutputDecoder
+from pipeline.rewrite.reasoning import ReasoningParser
 
 from ..tiny import CHAT, TEXTS, make_tokenizer
 
@@ -113,6 +114,19 @@ def test_a_template_that_refuses_a_system_message_is_explained():
         codec_for(make_tokenizer(template), system="Hello")
 
 
+def test_a_template_that_drops_the_system_message_is_refused():
+    tokenizer = make_tokenizer(CHAT.replace("in messages", "in messages if message.role != 'system'"))
+    assert "Fix: a" in tokenizer.decode(prompt_of(codec_for(tokenizer), "a"))
+    with pytest.raises(JobError, match=r"leaves out the system message.*prompt\.user"):
+        codec_for(tokenizer, system="Hello")
+
+
+def test_a_template_that_takes_only_parts_gets_the_text_as_one():
+    parts = "{% for part in message.content %}{{ part.text }}{% endfor %}"
+    codec = codec_for(make_tokenizer(CHAT.replace("{{ message.content }}", parts)), system="Hello")
+    assert prompt_of(codec, "a") == prompt_of(codec_for(make_tokenizer(), system="Hello"), "a")
+
+
 def test_a_truncated_document_keeps_its_start_the_prompts_end_and_room_to_answer():
     tokenizer = make_tokenizer()
     codec, text = codec_for(tokenizer, "{text} Now fix it.", truncate=True), TEXTS[0] * 500
@@ -160,7 +174,7 @@ def test_a_stop_string_is_seen_at_the_token_that_completes_it(pieces):
     @given(st.integers(0, len(text) - 1), st.integers(1, 30))
     def check(start, length):
         stop = text[start : start + length]
-        decoder = OutputDecoder(tokenizer, [stop], reasons=False, starts_in_reasoning=False)
+        decoder = OutputDecoder(tokenizer, [stop], ReasoningParser())
         suspects, ends = decoder.stop_suspects(len(tokenizer)), range(1, len(tokens) + 1)
         seen = next(end for end in ends if suspects[tokens[end - 1]] and decoder.has_stopped(tokens[:end]))
         assert seen == next(end for end in ends if stop in tokenizer.decode(tokens[:end]))

@@ -14,7 +14,6 @@ from ...errors import JobError, listing
 from ...model.loading import Checkpoint
 from ...ngram.passages import KnownRow
 from ...rewrite.pieces import RowSplitter, SplitRow
-from ...rewrite.prompts import THINK_CLOSE, THINK_OPEN
 from ..cache.runs import FinishedRun, ShardOfRun, WrittenRow, written_rows
 from .teacher import MAX_ROW_TOKENS
 
@@ -123,8 +122,7 @@ class _RowRebuilder:
         end_tokens = [eos] if output.is_whole and eos is not None else []
         if not reasoning:
             return self._encoder.encode_text([output.text])[0] + end_tokens
-        opening = "" if self._encoder.starts_in_reasoning else f"{THINK_OPEN}\n"
-        written = f"{opening}{reasoning}\n{THINK_CLOSE}\n\n{output.text}"  # as chat templates lay it out
+        written = self._encoder.reasoning.join(reasoning, output.text)
         return self._tokenizer.encode(written, add_special_tokens=False) + end_tokens
 
 
