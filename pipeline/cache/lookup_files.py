@@ -25,12 +25,12 @@ def require_lookup_files(settings: Cache, model: ModelInfo) -> None:
 
 def read_lookup_files(settings: Cache, model: Model) -> tuple[list[Segment], list[Passages]]:
     """Returns the segments to add to the static level, and the passages that the dynamic level starts with."""
-    from ..model.loading import Checkpoint  # imports torch, which the driver does without
+    from ..model.loading import model_info  # imports torch, which the driver does without
 
     if not settings.lookup_static and not settings.lookup_dynamic:
         return [], []
-    checkpoint = Checkpoint(model)
-    vocabulary = max(len(checkpoint.tokenizer), checkpoint.text_config.vocab_size)
+    info = model_info(model)
+    vocabulary = max(len(info.token_ids), info.vocabulary)
     static = []
     if settings.lookup_static:
         static.append(Segment.decode(encode_segment("", _read(settings.lookup_static, vocabulary))))

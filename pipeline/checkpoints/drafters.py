@@ -20,6 +20,7 @@ from ..model.eagle.config import (
     wrap_head_errors,
 )
 from ..storage.files import locate
+from .native import require_native
 from .resolve import PinnedModel, is_folder, pin
 
 _LONGEST_HEADER = 1 << 20
@@ -64,9 +65,9 @@ class _InfoReader:
     @cached_property
     def from_transformers(self) -> ModelInfo:
         """As a worker sees them: transformers fills in defaults, and may add tokens."""
-        from ..model.loading import Checkpoint  # imports torch
+        from ..model.loading import model_info  # imports torch
 
-        return Checkpoint(self.model.local_settings(weights=False)).info._replace(name=self.model.name)
+        return model_info(self.model.local_settings(weights=False))._replace(name=self.model.name)
 
 
 def _require_draft_model(draft: PinnedModel, target: _InfoReader) -> None:
@@ -75,6 +76,7 @@ def _require_draft_model(draft: PinnedModel, target: _InfoReader) -> None:
             f"{draft.name} is a head, not a draft model. "
             "Put it in speculation.eagle3_head, or add --spec-type draft-eagle3."
         )
+    require_native(draft)
     if reason := _confirmed_incompatibility(draft_incompatibility, _InfoReader(draft), target):
         raise JobError(reason)
 

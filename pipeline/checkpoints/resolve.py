@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from ..config.sections import Model
 from ..errors import JobError, brief
+from ..model.weights import ADAPTER_CONFIG, adapter_error, refuse_adapter
 from ..storage.files import Location, locate, node_folder
 
 TRAINING_CHECKPOINT = "_checkpoint"
@@ -88,6 +89,7 @@ def _pin_hub(model: Model, commit: str | None) -> tuple[str, bytes]:
     try:
         path = Path(hf_hub_download(model.name, "config.json", revision=commit or model.revision))
     except Exception as error:  # the hub's client has many
+        refuse_adapter(model)
         at = f" at revision {model.revision}" if model.revision else ""
         raise JobError(
             f"Can't find the model '{model.name}'{at}: it is no folder, and the Hugging Face hub didn't provide it.\n"
@@ -107,6 +109,8 @@ def _pin_folder(model: Model) -> tuple[str, bytes]:
     except Exception as error:  # each storage driver has its own
         raise JobError(f"Can't read the model folder {model.name}: {brief(error)}") from error
     if "config.json" not in sizes or not any(name.endswith(_WEIGHTS) for name in sizes):
+        if ADAPTER_CONFIG in sizes:
+            raise adapter_error(model.name)
         if folder.join(TRAINING_CHECKPOINT).exists():
             raise JobError(f"The head in {model.name} is not finished. Run its `redraft train-draft` command again.")
         raise JobError(

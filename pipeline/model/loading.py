@@ -1,5 +1,6 @@
 """Reads a checkpoint with transformers, and refuses a model that can't run correctly on packed rows."""
 
+import copy
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,25 +11,34 @@ import transformers
 
 from ..config.sections import Model, Sampling
 from ..errors import JobError, brief
+from .architecture import auto_class, config_problem, layer_problem
 from .compatibility import ModelInfo, fingerprint_of
 from .context import packed_context, usable_context
+from .files import read_json, tensor_headers
+from .weights import (
+    USE_A_SERVER,
+    quantization_of,
+    refuse_adapter,
+    require_all_loaded,
+    require_scales,
+    require_supported_quantization,
+)
 
 log = logging.getLogger(__name__)
 
-_PACKABLE_LAYERS = {"full_attention", "sliding_attention", "attention"}
-
 
 class Checkpoint:
-    """A model's configuration and tokenizer. Its weights are read only on request."""
+    """A model that the native engine can run: its configuration and tokenizer, and on request its weights."""
 
     def __init__(self, settings: Model) -> None:
         self.name = settings.name
         self.quantize = settings.quantize
         self.settings = settings
-        self._options = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
+        refuse_adapter(settings)
         self.config = load_config(settings)
         self.text_config = self.config.get_text_config()
-        self._refuse_unpackable()
+        require_supported_quantization(settings, self.config.to_dict())
+        require_packable(settings, self.config)
         self.tokenizer = load_tokenizer(settings)
         self.generation = _load_generation_config(settings)
         self.end_tokens = end_tokens(settings, self.tokenizer)
@@ -36,34 +46,33 @@ class Checkpoint:
 
     @property
     def info(self) -> ModelInfo:
-        config = self.text_config
-        return ModelInfo(
-            name=self.name,
-            width=config.hidden_size,
-            layers=config.num_hidden_layers,
-            vocabulary=config.vocab_size,
-            token_ids=self.tokenizer.get_vocab(),
-        )
+        return _model_info(self.name, self.text_config, self.tokenizer)
 
     def load_weights(self, device: torch.device) -> Any:
         """The stock model with eager attention, because that implementation applies soft caps."""
+        settings = self.settings
         saved_as = str(self.text_config.dtype or self.config.dtype).removeprefix("torch.")
-        dtype = self.settings.resolve_dtype(saved_as=saved_as, on_gpu=device.type != "cpu")
-        with _wrap_load_errors(self.settings, "weights"):
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(
-                self.name, dtype=dtype, attn_implementation="eager", output_loading_info=True, **self._options
+        config = copy.deepcopy(self.config)
+        with _wrap_load_errors(settings, "weights"):
+            if quantization := quantization_of(config.to_dict()):
+                require_scales(settings, quantization, tensor_headers(settings))
+                # As plain linear layers, on a GPU too, the weights can be fused and run on our kernels.
+                config.quantization_config = quantization | {"dequantize": True}
+            model, report = auto_class(config).from_pretrained(
+                self.name,
+                config=config,
+                revision=settings.revision,
+                trust_remote_code=settings.trust_remote_code,
+                dtype=settings.resolve_dtype(saved_as=saved_as, on_gpu=device.type != "cpu"),
+                attn_implementation="eager",
+                ignore_mismatched_sizes=True,  # so that they are reported, and refused by name
+                output_loading_info=True,
             )
-        if report["missing_keys"]:
-            raise JobError(
-                f"The model {self.name} lacks weights for {min(report['missing_keys'])}, which would be left random. "
-                "Use a complete causal language model."
-            )
+        require_all_loaded(settings, report, self.text_config)
         return model.to(device).eval().requires_grad_(False)
 
     def count_parameters(self) -> int:
-        trusts = self.settings.trust_remote_code
-        with _wrap_load_errors(self.settings, "configuration"), torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(self.config, trust_remote_code=trusts).num_parameters()
+        return _without_weights(self.settings, self.config).num_parameters()
 
     def warn_of_unused_defaults(self, sampling: Sampling) -> None:
         """Warn where generation_config.json differs from the job's sampling, since only the job's applies."""
@@ -79,14 +88,28 @@ class Checkpoint:
 
     def unsupported(self, reason: str) -> JobError:
         """The error to raise for a model that Redraft can't run."""
-        return JobError(f"Redraft can't run {self.name} (a '{self.config.model_type}' model): {reason}.")
+        return _unsupported(self.settings, self.config, reason)
 
-    def _refuse_unpackable(self) -> None:
-        if getattr(self.config, "is_encoder_decoder", False):
-            raise self.unsupported("it is an encoder-decoder, and only decoder-only models work")
-        others = set(getattr(self.text_config, "layer_types", None) or ()) - _PACKABLE_LAYERS
-        if others:
-            raise self.unsupported(f"its {', '.join(sorted(others))} layers can't share a pass with other rows")
+
+def require_packable(settings: Model, config: Any) -> None:
+    """Refuse an architecture that the native engine can't run, as far as that shows without the weights."""
+    if getattr(config, "is_encoder_decoder", False):
+        raise _unsupported(settings, config, "it is an encoder-decoder, and only decoder-only models work")
+    if not auto_class(config):
+        raise _unsupported(settings, config, "it doesn't generate text. Name a causal language model")
+    if problem := config_problem(config) or layer_problem(_without_weights(settings, config)):
+        raise _unsupported(settings, config, f"{problem}. {USE_A_SERVER}")
+
+
+def _unsupported(settings: Model, config: Any, reason: str) -> JobError:
+    return JobError(f"The native backend can't run {settings.name} (a '{config.model_type}' model): {reason}.")
+
+
+def _without_weights(settings: Model, config: Any) -> Any:
+    with _wrap_load_errors(settings, "configuration"), torch.device("meta"):
+        return auto_class(config).from_config(
+            copy.deepcopy(config), trust_remote_code=settings.trust_remote_code, attn_implementation="eager"
+        )
 
 
 def load_config(settings: Model) -> Any:
@@ -94,6 +117,20 @@ def load_config(settings: Model) -> Any:
         return transformers.AutoConfig.from_pretrained(
             settings.name, revision=settings.revision, trust_remote_code=settings.trust_remote_code
         )
+
+
+def model_info(settings: Model) -> ModelInfo:
+    return _model_info(settings.name, load_config(settings).get_text_config(), load_tokenizer(settings))
+
+
+def _model_info(name: str, text_config: Any, tokenizer: Any) -> ModelInfo:
+    return ModelInfo(
+        name=name,
+        width=text_config.hidden_size,
+        layers=text_config.num_hidden_layers,
+        vocabulary=text_config.vocab_size,
+        token_ids=tokenizer.get_vocab(),
+    )
 
 
 def model_context(settings: Model) -> int:
@@ -124,10 +161,17 @@ def _load_generation_config(settings: Model) -> Any:
 def load_tokenizer(settings: Model) -> Any:
     with _wrap_load_errors(settings, "tokenizer"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            settings.name, revision=settings.revision, trust_remote_code=settings.trust_remote_code
+            settings.name,
+            revision=settings.revision,
+            trust_remote_code=settings.trust_remote_code,
+            mistral_format=False,  # else installing mistral-common, as vLLM does, swaps in a class without templates
         )
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise JobError(f"The model {settings.name} has no usable tokenizer. Save a tokenizer.json beside its weights.")
+    if (
+        not tokenizer.chat_template
+    ):  # a model that also reads images may keep it in a file that only its processor reads
+        tokenizer.chat_template = read_json(settings, "chat_template.json").get("chat_template")
     return tokenizer
 
 
@@ -147,7 +191,7 @@ def _wrap_load_errors(settings: Model, part: str) -> Iterator[None]:
     """Turn a failure to load `part` of a model into a JobError."""
     try:
         yield
-    except (MemoryError, torch.OutOfMemoryError):
+    except (JobError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # each file format and hub failure has its own type
         if "trust_remote_code" in str(error) and not settings.trust_remote_code:
@@ -155,4 +199,6 @@ def _wrap_load_errors(settings: Model, part: str) -> Iterator[None]:
                 f"The model {settings.name} needs to run its own Python code. "
                 "If you trust it, set model.trust_remote_code: true."
             ) from error
-        raise JobError(f"Can't load the {part} of the model {settings.name}: {brief(error)}") from error
+        # transformers says what to install only on the later lines of an ImportError.
+        cause = " ".join(str(error).split()) if isinstance(error, ImportError) else brief(error)
+        raise JobError(f"Can't load the {part} of the model {settings.name}: {cause}") from error

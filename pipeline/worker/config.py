@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from ..cache.versions import PinnedVersion
 from ..checkpoints.drafters import pin_drafters
+from ..checkpoints.native import require_native
 from ..checkpoints.resolve import PinnedModel, pin
 from ..cluster.placement import WorkerResources
 from ..config.fields import PromptTemplates
@@ -53,6 +54,7 @@ def resolve_job(
 ) -> ResolvedJob:
     """Refuses a model that isn't there or doesn't fit. A hub model is taken at `commit`, if one is given."""
     model = pin(job.model, commit)
+    require_native(model)
     speculations = tuple(speculations or [job.speculation])
     return ResolvedJob(job, templates, date.today(), model, speculations, pin_drafters(model, speculations, job.cache))
 

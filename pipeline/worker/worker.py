@@ -1,6 +1,7 @@
 """A worker: reads its shards, keeps one batch full across their borders, and writes their parts."""
 
 import logging
+import re
 import sys
 import time
 from collections import Counter, deque
@@ -24,20 +25,22 @@ if TYPE_CHECKING:
     from ..rewrite.codec import RequestGroup
 
 _ANSWER_SECONDS = 1.0
+_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")  # transformers puts some into its warnings
 
 
 class WarningBuffer:
-    """Holds a worker's warnings until they can go to the driver."""
+    """Holds a worker's warnings until they can go to the driver, which doesn't see the worker's own log."""
 
     def __init__(self) -> None:
         self._handler = BufferingHandler(sys.maxsize)
         self._handler.setLevel(logging.WARNING)
-        logging.getLogger(__name__.partition(".")[0]).addHandler(self._handler)
+        for library in __name__.partition(".")[0], "transformers":
+            logging.getLogger(library).addHandler(self._handler)
 
     def take(self) -> list[str]:
         records = self._handler.buffer
         self._handler.buffer = []
-        return [record.getMessage() for record in records]
+        return [_COLOUR_CODE.sub("", record.getMessage()) for record in records]
 
 
 @dataclass

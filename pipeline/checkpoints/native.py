@@ -1,0 +1,32 @@
+"""Refusing a model that the native backend can't run, before Ray starts and before any weights are downloaded."""
+
+from ..model.weights import refuse_adapter, require_supported_quantization
+from .resolve import PinnedModel
+
+# Looking at a model's layers costs the driver some seconds and 250 MB for transformers. These are known to pass.
+_COMMON_TYPES = {
+    "gemma2",
+    "gemma3",
+    "gemma3_text",
+    "gpt2",
+    "llama",
+    "mistral",
+    "mixtral",
+    "phi3",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+}
+
+
+def require_native(model: PinnedModel) -> None:
+    """A worker makes the same checks again, and more once it has the weights."""
+    settings = model.local_settings(weights=False)
+    refuse_adapter(settings)
+    require_supported_quantization(settings, model.config)
+    model_type = model.config.get("model_type")
+    # A checkpoint's own code may need packages that only the workers have.
+    if model_type and model_type not in _COMMON_TYPES and not settings.trust_remote_code:
+        from ..model.loading import load_config, require_packable  # imports torch
+
+        require_packable(settings, load_config(settings))
