@@ -38,7 +38,15 @@ def load_server(
     resources = resources or _own_resources(job)
     tokenizer = load_tokenizer(model.local_settings(weights=False))
     context, ends = _context_and_end_tokens(job, model, tokenizer)
-    codec = RowCodec(job, templates, tokenizer, context, today=today, truncate=job.input.on_too_long == "truncate")
+    codec = RowCodec(
+        job,
+        templates,
+        tokenizer,
+        context,
+        today=today,
+        truncate=job.input.on_too_long == "truncate",
+        sends_messages=job.backend.name == "endpoint",
+    )
     with ExitStack() as cleanup:
         if job.backend.name == "vllm":
             server = start_vllm(job, model, codec, ends, resources, cleanup)

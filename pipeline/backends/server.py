@@ -261,7 +261,7 @@ def require_same_tokenizer(client: Client, job: Job, codec: RowCodec, text_field
         theirs = client.ask("/detokenize", {"tokens": tokens})[text_field]
     except CallFailed as error:
         theirs = str(error)
-    if theirs.split() != (codec.decoder.decode(tokens).text or "").split():
+    if theirs.split() != codec.decoder.text_of(tokens).split():
         raise JobError(
             f"{job.backend.model} has another tokenizer than {job.model.name}: it reads '{text}' as "
             f"'{client.quote(theirs)}'. Set model.name to the model that backend.model was made from."

@@ -8,6 +8,7 @@ from ..config.job import Job
 from ..config.sections import Model
 from ..config.speculation import Speculation
 from ..errors import JobError, wrap_errors
+from ..model.weights import refuse_adapter
 from ..storage.files import locate, node_folder
 from .resolve import PinnedModel, ServedModel, fingerprint_files, is_folder, pin
 
@@ -20,17 +21,23 @@ def pin_for_backend(job: Job, commit: str | None = None) -> PinnedModel:
     if not backend.is_server:
         return pin(job.model, commit)
     if backend.name == "vllm" and not backend.model:
-        model = pin(job.model, commit)
+        model = _pin_for_vllm(job.model, commit)
         return replace(model, served=ServedModel(model.name, model.revision))
     name = backend.model or job.model.name
     if backend.name == "endpoint" or not is_folder(name):
         served = ServedModel(name)
     elif backend.name == "vllm":
-        served = ServedModel(name, pin(Model(name=name)).revision)
+        served = ServedModel(name, _pin_for_vllm(Model(name=name)).revision)
     else:
         require_gguf(name, "backend.model")
         served = ServedModel(name, _fingerprint(name))
     return replace(pin(job.model, commit, weights=False), served=served)
+
+
+def _pin_for_vllm(settings: Model, commit: str | None = None) -> PinnedModel:
+    model = pin(settings, commit)
+    refuse_adapter(model.local_settings(weights=False))  # vLLM would serve the base model beside it
+    return model
 
 
 def require_gguf_drafters(speculation: Speculation) -> None:

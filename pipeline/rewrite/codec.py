@@ -137,7 +137,9 @@ class RowCodec:
         if text is None:
             text = self.decoder.text_of(tokens[:-1] if reason == FinishReason.END_TOKEN else tokens)
         prompt = "\n".join(message["content"] for message in piece.request.messages)
-        reply = self.decoder.parse(text, prompt, is_cut=reason != FinishReason.END_TOKEN)
+        reply = self.decoder.parse(
+            text, prompt, is_cut=reason != FinishReason.END_TOKEN, reasoning=generation.reasoning
+        )
         status, error = _status(piece, generation, reasoning_is_open=reply.text is None)
         return Completion(
             text=None if status == "error" else reply.text,

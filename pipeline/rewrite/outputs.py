@@ -39,11 +39,11 @@ class OutputDecoder:
         `is_cut` says that the model didn't end the reply itself. `reasoning` is what a server has taken off already.
         """
         answer: str | None
-        if not reasoning:
-            answer, reasoning = self._reasoning.split(text, prompt, is_cut=is_cut)
-        else:
-            answer = None if is_cut and not text.strip() else text.lstrip("\n")
+        if reasoning:
+            answer = text.lstrip("\n") or None
             reasoning = reasoning.strip("\n")
+        else:
+            answer, reasoning = self._reasoning.split(text, prompt, is_cut=is_cut)
         if answer is None:
             return Reply(None, reasoning, False)
         cuts = [at for stop in self._stop if (at := answer.find(stop)) >= 0]

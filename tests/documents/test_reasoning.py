@@ -61,11 +61,13 @@ def started(family, *, thinking, document="x", sends_messages=False, **sampling)
     return codec, codec.encode([{"text": document}], [("", 0)], backend)
 
 
-def outcome(family, reply, *, thinking=True, is_cut=False, as_text=False, **options):
+def outcome(family, reply, *, thinking=True, is_cut=False, as_text=False, reasoning=None, **options):
     codec, group = started(family, thinking=thinking, **options)
     tokens = tokenizer_of(family).encode(reply, add_special_tokens=False) + ([] if is_cut else [1])
     reason = FinishReason.LIMIT if is_cut else FinishReason.END_TOKEN
-    group.record(Generation(group.requests[0].id, np.array(tokens), reason, reply if as_text else None))
+    group.record(
+        Generation(group.requests[0].id, np.array(tokens), reason, reply if as_text else None, reasoning=reasoning)
+    )
     [done] = codec.decode(group)
     return done.text, done.reasoning, done.status
 
@@ -125,9 +127,9 @@ def test_with_thinking_off_an_open_block_is_closed_unless_a_server_applies_the_t
 
 
 def test_a_server_may_have_taken_the_reasoning_off_already():
-    decoder = started(FAMILIES["olmo"], thinking=True, stop=["STOP"])[0].decoder
-    assert decoder.parse("\n\nYes.STOP no", reasoning="Hm.\n") == ("Yes.", "Hm.", True)
-    assert decoder.parse("", reasoning="Hm", is_cut=True) == (None, "Hm", False)
+    olmo = FAMILIES["olmo"]
+    assert outcome(olmo, "\n\nYes.STOP no", as_text=True, reasoning="Hm.\n", stop=["STOP"]) == ("Yes.", "Hm.", "ok")
+    assert outcome(olmo, "", as_text=True, reasoning="Hm", is_cut=True) == (None, "Hm", "truncated")
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import transformers
 from pipeline import Engine, JobError
 from pipeline.checkpoints.native import require_native
 from pipeline.checkpoints.resolve import pin
+from pipeline.checkpoints.served import pin_for_backend
 from pipeline.config.sections import Model
 from pipeline.driver.plan import plan_run
 from pipeline.model import weights
@@ -177,11 +178,13 @@ def test_fp8_that_would_be_expanded_wrongly_is_refused(tmp_path, llama, changes,
 
 
 @pytest.mark.parametrize("has_base", [True, False])
-def test_an_adapter_must_be_merged(tmp_path, llama, refused_early, has_base):
+def test_an_adapter_must_be_merged(tmp_path, llama, job_with, refused_early, has_base):
     folder = shutil.copytree(llama, tmp_path / "m") if has_base else tmp_path
     (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "base_model_name_or_path": "a/b"}))
     safetensors.torch.save_file({f"{QUERY}.lora_A.weight": torch.ones(4, 64)}, folder / "adapter_model.safetensors")
     refused_early(folder, "adapter.*merge_and_unload")
+    with pytest.raises(JobError, match="merge_and_unload"):
+        pin_for_backend(job_with({"model.name": folder, "backend.name": "vllm"}))
 
 
 @pytest.mark.parametrize(
@@ -270,6 +273,7 @@ def test_planning_refuses_a_model_or_a_draft_model(tmp_path, llama, job_with, ke
     folder = altered(llama, tmp_path / "m", quantization_config={"quant_method": "gptq"})
     with pytest.raises(JobError, match="quantised with gptq"):
         plan_run(job_with({key: folder}))
+    assert plan_run(job_with({"model.name": folder, "backend.name": "vllm"})).resolved.model.name == str(folder)
 
 
 def test_yarn_added_as_a_model_card_says_extends_the_context(tmp_path):
