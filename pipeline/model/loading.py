@@ -16,7 +16,9 @@ from .compatibility import ModelInfo, fingerprint_of
 from .context import packed_context, usable_context
 from .files import read_json, tensor_headers
 from .weights import (
+    FP8_KEY_MAPPING,
     USE_A_SERVER,
+    as_fp8_blocks,
     quantization_of,
     refuse_adapter,
     require_all_loaded,
@@ -56,8 +58,7 @@ class Checkpoint:
         with _wrap_load_errors(settings, "weights"):
             if quantization := quantization_of(config.to_dict()):
                 require_scales(settings, quantization, tensor_headers(settings))
-                # As plain linear layers, on a GPU too, the weights can be fused and run on our kernels.
-                config.quantization_config = quantization | {"dequantize": True}
+                config.quantization_config = as_fp8_blocks(quantization)
             model, report = auto_class(config).from_pretrained(
                 self.name,
                 config=config,
@@ -65,6 +66,7 @@ class Checkpoint:
                 trust_remote_code=settings.trust_remote_code,
                 dtype=settings.resolve_dtype(saved_as=saved_as, on_gpu=device.type != "cpu"),
                 attn_implementation="eager",
+                key_mapping=FP8_KEY_MAPPING if quantization else None,
                 ignore_mismatched_sizes=True,  # so that they are reported, and refused by name
                 output_loading_info=True,
             )

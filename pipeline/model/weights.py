@@ -7,26 +7,18 @@ model then loads, and writes the wrong text. This module needs no torch, so the 
 import re
 from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..config.sections import Model
 from ..errors import JobError
 from .files import TensorHeader, find_file, read_json, tensor_names
 
 ADAPTER_CONFIG = "adapter_config.json"
+FP8_KEY_MAPPING = {r"\.weight_scale$": ".weight_scale_inv"}  # to the name that transformers looks for
 USE_A_SERVER = "Run it with `backend: vllm`"
 
-
-class _Method(NamedTuple):
-    """A `quant_method` that can hold FP8 weights."""
-
-    package: str  # that transformers needs for it
-    scales: tuple[str, ...]  # the names that a weight's scale may have
-
-
-_BLOCKS = _Method("accelerate", ("weight_scale_inv", "scale", "qscale_weight"))
-_METHODS = {"fp8": _BLOCKS, "mxfp8": _BLOCKS, "compressed-tensors": _Method("compressed_tensors", ("weight_scale",))}
-
+_FP8_METHODS = ("fp8", "mxfp8", "compressed-tensors")
+_SCALE_NAMES = ("weight_scale_inv", "weight_scale", "qscale_weight", "scale")  # each is multiplied with its weight
 _QUANTIZED_TENSOR = re.compile(r"\.(weight_scale\w*|weight_packed|qweight|qzeros|scales|SCB|absmax)$")
 # Tensors that transformers may leave out, since the text doesn't depend on them.
 _HARMLESS_TENSOR = re.compile(
@@ -61,38 +53,53 @@ def quantization_of(config: Mapping[str, Any]) -> dict[str, Any]:
 def require_supported_quantization(settings: Model, config: Mapping[str, Any]) -> None:
     """Goes by the config, which is the content of config.json, and by the tensors' names. It downloads no weights."""
     quantization = quantization_of(config)
-    method = _METHODS.get(quantization.get("quant_method", ""))
-    if quantization and not method:
+    if quantization and quantization.get("quant_method") not in _FP8_METHODS:
         raise _unsupported(settings, f"are quantised with {quantization.get('quant_method') or 'an unnamed method'}")
     if problem := _compressed_tensors_problem(quantization):
         raise _unsupported(settings, problem)
-    if not method and (read_json(settings, "hf_quant_config.json").get("quantization") or {}).get("quant_algo"):
+    if not quantization and (read_json(settings, "hf_quant_config.json").get("quantization") or {}).get("quant_algo"):
         raise _unsupported(settings, "are quantised with modelopt")
 
-    scales = method.scales if method else ()
+    scales = _SCALE_NAMES if quantization else ()
     for name in tensor_names(settings):
         if (match := _QUANTIZED_TENSOR.search(name)) and match[1] not in scales and not _HARMLESS_TENSOR.search(name):
             raise _unsupported(settings, f"are quantised in a way that config.json doesn't describe (see {name})")
-    if method and not find_spec(method.package):
+    if quantization and not find_spec("accelerate"):
         raise JobError(
-            f"The model {settings.name} has FP8 weights, which need {method.package.replace('_', '-')}. "
+            f"The model {settings.name} has FP8 weights, which transformers reads only with accelerate. "
             "Install Redraft with its 'fp8' extra: pip install 'redraft[fp8]', or '.[fp8]' in its folder."
         )
 
 
+def as_fp8_blocks(quantization: Mapping[str, Any]) -> dict[str, Any]:
+    """A `quantization_config` with which transformers expands the weights as it loads them, on a GPU too.
+
+    A scale for each channel or tensor is a block's scale as well, so this serves compressed-tensors. transformers' own
+    reader for that format fails on experts in blocks, and expands all layers by the scheme of the first.
+    """
+    is_compressed_tensors = quantization["quant_method"] == "compressed-tensors"
+    return {"quant_method": "fp8", **({} if is_compressed_tensors else quantization), "dequantize": True}
+
+
 def require_scales(settings: Model, quantization: Mapping[str, Any], tensors: Mapping[str, TensorHeader]) -> None:
     """Refuse FP8 weights that transformers would expand wrongly."""
-    scales = _METHODS[quantization["quant_method"]].scales
-    block = quantization.get("weight_block_size")
+    blocks = [quantization.get("weight_block_size"), *(own.get("block_structure") for own in _schemes(quantization))]
     for name, (dtype, shape) in tensors.items():
         module, _, last = name.rpartition(".")
-        if last != "weight" or not dtype.startswith("F8"):
+        if last != "weight":
             continue
-        if not any(f"{module}.{scale}" in tensors for scale in scales):
+        is_fp8 = dtype.startswith("F8")
+        has_scale = any(f"{module}.{scale}" in tensors for scale in _SCALE_NAMES)
+        if is_fp8 and not has_scale:
             raise JobError(f"The model {settings.name} lacks the scale of its FP8 tensor {name}. Use a complete copy.")
+        if not is_fp8 and f"{name}_scale" in tensors:  # such a scale was measured, but hasn't been applied
+            raise _unsupported(settings, f"have scales, but aren't stored in FP8 (see {name})")
+        if not is_fp8:
+            continue
         # transformers takes a block's size to be the weight's size divided by the number of scales.
-        if block and any(size > side and size % side for size, side in zip(shape[-2:], block, strict=False)):
-            raise _unsupported(settings, f"end in partial FP8 blocks (see {name})")
+        for block in filter(None, blocks):
+            if any(size > side and size % side for size, side in zip(shape[-2:], block, strict=False)):
+                raise _unsupported(settings, f"end in partial FP8 blocks (see {name})")
 
 
 def require_all_loaded(settings: Model, report: Mapping[str, Any], text_config: Any) -> None:
@@ -128,18 +135,18 @@ def _needed_tensors(names: Iterable[str], text_config: Any) -> list[str]:
     return list(filter(is_needed, names))
 
 
-def _compressed_tensors_problem(quantization: Mapping[str, Any]) -> str | None:
-    """That format holds many kinds of weights. transformers expands all layers by the scheme of the first group."""
-    if quantization.get("quant_method") != "compressed-tensors":
-        return None
+def _schemes(quantization: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """How each group of layers stores its weights, in a config of compressed-tensors."""
     groups = (quantization.get("config_groups") or {}).values()
-    schemes = [group["weights"] for group in groups if isinstance(group, dict) and group.get("weights")]
-    for scheme in schemes:
+    return [group["weights"] for group in groups if isinstance(group, dict) and group.get("weights")]
+
+
+def _compressed_tensors_problem(quantization: Mapping[str, Any]) -> str | None:
+    """That format holds many kinds of weights besides FP8."""
+    for scheme in _schemes(quantization):
         kind = f"{scheme.get('type', 'int')}{scheme.get('num_bits', 8)}"
         if kind != "float8":
             return f"are quantised to {kind} with compressed-tensors"
-        if scheme != schemes[0]:
-            return "mix several schemes of compressed-tensors"
     if quantization.get("transform_config"):
         return "are rotated by compressed-tensors"
     if (quantization.get("sparsity_config") or {}).get("format", "dense") != "dense":

@@ -8,6 +8,8 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
 from pipeline import Engine, JobError
 from pipeline.checkpoints.native import require_native
@@ -27,11 +29,8 @@ BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_s
 FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 
 
-def compressed(*schemes, activations=None, **options):
-    groups = {
-        f"group_{at}": {"targets": ["Linear"], "weights": scheme, "input_activations": activations}
-        for at, scheme in enumerate(schemes)
-    }
+def compressed(scheme, activations=None, **options):
+    groups = {"group_0": {"targets": ["Linear"], "weights": scheme, "input_activations": activations}}
     common = {"format": "float-quantized", "quantization_status": "compressed", "ignore": ["lm_head"]}
     return {"quant_method": "compressed-tensors", "config_groups": groups, **common, **options}
 
@@ -95,7 +94,7 @@ def refused_early(monkeypatch):
         ("llama", compressed({**FP8, "strategy": "channel"}), "weight_scale", (1, 0), None),
         ("qwen3-moe", compressed({**FP8, "strategy": "channel"}), "weight_scale", (1, 0), None),
         (
-            "llama",
+            "qwen3-moe",
             compressed({**FP8, "strategy": "block", "block_structure": [16, 32]}),
             "weight_scale",
             (16, 32),
@@ -123,12 +122,27 @@ def test_fp8_weights_give_the_text_of_the_weights_that_they_stand_for(
     assert "failed" not in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("config", "package"), [(BLOCKS, "accelerate"), (compressed({**FP8, "strategy": "channel"}), "compressed-tensors")]
-)
-def test_fp8_without_its_package_names_the_extra(tmp_path, llama, monkeypatch, refused_early, config, package):
+def test_shards_that_compressed_tensors_wrote_give_the_text_of_its_own_expansion(tmp_path, llama):
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama)
+    schemes = {"FP8": ["re:.*self_attn.*_proj"], "FP8_DYNAMIC": ["re:.*mlp.*_proj"]}  # by tensor, and by channel
+    apply_quantization_config(model, QuantizationConfig(config_groups=schemes, quantization_status="frozen"))
+    for name, parameter in model.named_parameters():
+        if name.endswith("_scale"):
+            parameter.data.uniform_(0.002, 0.004)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(tmp_path / "fp8", max_shard_size="100KB")
+    compressor.update_config(str(tmp_path / "fp8"))
+    make_tokenizer().save_pretrained(tmp_path / "fp8")
+
+    compressor.decompress_model(model)
+    plain = {name: tensor for name, tensor in model.state_dict().items() if name.endswith("_proj.weight")}
+    assert tokens_from(tmp_path / "fp8") == generate(altered(llama, tmp_path / "plain", plain), TEXTS[0], 12)
+
+
+def test_fp8_without_accelerate_names_the_extra(tmp_path, llama, monkeypatch, refused_early):
     monkeypatch.setattr(weights, "find_spec", lambda name: None)
-    refused_early(altered(llama, tmp_path / "fp8", quantization_config=config), rf"{package}.*redraft\[fp8\]")
+    refused_early(altered(llama, tmp_path / "fp8", quantization_config=BLOCKS), r"redraft\[fp8\]")
 
 
 @pytest.mark.parametrize(
@@ -140,9 +154,8 @@ def test_fp8_without_its_package_names_the_extra(tmp_path, llama, monkeypatch, r
         ({"bits": 4, "group_size": 64}, None, "an unnamed method"),
         (None, "weight_scale", "doesn't describe"),
         (None, "qweight", "doesn't describe"),
-        (BLOCKS, "weight_scale", "doesn't describe"),
+        (BLOCKS, "qweight", "doesn't describe"),
         (compressed({"num_bits": 4, "type": "int"}), "weight_packed", "int4"),
-        (compressed({**FP8, "strategy": "channel"}, {**FP8, "strategy": "tensor"}), None, "several schemes"),
         (compressed(FP8, transform_config={"config_groups": {"u": {"type": "hadamard"}}}), None, "rotated"),
         (compressed(FP8, sparsity_config={"format": "sparse-24-bitmask"}), None, "sparsely"),
     ],
@@ -168,7 +181,11 @@ def test_modelopt_is_recognised_by_its_small_files(tmp_path, llama, refused_earl
 
 @pytest.mark.parametrize(
     ("changes", "block", "cause"),
-    [({f"{QUERY}.weight_scale_inv": None}, [16, 32], "lacks the scale"), ({}, [20, 32], "partial FP8 blocks")],
+    [
+        ({f"{QUERY}.weight_scale_inv": None}, [16, 32], "lacks the scale"),
+        ({}, [20, 32], "partial FP8 blocks"),
+        ({f"{QUERY}.weight": torch.ones(64, 64), f"{QUERY}.weight_scale": torch.ones(1)}, None, "aren't stored in FP8"),
+    ],
 )
 def test_fp8_that_would_be_expanded_wrongly_is_refused(tmp_path, llama, changes, block, cause):
     quantized, _ = in_fp8(llama, "weight_scale_inv", (16, 32))
