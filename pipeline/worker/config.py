@@ -11,6 +11,7 @@ from pydantic import SecretStr
 
 from ..cache.versions import PinnedVersion
 from ..checkpoints.drafters import pin_drafters
+from ..checkpoints.native import require_native
 from ..checkpoints.resolve import PinnedModel
 from ..checkpoints.served import pin_for_backend, require_gguf_drafters
 from ..cluster.placement import WorkerResources
@@ -71,6 +72,8 @@ def resolve_job(
     speculations = tuple(speculations or [job.speculation])
     if job.backend.is_server:
         require_gguf_drafters(job.speculation)
+    else:
+        require_native(model)
     drafters = pin_drafters(model, () if job.backend.is_server else speculations, job.cache)
     key = os.environ.get(job.backend.api_key_env or "")
     return ResolvedJob(
