@@ -37,9 +37,10 @@ class PinnedModel:
         """As float32, roughly."""
         return 4 * _parameters(self._text_config)
 
-    def dtype(self, *, on_gpu: bool) -> str:
+    def dtype(self, *, on_gpu: bool, has_bfloat16: bool = True) -> str:
         config = self._text_config
-        return self.settings.resolve_dtype(saved_as=config.get("dtype") or config.get("torch_dtype"), on_gpu=on_gpu)
+        saved_as = config.get("dtype") or config.get("torch_dtype")
+        return self.settings.resolve_dtype(saved_as=saved_as, on_gpu=on_gpu, has_bfloat16=has_bfloat16)
 
     def local_settings(self, *, weights: bool = True) -> Model:
         """The settings with which transformers loads it on this machine. A remote folder is downloaded first."""

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -19,6 +20,8 @@ from ..errors import JobError, brief
 from . import ray_compat
 
 _PACKAGE_PARENT = Path(__file__).resolve().parents[2]
+# Cards from before Ampere, as Ray names them. The driver may have no GPU of its own to ask.
+_OLD_GPU = re.compile(r"accelerator_type:(T4G?|[KMPV]\d+S?|RTX-8000|TITAN.*|GeForce-(GTX-|RTX-20).*)")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,12 @@ class Cluster:
 
         alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         return [Node(node.get("CPU", 0), node.get("GPU", 0), node.get("memory", 0)) for node in alive]
+
+    def has_bfloat16(self) -> bool:
+        """Whether no node has a GPU that only emulates it."""
+        import ray
+
+        return not any(_OLD_GPU.fullmatch(name) for node in ray.nodes() if node["Alive"] for name in node["Resources"])
 
     def ceiling(self) -> Node | None:
         """All that an autoscaler may provide, if the cluster has one that can still add nodes."""

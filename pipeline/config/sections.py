@@ -105,11 +105,13 @@ class Model(Section):
     max_context: Auto | Annotated[Count, Field(ge=2)] = "auto"
     trust_remote_code: bool = False
 
-    def resolve_dtype(self, *, saved_as: str | None, on_gpu: bool) -> str:
+    def resolve_dtype(self, *, saved_as: str | None, on_gpu: bool, has_bfloat16: bool = True) -> str:
         """`auto` is float32, except on a GPU for a checkpoint that is saved in half precision."""
         if self.dtype != "auto":
             return self.dtype
-        return saved_as if on_gpu and saved_as in ("bfloat16", "float16") else "float32"
+        if not on_gpu or saved_as not in ("bfloat16", "float16"):
+            return "float32"
+        return saved_as if has_bfloat16 else "float16"
 
     def for_drafter(self, name: str) -> Self:
         """A model that drafts for this one takes its precision, and keeps its own context."""

@@ -58,9 +58,10 @@ class RunPlan:
         new = self.input.new_rows if size == "auto" else math.ceil(self.input.new_rows / size)
         return len(self.pending) + new if self.resumed else max(1, new)
 
-    def manifest(self, layout: WorkerLayout | None) -> Manifest:
+    def manifest(self, layout: WorkerLayout | None, *, has_bfloat16: bool = True) -> Manifest:
         """The stored manifest, with the new rows cut into shards. `layout` may be None when there are none."""
         on_gpu = bool(layout and layout.gpus)
+        dtype = self.resolved.model.dtype(on_gpu=on_gpu, has_bfloat16=has_bfloat16)
         shards = self.input.shards
         if layout:
             size = self.job.workers.shard_rows
@@ -72,7 +73,7 @@ class RunPlan:
         return Manifest(
             run_id=self.resumed.run_id if self.resumed else uuid.uuid4().hex,
             job=self.job.model_dump(mode="json", exclude_unset=True),
-            settings=self.resumed.settings if self.resumed else (self._first_settings(on_gpu=on_gpu),),
+            settings=self.resumed.settings if self.resumed else (self._first_settings(dtype),),
             fields=tuple(self.resolved.templates.fields),
             kept_columns=encode_schema(self.kept),
             files=with_packs(self.input.files, files_to_read, self.folder.staged),
@@ -87,9 +88,8 @@ class RunPlan:
             return self.resolved.as_stored(settings)
         return resolve_stored_job(settings.job_within(self.job), settings, self.files)
 
-    def _first_settings(self, *, on_gpu: bool) -> Settings:
-        model = self.resolved.model
-        decisive = decisive_settings(self.job, model.revision, model.dtype(on_gpu=on_gpu))
+    def _first_settings(self, dtype: str) -> Settings:
+        decisive = decisive_settings(self.job, self.resolved.model.revision, dtype)
         return Settings(decisive=decisive, date=self.resolved.today)
 
 

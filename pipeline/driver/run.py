@@ -61,7 +61,7 @@ def _run_on_workers(
     plan: RunPlan, request: ResourceRequest, lease: Lease, load: Loader, started: float, show_progress: ShowProgress
 ) -> dict[str, Any]:
     job = plan.job
-    manifest = plan.manifest(request.layout)
+    manifest = plan.manifest(request.layout, has_bfloat16=request.cluster.has_bfloat16())
     # Stored now, the input is staged before any GPU waits for it. With --restart, storing the plan deletes the old
     # results, so it waits until a worker has loaded.
     if not plan.discards_earlier:

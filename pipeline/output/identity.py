@@ -82,7 +82,7 @@ class Settings(BaseModel):
         stored = self.decisive["model.dtype"]
         if model.settings.dtype == "auto" and model.revision == self.revision:
             return stored
-        return model.dtype(on_gpu=stored != "float32")
+        return model.dtype(on_gpu=stored != "float32", has_bfloat16=stored != "float16")
 
     def job_within(self, job: Job) -> Job:
         """The job that these settings stand for, with the paths, the workers and the limits of the run's `job`."""
