@@ -14,11 +14,14 @@ from .config.fields import PromptTemplates
 from .config.job import EngineSettings
 from .config.lint import lint_speculation
 from .config.sections import Workers
-from .errors import JobError
+from .errors import JobError, listing
+from .model.gpu.device import usable_device
 from .model.loading import local_device
 from .rewrite.completion import Completion
 
 log = logging.getLogger(__name__)
+
+_WORKER_KEYS = ("batch_size", "kv_cache_mb", "allow_slow_paths")
 
 
 class Engine:
@@ -44,8 +47,8 @@ class Engine:
     ) -> None:
         if isinstance(fields, str) or not fields:
             raise JobError(f"fields must be a list of names, the text first; got {fields!r}.")
-        if unused := set(workers or ()) & (Workers.model_fields.keys() - {"batch_size", "kv_cache_mb"}):
-            raise JobError(f"workers.{min(unused)} only applies to a job. An Engine takes batch_size and kv_cache_mb.")
+        if unused := set(workers or ()) & (Workers.model_fields.keys() - set(_WORKER_KEYS)):
+            raise JobError(f"workers.{min(unused)} only applies to a job. An Engine takes {listing(_WORKER_KEYS)}.")
         settings = EngineSettings(
             model=model if isinstance(model, Mapping) else {"name": model},
             prompt=prompt if isinstance(prompt, Mapping) else {"user": prompt},
@@ -59,7 +62,8 @@ class Engine:
         templates = replace(templates, checked=settings.checks.fields(fields))
         for warning in lint_speculation(settings.speculation, settings.cache):
             log.warning(warning)
-        chosen = torch.device(device) if device else local_device("auto")
+        wanted = torch.device(device) if device else local_device("auto")
+        chosen = usable_device(wanted, allow_slow_paths=settings.workers.allow_slow_paths)
         self._rewriter = load_native(settings, templates, chosen, today=date.today())
         self._text_field = fields[0]
 

@@ -21,17 +21,19 @@ from ..engine.loop import DecodeLoop
 from ..engine.sampling import Sampler
 from ..engine.speculator import Caches, Speculator
 from ..engine.stopping import StoppingCriteria
+from ..errors import RedraftError
 from ..model.assembly import assemble
 from ..model.loading import Checkpoint
 from ..model.runner import ModelRunner
-from ..model.step import PAGE, chain_step, pages_for
+from ..model.slow_paths import SlowPaths
+from ..model.step import PAGE, StepLimits, chain_step, pages_for
 from ..ngram.dynamic import add_passages
 from ..ngram.passages import Passages
 from ..requests import Backend, BackendInfo, BackendStats, Generation, Request, peak_host_memory
 from ..rewrite.codec import RowCodec
 from ..rewrite.rewriter import Rewriter
 
-_ROUNDING = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.15}  # of a logit
+_ROUNDING = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.15}  # of a logit, at least
 _TIE_TRIES = 48  # each moves a given pair of logits towards each other with a chance of a quarter
 
 
@@ -61,7 +63,13 @@ def load_native(
         caches or Caches(),
         draft_models or {},
     )
-    return Rewriter(codec, NativeBackend(settings, checkpoint, codec, speculator, device, memory_share))
+    try:
+        return Rewriter(codec, NativeBackend(settings, checkpoint, codec, speculator, device, memory_share))
+    except torch.OutOfMemoryError as error:  # another worker would fare no better
+        raise RedraftError(
+            f"The GPU ran out of memory while loading {checkpoint.name}. Lower workers.kv_cache_mb if it is set, give "
+            "each worker a whole GPU, or use a smaller model or a larger GPU."
+        ) from error
 
 
 class NativeBackend(Backend):
@@ -81,8 +89,9 @@ class NativeBackend(Backend):
         self.max_context = checkpoint.max_context
 
         # The weights come first, since the KV cache takes the memory that they leave.
-        self.model = assemble(checkpoint, device)
-        speculator.load(self.model, memory_share)
+        slow_paths = SlowPaths.on(device, allow_on_gpu=settings.workers.allow_slow_paths)
+        self.model = assemble(checkpoint, device, slow_paths)
+        speculator.load(self.model, memory_share, slow_paths)
         vocabulary = self.model.vocabulary
         self.capacity = choose_capacity(
             settings.workers,
@@ -92,6 +101,7 @@ class NativeBackend(Backend):
             memory_share,
             is_int8=bool(settings.model.quantize),
             drafting_page_bytes=speculator.page_bytes,
+            drafting_is_optional=speculator.is_optional,
         )
         self.runner = ModelRunner(self.model, self.capacity.pages)
 
@@ -101,8 +111,9 @@ class NativeBackend(Backend):
         rows, pass_tokens = self.capacity.rows, self.capacity.pass_tokens
         speculator.allocate(DraftLimits(rows, pass_tokens, self.capacity.drafting_pages, self.max_context, self.prefix))
         # Recording and probing write over the KV cache, so the prefix is stored after them.
-        self.runner.record_graphs(rows, 2 * pass_tokens, rows + pass_tokens, self.max_context)
-        self._cost = probe_cost(self.runner, pass_tokens, self.max_context)
+        step_limits = StepLimits(rows, 2 * pass_tokens, self.capacity.samples, self.max_context)
+        self.runner.record_graphs(step_limits, slow_paths)
+        self.cost = probe_cost(self.runner, pass_tokens, self.max_context)
         self.runner.prefill_prefix(self.prefix, pass_tokens, speculator.observe_prefix)
 
         self.stopping = StoppingCriteria(
@@ -148,7 +159,8 @@ class NativeBackend(Backend):
         known = [*request.prompt.tolist(), *output]
         shape = self.model.shape
         logits = self._last_logits(known)
-        rounding = _ROUNDING[torch.bfloat16 if self._settings.model.quantize else shape.dtype]
+        least = _ROUNDING[torch.bfloat16 if self._settings.model.quantize else shape.dtype]
+        rounding = _spacing(logits, shape.dtype).clamp_min(least)
         signs = torch.randint(2, (_TIE_TRIES, logits.shape[1]), generator=torch.Generator().manual_seed(0)) * 2 - 1
         history = History(
             tokens=np.array([known], np.int32),
@@ -171,7 +183,7 @@ class NativeBackend(Backend):
         capacity = self.capacity if rows is None else replace(self.capacity, rows=rows)
         sampler = Sampler(self._settings.sampling, capacity.rows, self.model.vocabulary, self.model.shape.device)
         chain = chain or self.speculator.new_chain(speculation, capacity.rows)
-        cost = copy.deepcopy(self._cost) if chain.names and speculation.budget == "auto" else None
+        cost = copy.deepcopy(self.cost) if chain.names and speculation.budget == "auto" else None
         return DecodeLoop(self.runner, capacity, sampler, self.stopping, chain, cost, self.prefix, self.max_context)
 
     def _warm_up(self, speculation: Speculation) -> None:
@@ -186,6 +198,7 @@ class NativeBackend(Backend):
         device = self.model.shape.device
         on_gpu = device.type == "cuda"
         return BackendInfo(
+            kernels=self.runner.kernel_names | self.speculator.kernel_names,
             batch_size=self.capacity.rows,
             max_request_tokens=(self.capacity.pages - pages_for(len(self.prefix))) * PAGE,
             vocabulary=self.model.vocabulary,
@@ -207,3 +220,8 @@ class NativeBackend(Backend):
             step = chain_step([tokens[start : start + chunk]], [start], pages)
             logits = self.runner.forward(step._replace(sampled=step.sampled[-1:]))
         return logits.float()
+
+
+def _spacing(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The gap from each value to the next in `dtype`. In bfloat16 it is 0.25 from 32 on, and 0.5 from 64 on."""
+    return torch.finfo(dtype).eps * torch.exp2(values.frexp().exponent - 1.0)

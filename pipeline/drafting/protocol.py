@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import torch
 
     from ..model.packed import PackedModel
+    from ..model.slow_paths import SlowPaths
 
 LEVELS = ("context", "dynamic", "static")  # the cache levels that a draft token can come from
 CONTEXT, DYNAMIC, STATIC = range(3)
@@ -115,8 +116,9 @@ class DraftModel(Protocol):
 
     parameters: int
     page_bytes: int  # of one page of its KV cache, once it is loaded
+    kernel_names: dict[str, str]  # for the statistics, once it is allocated
 
-    def load(self, target: "PackedModel") -> None: ...
+    def load(self, target: "PackedModel", slow_paths: "SlowPaths") -> None: ...
 
     def allocate(self, limits: DraftLimits) -> None:
         """Make the KV cache. The target has run no forward pass yet."""

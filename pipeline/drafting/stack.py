@@ -7,6 +7,7 @@ draft where that is expected to pay.
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -90,11 +91,13 @@ class Chain:
     def observe(self, history: History, slots: np.ndarray, added: np.ndarray, target: TargetPass | None) -> None:
         """By now the engine has pruned the drafts in place, so their counts are those that were verified."""
         for index, entry in enumerate(self._entries):
-            entry.drafter.observe(history, slots, added, target)
             if entry.pausing:
                 verified = self._buffer.counts[: len(slots)] * (self._strategy_ids == index)
                 accepted = (added - 1)[verified > 0]
                 entry.pausing.observe(int(verified.sum()), int(accepted.sum()))
+        with ExitStack() as calls:  # each drafter is told, even if another runs out of memory
+            for entry in reversed(self._entries):
+                calls.callback(entry.drafter.observe, history, slots, added, target)
 
     def finish(self, history: History, slots: np.ndarray) -> None:
         """These rows have finished well, so add them to the dynamic level for later rows to draft from."""
@@ -199,14 +202,18 @@ class AutoSelector:
         gain = float(self._histogram @ np.maximum(_BIN_CENTRES - prices.token_price, 0))
         drafts_to_come = np.maximum(1, depths / _TOKENS_PER_DRAFT)
         tokens = self._passes + (drafter.uncomputed_tokens(history, slots) - 1) / drafts_to_come
-        row_costs = prices.second_price * drafter.cost.token * tokens
+        keys = self._passes * history.lengths[slots]
+        row_costs = prices.second_price * (drafter.cost.token * tokens + drafter.cost.key * keys)
         shared_cost = prices.second_price * drafter.cost.fixed * self._passes
         if count := int(eligible.sum()):
             self._eligible += count
             self._gain += gain * count
             self._cost += row_costs[eligible].sum() + shared_cost
         margins = np.where(eligible, gain - current_gains - row_costs, 0)
-        return (margins > 0) & (margins[margins > 0].sum() > shared_cost)
+        wanted = margins > 0
+        if margins[wanted].sum() > shared_cost:  # the model's KV cache may hold only some of them
+            wanted = drafter.reserve(history, slots, wanted)
+        return wanted & (margins[wanted].sum() > shared_cost)
 
     def _update_averages(self, own: Drafts, asked: int, passes: float) -> None:
         if asked:

@@ -18,6 +18,7 @@ from ..drafting.protocol import DraftPrices, Drafts
 from ..drafting.stack import Chain
 from ..model.step import PAGE, Step, pages_for
 from ..requests import SOUND_FINISHES, FinishReason, Generation, Request
+from .backoff import MemoryBackoff
 from .batch import RunningBatch
 from .budget import DraftBudget, prune
 from .capacity import Capacity
@@ -72,6 +73,9 @@ class DecodeLoop:
         self._budget = DraftBudget(cost) if cost else None
         self._max_rows = capacity.rows
         self._pass_tokens = capacity.pass_tokens
+        self._max_samples = capacity.samples
+        self._backoff = MemoryBackoff(capacity.pass_tokens)
+        self._has_warned_of_drafting = False
         self._waiting: deque[Request] = deque()
         self._rows = RunningBatch(capacity.rows, chain.names)
         self._scheduler = Scheduler(capacity.rows, capacity.pages, max_context, np.array(prefix, np.int32))
@@ -101,12 +105,12 @@ class DecodeLoop:
         """Admit, schedule, draft, run one forward pass, and verify. Returns the rows that have finished."""
         started = time.perf_counter()
         self._admit(started)
-        schedule = self._schedule()
+        schedule = self._scheduler.schedule(self._rows.history, self._rows.live, self._token_limit)
         proposal = self._draft(schedule)
         plan = plan_step(self._rows.history, self._scheduler.block_table, schedule, proposal.drafts)
         planned = time.perf_counter()
 
-        output = self._forward_and_sample(plan)
+        output = self._forward_and_sample(schedule, plan)
         if output is None:
             return []
         logits, drawn = output
@@ -118,19 +122,17 @@ class DecodeLoop:
         finished = finish_reasons != _RUNNING
         return self._retire(schedule.slots[finished], finish_reasons[finished])
 
+    @property
+    def _token_limit(self) -> int:
+        return min(self._pass_tokens, self._backoff.limit)
+
     def _admit(self, now: float) -> None:
-        count = min(len(self._waiting), self._max_rows - len(self._rows.live))
+        count = min(len(self._waiting), min(self._max_rows, self._backoff.limit) - len(self._rows.live))
         if count > 0:
             slots = self._rows.admit([self._waiting.popleft() for _ in range(count)], self.source_start, now)
             self._scheduler.begin(self._rows.history, slots)
             self._chain.begin(self._rows.history, slots)
             self._sampler.begin(slots)
-
-    def _schedule(self) -> Schedule:
-        schedule = self._scheduler.schedule(self._rows.history, self._rows.live, self._pass_tokens)
-        if schedule.copies.size:
-            self._target.copy_pages(*schedule.copies)
-        return schedule
 
     def _draft(self, schedule: Schedule) -> _Proposal:
         """Ask the strategies for drafts, and prune them to what the budget and the KV cache allow."""
@@ -149,28 +151,32 @@ class DecodeLoop:
         seconds = time.perf_counter() - started
 
         if drafts.counts.any():
+            max_tokens = max(0, min(self._token_limit, self._max_samples - size.samples))
             threshold = -1.0
             if self._budget:
-                threshold = self._budget.threshold(drafts, size, len(slots), prices, self._pass_tokens)
-            prune(drafts, threshold, self._stopping.is_end, self._pass_tokens)
+                threshold = self._budget.threshold(drafts, size, len(slots), prices, max_tokens)
+            prune(drafts, threshold, self._stopping.is_end, max_tokens)
             self._scheduler.reserve_drafts(history, slots, drafts.counts)
         return _Proposal(drafts, strategy_ids, seconds)
 
-    def _forward_and_sample(self, plan: Plan) -> tuple[torch.Tensor, np.ndarray] | None:
+    def _forward_and_sample(self, schedule: Schedule, plan: Plan) -> tuple[torch.Tensor, np.ndarray] | None:
         """Return the logits and the tokens drawn from them.
 
         Out of memory, it lowers the limits and returns None. No row has advanced, so the next step tries again.
         """
         try:
+            if schedule.copies.size:
+                self._target.copy_pages(*schedule.copies)
             logits = self._target.forward(plan.step)
-            return logits, self._sampler.sample(logits, plan, self._rows.history, self._rows.keys)
+            drawn = self._sampler.sample(logits, plan, self._rows.history, self._rows.keys)
         except torch.OutOfMemoryError:
-            if self._pass_tokens == 1:
+            if self._token_limit == 1:
                 raise
-        self._pass_tokens = max(1, min(self._pass_tokens, len(plan.step.tokens)) // 2)
-        self._max_rows = min(self._max_rows, self._pass_tokens)
-        log.warning(f"Out of memory. Going on with {self._max_rows} rows and {self._pass_tokens} tokens in a pass.")
-        return None
+            self._scheduler.cancel(schedule)
+            self._backoff.note_failure(len(plan.step.tokens))
+            return None
+        self._backoff.note_success()
+        return logits, drawn
 
     def _verify_and_commit(
         self, schedule: Schedule, plan: Plan, proposal: _Proposal, logits: torch.Tensor, drawn: np.ndarray, now: float
@@ -191,8 +197,17 @@ class DecodeLoop:
             self._rows.counters,
             now,
         )
-        self._chain.observe(history, schedule.slots, paths.counts, VerifiedPass(plan, schedule.chunks, paths, logits))
+        self._observe(schedule.slots, paths.counts, VerifiedPass(plan, schedule.chunks, paths, logits))
         return finish_reasons, paths.counts
+
+    def _observe(self, slots: np.ndarray, added: np.ndarray, verified: VerifiedPass) -> None:
+        """The tokens are committed by now, so a strategy that runs out of memory costs only drafts."""
+        try:
+            self._chain.observe(self._rows.history, slots, added, verified)
+        except torch.OutOfMemoryError:
+            if not self._has_warned_of_drafting:
+                log.warning("A strategy ran out of memory, so some rows get fewer drafts. Lower workers.kv_cache_mb.")
+            self._has_warned_of_drafting = True
 
     def _record_times(
         self, plan: Plan, added: np.ndarray, phase_seconds: Sequence[float], drafting_seconds: float

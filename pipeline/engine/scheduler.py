@@ -40,6 +40,11 @@ class Scheduler:
         """Find pages for the drafts, and lower `counts` where there are none. A draft never preempts a row."""
         _reserve_drafts(self.block_table, history.lengths, slots, counts)
 
+    def cancel(self, schedule: Schedule) -> None:
+        """The step didn't run. The rows that it would have started wait again, since their pages may not be copied."""
+        slots = schedule.slots
+        self.release(slots[self.block_table.computed[slots] <= self.block_table.shared[slots]])
+
     def release(self, slots: np.ndarray) -> None:
         _release(self.block_table, slots)
 

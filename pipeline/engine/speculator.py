@@ -14,6 +14,7 @@ from ..drafting.stack import Chain
 from ..errors import JobError
 from ..model.loading import Checkpoint
 from ..model.packed import PackedModel
+from ..model.slow_paths import SlowPaths
 from ..ngram.levels import Levels
 from ..ngram.passages import Passages
 from ..ngram.static import Segment
@@ -58,11 +59,24 @@ class Speculator:
         """Of one page in the KV cache of every draft model."""
         return sum(model.page_bytes for model in self._draft_models.values())
 
-    def load(self, target: PackedModel, memory_share: float) -> None:
+    @property
+    def is_optional(self) -> bool:
+        """Whether only `auto` wants the draft models, so that they may never be asked."""
+        return not any(self._is_required.values())
+
+    @property
+    def kernel_names(self) -> dict[str, str]:
+        return {
+            f"{strategy}.{part}": name
+            for (strategy, _), model in self._draft_models.items()
+            for part, name in model.kernel_names.items()
+        }
+
+    def load(self, target: PackedModel, memory_share: float, slow_paths: SlowPaths) -> None:
         """Load the draft models. One that doesn't fit is an error, unless only `auto` wanted it."""
         self._vocabulary = target.vocabulary
         for strategy, name in list(self._draft_models):
-            if _try_to_load(self._draft_models[strategy, name], target, memory_share):
+            if _try_to_load(self._draft_models[strategy, name], target, memory_share, slow_paths):
                 continue
             problem = f"{name} doesn't fit the worker's memory beside the model."
             if self._is_required[strategy, name]:
@@ -83,12 +97,12 @@ class Speculator:
         return make_chain(speculation, rows, levels, self._vocabulary, self._draft_models)
 
 
-def _try_to_load(model: DraftModel, target: PackedModel, memory_share: float) -> bool:
+def _try_to_load(model: DraftModel, target: PackedModel, memory_share: float, slow_paths: SlowPaths) -> bool:
     shape = target.shape
     if model.parameters * shape.dtype.itemsize > _MAX_WEIGHTS_SHARE * memory_left(shape.device, memory_share):
         return False
     try:
-        model.load(target)
+        model.load(target, slow_paths)
     except (torch.OutOfMemoryError, MemoryError):
         return False
     return True

@@ -1,79 +1,97 @@
-"""Builds the fastest packed model that passes its checks: it picks kernels for the device, and falls back if needed."""
+"""Builds the fastest packed model that passes its checks. `slow_paths` says whether it may fall back to a slower."""
 
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..errors import brief
+from ..errors import JobError, brief
 from .attention import ReferenceAttention, Scoring
 from .checks import check_attention, check_logits, probe_tokens, stock_logits
 from .cpu import attention as cpu_attention
 from .cpu import elementwise as cpu_elementwise
 from .cpu.linear import cpu_linear
 from .cpu.simd import share_threads_with_torch
+from .gpu.device import has_bfloat16, triton_fix
 from .int8 import int8_linear
 from .kv_cache import KVShape
 from .layers import PLAIN, Kernels, PlainLinear, can_fuse, fuse_layers, replace_linears
-from .loading import Checkpoint
 from .packed import PackedModel, UnsupportedAttention, install_attention_hook
+from .slow_paths import ALLOWED, SlowPaths
+
+if TYPE_CHECKING:
+    from .loading import Checkpoint
 
 log = logging.getLogger(__name__)
-
 
 _INT8_TOLERANCE = 0.5  # loose enough that only a broken layer fails
 
 
-def assemble(checkpoint: Checkpoint, device: torch.device) -> PackedModel:
+def assemble(checkpoint: "Checkpoint", device: torch.device, slow_paths: SlowPaths = ALLOWED) -> PackedModel:
     """Load the weights, refuse a model that is wrong on packed rows, and then swap in the fast layers."""
     share_threads_with_torch()
     model = checkpoint.load_weights(device)
     probe = probe_tokens(checkpoint.tokenizer, checkpoint.max_context)
     try:
         expected = stock_logits(model, probe)
+        if model.dtype == torch.float16 and not expected.isfinite().all():
+            raise OverflowError
         install_attention_hook(model)
         shape, scorings = _inspect_attention(model, checkpoint.text_config.num_hidden_layers)
-        check_logits(PackedModel(model, shape, ReferenceAttention), probe, expected)
+        check_logits(PackedModel(model, shape, Kernels()), probe, expected)
     except torch.OutOfMemoryError:
         raise
+    except OverflowError:
+        raise JobError(f"The model {checkpoint.name} overflows in float16. Set model.dtype: float32.") from None
     except Exception as error:  # an unknown architecture can fail in any way
         raise checkpoint.unsupported(f"on packed rows {brief(error)}") from error
+    if shape.dtype == torch.bfloat16 and not has_bfloat16(device):  # no error, since a stored run can't change it
+        log.warning("This GPU only emulates bfloat16, which is slow. For a new run, set model.dtype: float16.")
 
-    kernels = checked_kernels(shape, scorings)
+    kernels = checked_kernels(shape, scorings, slow_paths)
     if checkpoint.quantize:
-        kernels = kernels._replace(linear=int8_linear(shape.device))
+        kernels = kernels._replace(linear=int8_linear(shape.device, slow_paths))
     try:
         tuned = _tune(model, shape, scorings, kernels)
         check_logits(tuned, probe, expected, _INT8_TOLERANCE if checkpoint.quantize else None)
         return tuned
     except Exception as error:
-        log.warning(f"The tuned layers failed their check ({brief(error)}). Using the stock layers, which are slower.")
+        slow_paths.take(
+            f"The tuned layers failed their check ({brief(error)}).",
+            fix=_fix_on(device),
+            instead="with the stock layers",
+        )
 
     # Tuning replaced the weights in place to save memory, so they must be freed and loaded again.
     model = tuned = None  # type: ignore[assignment]
     model = checkpoint.load_weights(device)
     install_attention_hook(model)
-    stock = PackedModel(model, shape, kernels.attention, new_recorder=kernels.new_recorder)
+    linear = kernels.linear if checkpoint.quantize else PlainLinear
+    stock = PackedModel(model, shape, kernels._replace(linear=linear))
     if checkpoint.quantize:
         try:
-            replace_linears(model, kernels.linear)
+            replace_linears(model, linear)
             check_logits(stock, probe, expected, _INT8_TOLERANCE)
         except Exception as error:
             raise checkpoint.unsupported(f"in int8 {brief(error)}; remove model.quantize") from error
     return stock
 
 
-def checked_kernels(shape: KVShape, scorings: list[Scoring]) -> Kernels:
+def checked_kernels(shape: KVShape, scorings: list[Scoring], slow_paths: SlowPaths) -> Kernels:
     """The device's kernels, or the plain attention and elementwise ones if its attention is wrong for this shape."""
-    kernels = kernels_for(shape)
-    if kernels.attention is ReferenceAttention:
-        return kernels
+    kernels = Kernels()
     try:
-        check_attention(kernels.attention, shape, scorings)
-    except Exception as error:
-        log.warning(f"The attention kernel failed its check ({brief(error)}). Using plain attention, which is slower.")
-        return kernels._replace(attention=ReferenceAttention, elementwise=PLAIN, new_recorder=None)
-    return kernels
+        kernels = kernels_for(shape)
+        if kernels.attention is not ReferenceAttention:
+            check_attention(kernels.attention, shape, scorings)
+        return kernels
+    except Exception as error:  # it may not even import, or compile
+        slow_paths.take(
+            f"The attention kernel failed its check ({brief(error)}).",
+            fix=_fix_on(shape.device),
+            instead="with plain attention, row by row",
+        )
+    return kernels._replace(attention=ReferenceAttention, elementwise=PLAIN, new_recorder=None)
 
 
 def kernels_for(shape: KVShape) -> Kernels:
@@ -87,12 +105,15 @@ def kernels_for(shape: KVShape) -> Kernels:
 
 
 def gpu_kernels() -> Kernels:
-    try:
-        from .gpu import attention, elementwise, graphs
-    except ImportError as error:
-        log.warning(f"The GPU kernels need Triton ({brief(error)}). Using plain torch, which is much slower.")
-        return Kernels()
+    from .gpu import attention, elementwise, graphs  # these import Triton
+
     return Kernels(attention.prepare, elementwise.KERNELS, PlainLinear, graphs.cuda_recorder)
+
+
+def _fix_on(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return None
+    return triton_fix() or "Try another model.dtype, and check that triton is the version that this torch asks for."
 
 
 def _tune(model: Any, shape: KVShape, scorings: list[Scoring], kernels: Kernels) -> PackedModel:
@@ -101,7 +122,7 @@ def _tune(model: Any, shape: KVShape, scorings: list[Scoring], kernels: Kernels)
         fuse_layers(model, scorings, kernels)
     if kernels.linear is not PlainLinear:
         replace_linears(model, kernels.linear)
-    return PackedModel(model, shape, kernels.attention, trims_last_layer=fused, new_recorder=kernels.new_recorder)
+    return PackedModel(model, shape, kernels, is_fused=fused)
 
 
 class _AttentionSpy:

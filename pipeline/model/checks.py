@@ -1,7 +1,7 @@
 """Checks that run while a model loads. A fast path is used only after it has matched the plain one."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,16 +9,29 @@ import torch
 from .attention import AttentionFactory, ReferenceAttention, Scoring
 from .kv_cache import KVCache, KVShape
 from .packed import PackedModel
-from .step import PAGE, Step, chain_step
+from .step import PAGE, Step, StepLimits, chain_step, pages_for, runs, step_of
 
 _PROBE_TEXT = (
     "The first party shall pay 1,250 dollars within thirty days, unless both agree in writing to a later date."
 )
 _PROBE_TOKENS = 20
+_LONG_ROW = 304  # cached tokens; a kernel takes up to 64 keys in each turn of its loop
+_PREFIX_TOKENS = _LONG_ROW  # that the rows of a graph's check go on from
+_WINDOWS = (0, 9, 100)  # none, one that cuts through a step's new tokens, and one that skips turns and spans others
+_DECODE = (0,)  # a row's new tokens, by their depths
+_TREE = (0, 1, 2, 2, 1, 2)
+_SHORT_ROWS = (_DECODE, _TREE, _DECODE, _DECODE) * 4
+_PREFILL_SAMPLES = 12
 
 
 class Mismatch(Exception):
     """A fast path gave other results than the plain one."""
+
+
+class _Row(NamedTuple):
+    pages: np.ndarray
+    cached: int
+    depths: Sequence[int]
 
 
 def probe_tokens(tokenizer: Any, max_context: int) -> list[int]:
@@ -41,45 +54,112 @@ def check_logits(model: PackedModel, tokens: list[int], expected: torch.Tensor, 
     _compare_logits(torch.cat([first, second]), expected, tolerance or _logit_tolerance(model))
 
 
+@torch.inference_mode()
+def check_attention(attention: AttentionFactory, shape: KVShape, scorings: Sequence[Scoring]) -> None:
+    """Compare a kernel with the reference on one step of decoding, a draft tree and prefill, on scattered pages."""
+    sizes = [(_LONG_ROW - 3, _DECODE), (_LONG_ROW - 18, _TREE), (_LONG_ROW - 37, range(37)), (0, range(14))]
+    row_pages = pages_for(_LONG_ROW)
+    pages = np.random.default_rng(0).permutation(len(sizes) * row_pages).reshape(len(sizes), row_pages)
+    step = _step_of([_Row(own, *size) for own, size in zip(pages, sizes, strict=True)])
+    random = torch.Generator(shape.device).manual_seed(0)
+
+    def noise(*size: int) -> torch.Tensor:
+        return torch.randn(size, generator=random, dtype=shape.dtype, device=shape.device)
+
+    one_layer = KVShape(1, shape.heads, shape.kv_heads, shape.head_dim, shape.dtype, shape.device)
+    cache = KVCache(one_layer, pages.size)
+    reference = KVCache(one_layer, pages.size)
+    cache.keys.copy_(reference.keys.copy_(noise(*cache.keys.shape)))
+    cache.values.copy_(reference.values.copy_(noise(*cache.values.shape)))
+    kernel = attention(cache, step)
+    plain = ReferenceAttention(reference, step)
+    tolerance = 1e-4 if shape.dtype == torch.float32 else 3e-2
+    for scoring in sorted({scoring._replace(window=window) for scoring in scorings for window in _WINDOWS}):
+        query, key, value = (
+            noise(len(step.tokens), heads, shape.head_dim) for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
+        )
+        actual = kernel.attend(0, query, key, value, scoring)
+        expected = plain.attend(0, query, key, value, scoring)
+        _compare(actual.flatten(1).float(), expected.flatten(1).float(), tolerance)
+    if not (torch.equal(cache.keys, reference.keys) and torch.equal(cache.values, reference.values)):
+        raise Mismatch("it wrote to other slots of the KV cache than the reference")
+
+
 def check_replay(
     replay: Callable[[Step], torch.Tensor],
     direct: Callable[[Step], torch.Tensor],
     model: PackedModel,
-    rows: int,
-    max_context: int,
+    limits: StepLimits,
+    pool_pages: int,
 ) -> None:
-    """Replay two steps of one shape, which exposes a CUDA graph that kept anything of its previous input."""
-    length = min(PAGE, max_context) // 2
+    """Compare CUDA graphs with direct passes: a small step, the largest mixed one, and the small one again.
+
+    The tokens are new each time, which exposes a graph that kept anything of an earlier input.
+    """
     random = np.random.default_rng(0)
-    for cached in 0, length:
-        tokens = random.integers(model.vocabulary, size=(rows, length)).tolist()
-        step = chain_step(tokens, [cached] * rows, np.arange(rows)[:, None])
-        _compare_logits(replay(step).clone(), direct(step), _logit_tolerance(model))
+
+    def with_random_tokens(step: Step) -> Step:
+        return step._replace(tokens=random.integers(model.vocabulary, size=len(step.tokens), dtype=np.int32))
+
+    # All rows go on from one long prefix.
+    pages = random.permutation(pool_pages)
+    prefix, spare = np.split(pages, [min(_PREFIX_TOKENS, limits.context // 2, pool_pages * PAGE // 2) // PAGE])
+    if len(prefix):
+        step = _step_of([_Row(prefix, 0, range(len(prefix) * PAGE))])
+        direct(with_random_tokens(step._replace(sampled=step.sampled[:0])))
+
+    short, prefills = _fill_step(limits, prefix, spare)
+    for rows in short, [*short, *prefills], short:
+        if not rows:
+            continue
+        step = with_random_tokens(_step_of(rows))
+        kinds = _sample_by_kind(step, len(short))
+        step = step._replace(sampled=np.sort(np.concatenate(kinds)))
+        actual = replay(step).clone()
+        expected = direct(step)
+        for tokens in kinds:  # one by one, or the errors of a few rows would pass for rounding
+            samples = np.searchsorted(step.sampled, tokens).tolist()
+            _compare_logits(actual[samples], expected[samples], _logit_tolerance(model))
 
 
-@torch.inference_mode()
-def check_attention(attention: AttentionFactory, shape: KVShape, scorings: Sequence[Scoring]) -> None:
-    """Compare a kernel with the reference on a prefill, a decode token and a draft tree, with a short window too."""
-    pages = np.array([[5, 0, 3], [1, 4, 2]])
-    prompts = chain_step([[0] * 37, [0] * 14], [0, 0], pages)
-    tree = chain_step([[0], [0] * 6], [37, 14], pages)._replace(
-        positions=np.array([37, 14, 15, 16, 16, 15, 16], np.int32),
-        subtree_ends=np.array([1, 7, 5, 4, 5, 7, 7], np.int32),
-    )
-    one_layer = KVShape(1, shape.heads, shape.kv_heads, shape.head_dim, shape.dtype, shape.device)
-    random = torch.Generator().manual_seed(0)
-    tolerance = 1e-4 if shape.dtype == torch.float32 else 3e-2
-    for scoring in {scoring._replace(window=min(scoring.window, 9)) for scoring in scorings}:
-        cache = KVCache(one_layer, 6)
-        reference_cache = KVCache(one_layer, 6)
-        for step in prompts, tree:
-            query, key, value = (
-                torch.randn(len(step.tokens), heads, shape.head_dim, generator=random).to(shape.device, shape.dtype)
-                for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
-            )
-            actual = attention(cache, step).attend(0, query, key, value, scoring)
-            expected = ReferenceAttention(reference_cache, step).attend(0, query, key, value, scoring)
-            _compare(actual.flatten(1).float(), expected.flatten(1).float(), tolerance)
+def _fill_step(limits: StepLimits, prefix: np.ndarray, spare: np.ndarray) -> tuple[list[_Row], list[_Row]]:
+    """Rows that decode or verify a tree, and prefill chunks that fill the step as far as the `spare` pages allow."""
+    cached = len(prefix) * PAGE
+    longest = limits.context - cached
+    short = []
+    for at, depths in enumerate(_SHORT_ROWS[: min(limits.rows - 1, len(spare) // 2)]):
+        shared = prefix[: max(0, len(prefix) - at % 3)]  # so that the rows differ in length
+        short.append(_Row(np.append(shared, spare[at]), len(shared) * PAGE, depths[:longest]))
+    spare = spare[len(short) :]
+
+    prefills: list[_Row] = []
+    tokens_left = limits.tokens - sum(len(row.depths) for row in short)
+    while len(short) + len(prefills) < limits.rows and (count := min(tokens_left, longest, len(spare) * PAGE)) > 0:
+        own, spare = np.split(spare, [pages_for(count)])
+        prefills.append(_Row(np.append(prefix, own), cached, range(count)))
+        tokens_left -= count
+    return short, prefills
+
+
+def _sample_by_kind(step: Step, short_rows: int) -> list[np.ndarray]:
+    """The tokens of the rows that decode, those of the trees, and some of the prefill chunks', up to the very last."""
+    starts = step.row_starts[:short_rows]
+    counts = np.diff(step.row_starts)[:short_rows]
+    prefill = step.sampled[step.row_starts[short_rows] :]
+    spread = prefill[:: -(1 + len(prefill) // _PREFILL_SAMPLES)]
+    kinds = starts[counts == 1], runs(starts[counts > 1], counts[counts > 1]), spread
+    return [tokens.astype(np.int32) for tokens in kinds if len(tokens)]
+
+
+def _step_of(rows: Sequence[_Row]) -> Step:
+    """Its tokens are zeros, and all are sampled."""
+    row_pages = np.zeros((len(rows), max(len(row.pages) for row in rows)), np.int32)
+    for own, row in zip(row_pages, rows, strict=True):
+        own[: len(row.pages)] = row.pages
+    positions = np.concatenate([row.cached + np.array(row.depths) for row in rows])
+    counts = np.array([len(row.depths) for row in rows])
+    cached = np.array([row.cached for row in rows])
+    return step_of(np.zeros_like(positions), counts, cached, row_pages, np.arange(len(positions)), positions)
 
 
 def _logit_tolerance(model: PackedModel) -> float:

@@ -5,10 +5,9 @@ rotated by the same Hadamard matrix. That leaves their product unchanged, but ev
 would otherwise set a token's scale. On SmolLM2-135M it cuts the divergence from float32 to a ninth.
 """
 
-import logging
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -20,15 +19,14 @@ from ..errors import brief
 from .cpu import linear as cpu
 from .cpu.simd import HAS_VNNI
 from .layers import LinearMaker
-
-log = logging.getLogger(__name__)
+from .slow_paths import ALLOWED, SlowPaths
 
 _BLOCK = 64  # channels that are rotated together
 _INT8_MAX = 127
 
 
-def int8_linear(device: torch.device) -> LinearMaker:
-    return partial(Int8Linear, _checked_product(device))
+def int8_linear(device: torch.device, slow_paths: SlowPaths) -> LinearMaker:
+    return _checked_product(device, slow_paths)
 
 
 class Product(NamedTuple):
@@ -36,6 +34,10 @@ class Product(NamedTuple):
 
     prepare: Callable[[torch.Tensor], Callable[[torch.Tensor], torch.Tensor]]
     most_input: int  # the largest input that can't overflow it
+    name: str = "int8"  # for the statistics
+
+    def __call__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> "Int8Linear":
+        return Int8Linear(self, weight, bias)
 
 
 class Int8Linear(nn.Module):
@@ -80,7 +82,7 @@ def hadamard(size: int) -> torch.Tensor:
 
 
 @cache
-def _checked_product(device: torch.device) -> Product:
+def _checked_product(device: torch.device, slow_paths: SlowPaths = ALLOWED) -> Product:
     product = Product(_int_mm, _INT8_MAX)
     if device.type == "cpu" and not HAS_VNNI:
         # Such a CPU adds pairs of products in 16 bits, so the inputs get only 7 bits, which can't overflow.
@@ -91,8 +93,12 @@ def _checked_product(device: torch.device) -> Product:
         if not torch.equal(product.prepare(weight)(inputs).float(), _in_float(weight)(inputs)):
             raise RuntimeError("its sums are wrong")
     except (AttributeError, RuntimeError) as error:
-        log.warning(f"torch's int8 product failed its check ({brief(error)}). Multiplying in float32, which is slower.")
-        return product._replace(prepare=_in_float)
+        slow_paths.take(
+            f"torch's int8 product failed its check ({brief(error)}).",
+            fix="Remove model.quantize.",
+            instead="with products in float32",
+        )
+        return product._replace(prepare=_in_float, name="int8, in float32")
     return product
 
 

@@ -9,6 +9,8 @@ from .cpu.simd import aligned_zeros
 from .step import PAGE
 from .transfer import to_device
 
+_PAGES_AT_ONCE = 32  # copying makes a temporary tensor, of over a megabyte a page for an 8B model
+
 
 @dataclass(frozen=True)
 class KVShape:
@@ -49,8 +51,10 @@ class KVCache:
 
     def copy_pages(self, sources: np.ndarray, targets: np.ndarray) -> None:
         source, target = to_device(np.array([sources, targets], np.int64), self.shape.device)
-        for pool in self.keys, self.values:
-            pool[:, target] = pool[:, source]
+        for start in range(0, len(source), _PAGES_AT_ONCE):
+            part = slice(start, start + _PAGES_AT_ONCE)
+            for pool in self.keys, self.values:
+                pool[:, target[part]] = pool[:, source[part]]
 
 
 def _zeros(size: tuple[int, ...], shape: KVShape) -> torch.Tensor:

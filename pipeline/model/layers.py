@@ -71,6 +71,20 @@ class Kernels(NamedTuple):
     linear: LinearMaker = PlainLinear
     new_recorder: Callable[[], Any] | None = None  # makes a recorder of CUDA graphs, which need Triton attention
 
+    def names(self, *, is_fused: bool) -> dict[str, str]:
+        """For the statistics. Only fused layers call the elementwise kernels."""
+        return {
+            "attention": _library_of(self.attention),
+            "layers": f"fused, {_library_of(self.elementwise.rms_norm)}" if is_fused else "stock",
+            "linear": _library_of(self.linear),
+        }
+
+
+def _library_of(kernel: Any) -> str:
+    """Read from where the kernel is defined, so that no fallback can leave a wrong name behind."""
+    folder = kernel.__module__.rpartition(".")[0].rpartition(".")[2]
+    return getattr(kernel, "name", None) or {"gpu": "triton", "cpu": "numba"}.get(folder, "torch")
+
 
 def can_fuse(model: Any) -> bool:
     layers = getattr(model.base_model, "layers", [None])

@@ -12,6 +12,7 @@ from ..config.sections import Model, Sampling
 from ..errors import JobError, brief
 from .compatibility import ModelInfo, fingerprint_of
 from .context import packed_context, usable_context
+from .gpu.device import has_bfloat16
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,8 @@ class Checkpoint:
     def load_weights(self, device: torch.device) -> Any:
         """The stock model with eager attention, because that implementation applies soft caps."""
         saved_as = str(self.text_config.dtype or self.config.dtype).removeprefix("torch.")
-        dtype = self.settings.resolve_dtype(saved_as=saved_as, on_gpu=device.type != "cpu")
+        on_gpu = device.type != "cpu"
+        dtype = self.settings.resolve_dtype(saved_as=saved_as, on_gpu=on_gpu, has_bfloat16=has_bfloat16(device))
         with _wrap_load_errors(self.settings, "weights"):
             model, report = transformers.AutoModelForCausalLM.from_pretrained(
                 self.name, dtype=dtype, attn_implementation="eager", output_loading_info=True, **self._options

@@ -4,15 +4,15 @@ Only attention looks across tokens, so only attention has to know where a row en
 interface sends each layer's call to our paged attention.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import AttentionInterface
 
-from .attention import Attention, AttentionFactory, Scoring
+from .attention import Attention, Scoring
 from .kv_cache import KVCache, KVShape
+from .layers import Kernels
 from .step import Step
 from .transfer import to_device
 
@@ -20,23 +20,16 @@ _HOOK_NAME = "redraft_paged"
 
 
 class PackedModel:
-    """A model that has the attention hook, and the implementation of attention that it runs with."""
+    """A model that has the attention hook, and the kernels that it runs with."""
 
-    def __init__(
-        self,
-        model: Any,
-        shape: KVShape,
-        attention: AttentionFactory,
-        *,
-        trims_last_layer: bool = False,
-        new_recorder: Callable[[], Any] | None = None,
-    ) -> None:
+    def __init__(self, model: Any, shape: KVShape, kernels: Kernels, *, is_fused: bool = False) -> None:
         self.module = model
         self.shape = shape
-        self.attention = attention
-        self.new_recorder = new_recorder
+        self.attention = kernels.attention
+        self.new_recorder = kernels.new_recorder
         self.vocabulary: int = model.get_input_embeddings().num_embeddings
-        self._trims_last_layer = trims_last_layer
+        self.kernel_names = kernels.names(is_fused=is_fused)
+        self._is_fused = is_fused
 
     @torch.inference_mode()
     def forward(self, cache: KVCache, step: Step) -> torch.Tensor:
@@ -52,7 +45,7 @@ class PackedModel:
         self, tokens: torch.Tensor, positions: torch.Tensor, sampled: torch.Tensor, attention: Attention
     ) -> torch.Tensor:
         """The part of `forward` that stays on the device, so that a CUDA graph can capture it."""
-        wanted = {"kept_tokens": sampled} if self._trims_last_layer else {"logits_to_keep": sampled}
+        wanted = {"kept_tokens": sampled} if self._is_fused else {"logits_to_keep": sampled}
         output = self.module(
             input_ids=tokens[None], position_ids=positions[None], use_cache=False, paged=attention, **wanted
         )

@@ -1,6 +1,5 @@
 """The model runner: the engine gives it a step, and gets logits back."""
 
-import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -11,9 +10,8 @@ from ..errors import brief
 from .checks import check_replay
 from .kv_cache import KVCache
 from .packed import PackedModel
-from .step import Step, chain_step, pages_for
-
-log = logging.getLogger(__name__)
+from .slow_paths import SlowPaths
+from .step import Step, StepLimits, chain_step, pages_for
 
 
 class ModelRunner:
@@ -26,19 +24,22 @@ class ModelRunner:
         self.pages = pages
         self.replays_graphs = False
 
-    def record_graphs(self, rows: int, most_tokens: int, most_samples: int, max_context: int) -> None:
-        """Capture CUDA graphs for steps up to these sizes, where the device can. This overwrites the KV cache."""
+    @property
+    def kernel_names(self) -> dict[str, str]:
+        return self._model.kernel_names | {"graphs": "cuda" if self.replays_graphs else "none"}
+
+    def record_graphs(self, limits: StepLimits, slow_paths: SlowPaths) -> None:
+        """Capture CUDA graphs for steps within `limits`, where the device can. This overwrites the KV cache."""
         if self._model.new_recorder is None:
             return
         from .gpu.graphs import GraphRunner  # imports Triton
 
-        most_pages = rows * min(self.pages, pages_for(max_context) + 1)
         try:
-            record = self._model.new_recorder()
-            graphs = GraphRunner(self._model, self._cache, rows, most_tokens, most_samples, most_pages, record)
-            check_replay(graphs.forward, self._forward, self._model, min(rows, 2), max_context)
+            graphs = GraphRunner(self._model, self._cache, limits, self._model.new_recorder())
+            check_replay(graphs.forward, self._forward, self._model, limits, self.pages)
         except Exception as error:  # even when out of memory, since the model may still fit without graphs
-            log.warning(f"CUDA graphs failed their check ({brief(error)}). Going on without them, which is slower.")
+            problem = f"CUDA graphs failed their check ({brief(error)})."
+            slow_paths.take(problem, fix=_graphs_fix(error), instead="without them")
             return
         self._forward = graphs.forward
         self.replays_graphs = True
@@ -62,3 +63,11 @@ class ModelRunner:
             step = chain_step([prefix[start : start + pass_tokens]], [start], pages)
             self.forward(step._replace(sampled=step.sampled[:0]))
             after_pass(len(step.tokens))
+
+
+def _graphs_fix(error: Exception) -> str | None:
+    if isinstance(error, torch.OutOfMemoryError):
+        return "Lower workers.kv_cache_mb or workers.batch_size to leave them room."
+    if "synchronizing" in str(error):
+        return "This model reads values on the host during a step, so it can't have them."
+    return None

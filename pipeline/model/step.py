@@ -28,6 +28,15 @@ class Step(NamedTuple):
     sampled: np.ndarray  # [samples] the indices of the tokens whose logits are wanted, ascending
 
 
+class StepLimits(NamedTuple):
+    """The most that a step may hold."""
+
+    rows: int
+    tokens: int
+    samples: int
+    context: int  # tokens of one row, the cached ones included
+
+
 def pages_for(tokens: _Tokens) -> _Tokens:
     return -(-tokens // PAGE)
 

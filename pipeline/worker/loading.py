@@ -1,6 +1,5 @@
 """Choosing and loading a job's backend, on a worker or in this process."""
 
-import logging
 from typing import TYPE_CHECKING
 
 from ..cluster.placement import WorkerResources
@@ -8,8 +7,6 @@ from .config import ResolvedJob
 
 if TYPE_CHECKING:
     from ..rewrite.rewriter import Rewriter
-
-log = logging.getLogger(__name__)
 
 
 def load_rewriter(resolved: ResolvedJob, resources: WorkerResources | None) -> "Rewriter":
@@ -22,19 +19,16 @@ def load_rewriter(resolved: ResolvedJob, resources: WorkerResources | None) -> "
     from ..cache.fetch import open_static
     from ..cache.lookup_files import read_lookup_files
     from ..engine.speculator import Caches
+    from ..model.gpu.device import usable_device
     from ..model.loading import local_device
 
     job = resolved.job
+    wanted = torch.device("cuda" if resources.gpus else "cpu") if resources else local_device(job.workers.gpus)
+    device = usable_device(wanted, allow_slow_paths=job.workers.allow_slow_paths)
     if resources:
         torch.set_num_threads(resources.threads)
-        device = local_device("auto" if resources.gpus else 0)
         memory_share = resources.gpus if device.type == "cuda" else resources.memory_share
-        if resources.gpus and device.type != "cuda":
-            log.warning(
-                "torch can't use the worker's GPU, so it runs on the CPU. Install a CUDA build, or set workers.gpus: 0."
-            )
     else:
-        device = local_device(job.workers.gpus)
         memory_share = job.workers.gpus if device.type == "cuda" and job.workers.gpus != "auto" else 1.0
 
     transformers.logging.disable_progress_bar()

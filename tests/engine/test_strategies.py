@@ -16,7 +16,7 @@ from pipeline.backends.native import load_native
 from pipeline.config.fields import PromptTemplates
 from pipeline.config.job import EngineSettings
 from pipeline.config.speculation import REGISTRY, Speculation
-from pipeline.drafting.models.trees import PassCost
+from pipeline.drafting.models.cost import PassCost
 from pipeline.drafting.protocol import DraftPrices
 from pipeline.engine import speculator
 
@@ -209,9 +209,20 @@ class TestAuto:
         counts, notes = self.run(llama, PassCost(0, 0))
         assert counts["draft"] > 100 and notes["draft"].startswith("asked in") and "suffix" in notes
 
-    def test_it_leaves_one_that_costs_more_than_it_could_gain(self, llama):
-        counts, notes = self.run(llama, PassCost(100, 0))
+    @pytest.mark.parametrize("cost", [PassCost(100, 0), PassCost(0, 0, key=1)])
+    def test_it_leaves_one_that_costs_more_than_it_could_gain(self, llama, cost):
+        counts, notes = self.run(llama, cost)
         assert not counts["draft"] and notes["draft"].startswith("not used")
+
+    def test_it_asks_only_for_the_rows_that_the_models_kv_cache_holds(self, llama):
+        own = {"draft_model": str(llama), "p_min": 0}
+        rewriter = load(llama, own)
+        [draft_model] = rewriter.backend.speculator._draft_models.values()
+        draft_model.cost = PassCost(0, 0)
+        draft_model.runner.pages = 10  # for one row of the eight
+        completions = decode(rewriter, [TEXTS[0]] * 8, budget="auto", **own)
+        selector = rewriter.backend.loop._chain._entries[1].selector
+        assert accepted(completions)["draft"] and selector._asked < selector._eligible / 2
 
     def test_it_leaves_one_that_does_not_fit_but_a_named_one_is_refused(self, llama, monkeypatch):
         monkeypatch.setattr(speculator, "memory_left", lambda *_: 1000)

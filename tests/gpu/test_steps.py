@@ -7,33 +7,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pipeline import JobError
-from pipeline.config.sections import Sampling, Workers
+from pipeline.config.sections import Sampling
 from pipeline.drafting.protocol import History
-from pipeline.engine import capacity
 from pipeline.engine.planning import Plan
 from pipeline.engine.sampling import Sampler
-from pipeline.model import assembly
 from pipeline.model.gpu.layout import BLOCK_FIELDS, NARROW, WIDE, StepBuffer
-from pipeline.model.kv_cache import KVShape
-from pipeline.model.step import chain_step
+from pipeline.model.step import StepLimits, chain_step
 
 from ..engine.harness import decode, load, oracle_for
 from ..steps import ROWS, tree_step
 from ..tiny import TEXTS, generate
-from .conftest import DEVICE, needs_gpu
+from .conftest import DEVICE, SMALL, needs_gpu
 
 pytest.importorskip("triton")
 
 from pipeline.model.gpu.graphs import GraphRunner, token_buckets
-
-SMALL = {"batch_size": 3, "kv_cache_mb": 1}
-
-
-@pytest.fixture(autouse=True)
-def few_probes(monkeypatch):
-    """The interpreter takes milliseconds for each token."""
-    monkeypatch.setattr("pipeline.backends.native.probe_cost", lambda *_: None)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
@@ -41,33 +29,31 @@ def test_padded_steps_give_the_tokens_of_generate(gpu_path, tiny_model, family, 
     folder = tiny_model(family)
     texts = TEXTS[:3]
     rewriter = load(folder, device=DEVICE, workers=SMALL, max_new_tokens=8)
-    plain = decode(rewriter, texts, rows=2, pass_tokens=23)
+    plain = decode(rewriter, texts, rows=2)
     drafted = decode(rewriter, texts, oracle_for(rewriter, texts, plain, depth=4, branches=0.5), rows=3)
     expected = [generate(folder, text, 8) for text in texts]
     assert [list(done.tokens) for done in plain] == [list(done.tokens) for done in drafted] == expected
     assert rewriter.backend.runner.replays_graphs and "failed" not in caplog.text
     assert sum(done.accepted_tokens for done in drafted) > 8
+    layers = "fused, triton" if family == "qwen3" else "stock"
+    assert rewriter.backend.info.kernels == {
+        "attention": "triton",
+        "layers": layers,
+        "linear": "torch",
+        "graphs": "cuda",
+    }
 
 
 def test_padding_writes_nothing_and_a_step_too_large_runs_without_a_graph(gpu_path, llama):
     rewriter = load(llama, device=DEVICE, workers=SMALL)
     model = rewriter.backend.model
     cache = rewriter.backend.runner._cache
-    padded = GraphRunner(model, cache, 2, 16, 16, 8, model.new_recorder())
+    padded = GraphRunner(model, cache, StepLimits(2, 16, 16, 48), model.new_recorder())
     before = cache.keys.clone()
     for length in 3, 20:
         step = chain_step([range(5, 5 + length)], [0], np.array([[4, 5]]))
         torch.testing.assert_close(padded.forward(step).clone(), model.forward(cache, step), atol=1e-4, rtol=1e-4)
     assert torch.equal(cache.keys[:, :4], before[:, :4]) and torch.equal(cache.keys[:, 6:], before[:, 6:])
-
-
-def test_a_graph_that_replays_old_results_is_not_used(gpu_path, llama, monkeypatch, caplog):
-    choose = assembly.kernels_for
-    stale = lambda shape: choose(shape)._replace(new_recorder=lambda: lambda work: lambda: None)  # noqa: E731
-    monkeypatch.setattr(assembly, "kernels_for", stale)
-    rewriter = load(llama, device=DEVICE, workers=SMALL, max_new_tokens=3)
-    assert list(decode(rewriter, ["Short."], rows=1)[0].tokens) == generate(llama, "Short.", 3)
-    assert not rewriter.backend.runner.replays_graphs and "CUDA graphs failed their check" in caplog.text
 
 
 @given(ROWS, st.sampled_from([1, 3, 8, 20]), st.integers(0, 9))
@@ -113,17 +99,6 @@ def test_sampling_makes_one_transfer_to_the_host(settings):
     with CountingTransfers() as counter:
         drawn = sampler.sample(torch.empty(3, 999, device="meta"), plan, history, np.zeros(1, np.uint64))
     assert (counter.transfers, drawn.shape) == (1, (3,))
-
-
-@pytest.mark.parametrize(("share", "free_gb", "most_gb"), [(1, 64, 64), (1, 20, 20), (0.25, 64, 4), (0.5, 10, 10)])
-def test_the_kv_pool_keeps_to_free_memory_and_to_the_workers_share(monkeypatch, share, free_gb, most_gb):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free_gb << 30, 80 << 30))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 16 << 30)
-    shape = KVShape(32, 32, 8, 128, torch.bfloat16, torch.device("cuda"))
-    pool_gb = capacity.choose_capacity(Workers(), shape, 32000, 8192, share).pages * shape.page_bytes / 2**30
-    assert most_gb / 3 < pool_gb < most_gb
-    with pytest.raises(JobError, match=r"Raise workers\.gpus"):
-        capacity.choose_capacity(Workers(), shape, 32000, 8192, 0.125)
 
 
 @needs_gpu

@@ -16,11 +16,13 @@ from ...model.eagle.head import FeatureTap, HeadLayer, read_head
 from ...model.kv_cache import KVCache, KVShape
 from ...model.loading import Checkpoint
 from ...model.packed import PackedModel
+from ...model.slow_paths import SlowPaths
 from ...model.step import PAGE, Step, pages_for, runs, step_of
 from ...model.transfer import to_index
 from ..protocol import CommittedTokens, DraftLimits, History, Resources, TargetPass
+from .cost import PassCost
 from .pages import MIN_PAGES, DraftPages
-from .trees import PassCost, TreeDrafter
+from .trees import TreeDrafter
 
 
 class Eagle3Head:
@@ -31,8 +33,9 @@ class Eagle3Head:
         self.target_ids = self._stored.target_ids.numpy()  # the target's token for each of the head's
         self.parameters = sum(weight.numel() for weight in self._stored.weights.values())
         self.page_bytes = 0
+        self.kernel_names: dict[str, str] = {}
 
-    def load(self, target: PackedModel) -> None:
+    def load(self, target: PackedModel, slow_paths: SlowPaths) -> None:
         config = self._stored.config
         layer = config.layer
         dtype = target.shape.dtype
@@ -43,7 +46,8 @@ class Eagle3Head:
 
         self._shape = KVShape(1, layer.num_attention_heads, layer.num_key_value_heads, layer.head_dim, dtype, device)
         self._scoring = Scoring(config.scale, config.window)
-        self._kernels = checked_kernels(self._shape, [self._scoring])
+        self._kernels = checked_kernels(self._shape, [self._scoring], slow_paths)
+        self.kernel_names = self._kernels.names(is_fused=True)
         self.page_bytes = self._shape.page_bytes
 
         weights = {name: weight.to(device, dtype) for name, weight in self._stored.weights.items()}
@@ -58,9 +62,11 @@ class Eagle3Head:
         self.tap = FeatureTap(self._target, self._stored.config.target_layers or (), 3 * limits.pass_tokens)
         # Each row has its own copy of the prefix.
         self.cache = KVCache(self._shape, max(limits.pages, MIN_PAGES) + limits.rows * pages_for(len(limits.prefix)))
-        with torch.inference_mode():
-            state = self.prefix_states.new_ones((1, self.prefix_states.shape[1]))
-            self.cost = PassCost.measure(lambda step: self.forward(step, state.repeat(len(step.tokens), 1))[1], PAGE)
+        self.cost = PassCost.measure(self._probe, limits.rows, self.cache.pages, limits.max_context)
+
+    @torch.inference_mode()
+    def _probe(self, step: Step) -> torch.Tensor:
+        return self.forward(step, self.prefix_states.new_ones((len(step.tokens), self.prefix_states.shape[1])))[1]
 
     @torch.inference_mode()
     def observe_prefix(self, tokens: int) -> None:

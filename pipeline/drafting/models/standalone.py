@@ -11,10 +11,14 @@ from ...model.compatibility import draft_incompatibility
 from ...model.loading import Checkpoint
 from ...model.packed import PackedModel
 from ...model.runner import ModelRunner
-from ...model.step import PAGE, Step, pages_for, runs, step_of
+from ...model.slow_paths import SlowPaths
+from ...model.step import Step, StepLimits, pages_for, runs, step_of
 from ..protocol import DraftLimits, History, Resources, TargetPass
+from .cost import PassCost
 from .pages import MIN_PAGES, DraftPages
-from .trees import PassCost, TreeDrafter
+from .trees import TreeDrafter
+
+_MIN_SAMPLES = 64  # that its CUDA graphs have room for
 
 
 class StandaloneModel:
@@ -26,9 +30,11 @@ class StandaloneModel:
             raise JobError(reason)
         self.parameters = self._checkpoint.count_parameters()
         self.page_bytes = 0
+        self.kernel_names: dict[str, str] = {}
 
-    def load(self, target: PackedModel) -> None:
-        self._model = assemble(self._checkpoint, target.shape.device)
+    def load(self, target: PackedModel, slow_paths: SlowPaths) -> None:
+        self._model = assemble(self._checkpoint, target.shape.device, slow_paths)
+        self._slow_paths = slow_paths
         self._target_vocabulary = target.vocabulary
         self.page_bytes = self._model.shape.page_bytes
 
@@ -37,8 +43,10 @@ class StandaloneModel:
         self.pass_tokens = limits.pass_tokens
         self.prefix = np.array(limits.prefix[: self.max_context], np.int32)
         self.runner = ModelRunner(self._model, max(limits.pages, pages_for(len(self.prefix)) + MIN_PAGES))
-        self.runner.record_graphs(limits.rows, limits.pass_tokens, max(2 * limits.rows, PAGE), self.max_context)
-        self.cost = PassCost.measure(self.forward, self.max_context)
+        step_limits = StepLimits(limits.rows, limits.pass_tokens, max(2 * limits.rows, _MIN_SAMPLES), self.max_context)
+        self.runner.record_graphs(step_limits, self._slow_paths)
+        self.kernel_names = self.runner.kernel_names
+        self.cost = PassCost.measure(self.forward, limits.rows, self.runner.pages, self.max_context)
         self.runner.prefill_prefix(self._clamp(self.prefix).tolist(), limits.pass_tokens)
 
     def observe_prefix(self, tokens: int) -> None:

@@ -1,18 +1,16 @@
 """What the strategies with a model share: growing each row's draft tree, with one forward pass for each depth."""
 
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ...config.speculation import StrategySettings
-from ...model.step import PAGE, Step, chain_step, runs, step_of
+from ...model.step import Step, runs, step_of
 from ..lookup.guesses import new_guesses, score, write_drafts
 from ..protocol import NO_LEVEL, DraftPrices, Drafts, History, TargetPass
+from .cost import PassCost
 from .forest import Forest
 from .pages import DraftPages
 
@@ -21,28 +19,6 @@ _MAX_BRANCHES = 8
 _BINS = 10
 # A guess's kind is a bin of confidence, for a first choice or a fork, next to the root or deeper.
 _PRIORS = np.tile((np.arange(_BINS) + 0.5) / _BINS, 4) * 0.9
-_HOST_SECONDS = 3e-4  # of our own work for each pass
-
-
-class PassCost(NamedTuple):
-    """The seconds that a draft model's forward pass takes: a fixed part, and a part for each token."""
-
-    fixed: float
-    token: float
-
-    @classmethod
-    def measure(cls, forward: Callable[[Step], torch.Tensor], max_context: int) -> "PassCost":
-        """This writes over the first page of the KV cache."""
-        many = min(PAGE, max_context)
-        fastest = dict.fromkeys((1, many), np.inf)
-        for _ in range(3):
-            for tokens in fastest:
-                step = chain_step([[0] * tokens], [0], np.zeros((1, 1), np.int32))
-                started = time.perf_counter()
-                forward(step).topk(1).indices.cpu()
-                fastest[tokens] = min(fastest[tokens], time.perf_counter() - started)
-        token = max(0.0, fastest[many] - fastest[1]) / max(1, many - 1)
-        return cls(max(0.0, fastest[1] - token) + _HOST_SECONDS, token)
 
 
 class TreeDrafter(ABC):
@@ -71,9 +47,7 @@ class TreeDrafter(ABC):
     ) -> None:
         self._guesses.counts[slots] = 0
         max_depths = np.minimum(np.minimum(depths, self.max_depths(history, slots)), self.max_nodes)
-        rows = np.flatnonzero(max_depths > 0)
-        has_pages = self._pages.reserve(slots[rows], history.lengths[slots[rows]] + self.max_nodes, slots)
-        rows = rows[has_pages]
+        rows = np.flatnonzero(self.reserve(history, slots, max_depths > 0))
         if len(rows):
             with torch.inference_mode(), suppress(torch.OutOfMemoryError):  # the rows then get no draft
                 forest = self._grow(history, slots[rows], max_depths[rows], prices)
@@ -82,6 +56,12 @@ class TreeDrafter(ABC):
 
     def observe(self, history: History, slots: np.ndarray, added: np.ndarray, target: TargetPass | None) -> None:
         score(self._guesses, history, slots, added)
+
+    def reserve(self, history: History, slots: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        """Find pages for a draft of each `wanted` row, and return a mask of those that have them."""
+        has_pages = wanted.copy()
+        has_pages[wanted] = self._pages.reserve(slots[wanted], history.lengths[slots[wanted]] + self.max_nodes, slots)
+        return has_pages
 
     @abstractmethod
     def max_depths(self, history: History, slots: np.ndarray) -> np.ndarray:
@@ -118,7 +98,7 @@ class TreeDrafter(ABC):
             is_confident = self._expand(forest, logits, slots, prices)
             may_deepen = (max_depths[forest.tip_rows] > forest.depth) & (forest.nodes_left[forest.tip_rows] > 0)
             forest.keep_tips(is_confident & may_deepen)
-            self._keep_paying_tips(forest, prices)
+            self._keep_paying_tips(forest, history.lengths[slots], prices)
             if not len(forest.tip_rows):
                 return forest
             logits = self._forward_tips(history, slots, forest)
@@ -143,11 +123,13 @@ class TreeDrafter(ABC):
         chosen = forest.expand(tokens, kinds, hit_rates, ~is_fork | (confidences > self._settings.p_split))
         return confidences.ravel()[chosen] >= self._settings.p_min
 
-    def _keep_paying_tips(self, forest: Forest, prices: DraftPrices) -> None:
+    def _keep_paying_tips(self, forest: Forest, lengths: np.ndarray, prices: DraftPrices) -> None:
         """Keep the tips whose first child should gain more than it costs, if together they pay for another pass."""
         if prices.second_price and forest.depth >= self._settings.n_min:
             child_probs = forest.tip_probs * self._first_child_rate
-            gains = child_probs - prices.token_price - prices.second_price * self.cost.token
+            rows = forest.tip_rows
+            keys = lengths[rows] / np.bincount(rows)[rows]  # a row's tips read its keys together
+            gains = child_probs - prices.token_price - prices.second_price * (self.cost.token + self.cost.key * keys)
             pass_pays = gains[gains > 0].sum() > prices.second_price * self.cost.fixed
             forest.keep_tips((gains > 0) & pass_pays)
 

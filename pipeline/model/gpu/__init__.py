@@ -1,1 +1,1 @@
-"""Triton kernels and CUDA graphs. Only `layout` can be imported without Triton."""
+"""Triton kernels and CUDA graphs. Only `device` and `layout` can be imported without Triton."""

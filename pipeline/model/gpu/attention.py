@@ -144,7 +144,7 @@ def store_kernel(
     tl.store(values + page_at + offset * HEAD_DIM + dim, new_value, real)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["window"])  # so that the check at load runs the same code as any other window
 def attend_kernel(
     query: tl.tensor,
     keys: tl.tensor,

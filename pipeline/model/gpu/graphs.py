@@ -8,7 +8,7 @@ import torch
 
 from ..kv_cache import KVCache
 from ..packed import PackedModel
-from ..step import Step
+from ..step import Step, StepLimits, pages_for
 from .attention import TritonAttention
 from .layout import StepBuffer
 
@@ -30,34 +30,23 @@ def token_buckets(most: int) -> list[int]:
 
 
 class GraphRunner:
-    """Pads each step to one of a few fixed shapes, and replays that shape's CUDA graph.
-
-    `most_pages` bounds the pages of all a step's rows together.
-    """
+    """Pads each step to one of a few fixed shapes, and replays that shape's CUDA graph."""
 
     @torch.inference_mode()
-    def __init__(
-        self,
-        model: PackedModel,
-        cache: KVCache,
-        rows: int,
-        most_tokens: int,
-        most_samples: int,
-        most_pages: int,
-        record: Recorder,
-    ) -> None:
+    def __init__(self, model: PackedModel, cache: KVCache, limits: StepLimits, record: Recorder) -> None:
         self._model = model
         self._cache = cache
-        self._rows = rows
+        self._rows = limits.rows
         shape = model.shape
         # Prefill tokens need no logits, so larger steps also get graphs that sample a half and a quarter of the tokens.
         layouts = {
-            StepBuffer(tokens, min(tokens // part, most_samples), rows, shape.heads // shape.kv_heads)
-            for tokens in token_buckets(most_tokens)
+            StepBuffer(tokens, min(tokens // part, limits.samples), limits.rows, shape.heads // shape.kv_heads)
+            for tokens in token_buckets(limits.tokens)
             for part in ((1, 2, 4) if tokens >= 128 else (1,))
         }
         self._layouts = sorted(layouts)
         largest = self._layouts[-1]
+        most_pages = limits.rows * min(cache.pages, pages_for(limits.context) + 1)
         self._inputs = torch.zeros(largest.size(most_pages), dtype=torch.int32, device=shape.device)
         self._logits = torch.empty(largest.samples, model.vocabulary, dtype=shape.dtype, device=shape.device)
         self._replays = {}
