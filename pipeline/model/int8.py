@@ -7,8 +7,8 @@ would otherwise set a token's scale. On SmolLM2-135M it cuts the divergence from
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -29,7 +29,8 @@ def int8_linear(device: torch.device, slow_paths: SlowPaths) -> LinearMaker:
     return _checked_product(device, slow_paths)
 
 
-class Product(NamedTuple):
+@dataclass(frozen=True)
+class Product:
     """An exact int8 matrix product. `prepare` takes weights [outputs, inputs], and returns the multiplying function."""
 
     prepare: Callable[[torch.Tensor], Callable[[torch.Tensor], torch.Tensor]]
@@ -37,6 +38,7 @@ class Product(NamedTuple):
     name: str = "int8"  # for the statistics
 
     def __call__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> "Int8Linear":
+        """As a `LinearMaker`: the layer that multiplies with this product."""
         return Int8Linear(self, weight, bias)
 
 
@@ -98,7 +100,7 @@ def _checked_product(device: torch.device, slow_paths: SlowPaths = ALLOWED) -> P
             fix="Remove model.quantize.",
             instead="with products in float32",
         )
-        return product._replace(prepare=_in_float, name="int8, in float32")
+        return replace(product, prepare=_in_float, name="int8, in float32")
     return product
 
 

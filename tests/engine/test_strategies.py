@@ -220,7 +220,7 @@ class TestAuto:
         [draft_model] = rewriter.backend.speculator._draft_models.values()
         draft_model.cost = PassCost(0, 0)
         draft_model.runner.pages = 10  # for one row of the eight
-        completions = decode(rewriter, [TEXTS[0]] * 8, budget="auto", **own)
+        completions = decode(rewriter, [TEXTS[0]] * 8, strategies="auto", budget="auto", **own)
         selector = rewriter.backend.loop._chain._entries[1].selector
         assert accepted(completions)["draft"] and selector._asked < selector._eligible / 2
 
