@@ -35,14 +35,12 @@ def assemble(checkpoint: "Checkpoint", device: torch.device, slow_paths: SlowPat
     try:
         expected = stock_logits(model, probe)
         if model.dtype == torch.float16 and not expected.isfinite().all():
-            raise OverflowError
+            raise JobError(f"The model {checkpoint.name} overflows in float16. Set model.dtype: float32.")
         install_attention_hook(model)
         shape, scorings = _inspect_attention(model, checkpoint.text_config.num_hidden_layers)
         check_logits(PackedModel(model, shape, Kernels()), probe, expected)
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, JobError):
         raise
-    except OverflowError:
-        raise JobError(f"The model {checkpoint.name} overflows in float16. Set model.dtype: float32.") from None
     except Exception as error:  # an unknown architecture can fail in any way
         raise checkpoint.unsupported(f"on packed rows {brief(error)}") from error
     if shape.dtype == torch.bfloat16 and not has_bfloat16(device):  # no error, since a stored run can't change it
