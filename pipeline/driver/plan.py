@@ -89,7 +89,7 @@ class RunPlan:
         return resolve_stored_job(settings.job_within(self.job), settings, self.files)
 
     def _first_settings(self, dtype: str) -> Settings:
-        decisive = decisive_settings(self.job, self.resolved.model.revision, dtype)
+        decisive = decisive_settings(self.job, self.resolved.model, dtype)
         return Settings(decisive=decisive, date=self.resolved.today)
 
 
