@@ -15,6 +15,7 @@ from .architecture import auto_class, config_problem, layer_problem
 from .compatibility import ModelInfo, fingerprint_of
 from .context import packed_context, usable_context
 from .files import read_json, tensor_headers
+from .gpu.device import has_bfloat16
 from .weights import (
     FP8_KEY_MAPPING,
     USE_A_SERVER,
@@ -54,6 +55,9 @@ class Checkpoint:
         """The stock model with eager attention, because that implementation applies soft caps."""
         settings = self.settings
         saved_as = str(self.text_config.dtype or self.config.dtype).removeprefix("torch.")
+        dtype = settings.resolve_dtype(
+            saved_as=saved_as, on_gpu=device.type != "cpu", has_bfloat16=has_bfloat16(device)
+        )
         config = copy.deepcopy(self.config)
         with _wrap_load_errors(settings, "weights"):
             if quantization := quantization_of(config.to_dict()):
@@ -64,7 +68,7 @@ class Checkpoint:
                 config=config,
                 revision=settings.revision,
                 trust_remote_code=settings.trust_remote_code,
-                dtype=settings.resolve_dtype(saved_as=saved_as, on_gpu=device.type != "cpu"),
+                dtype=dtype,
                 attn_implementation="eager",
                 key_mapping=FP8_KEY_MAPPING if quantization else None,
                 ignore_mismatched_sizes=True,  # so that they are reported, and refused by name
