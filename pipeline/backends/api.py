@@ -49,9 +49,9 @@ def seed_of(request: Request) -> int:
     return request.key % (2**31 - 1) + 1
 
 
-def stop_strings(job: Job) -> list[str]:
+def stop_strings(job: Job, codec: RowCodec) -> list[str]:
     """A server would find them in the reasoning too. The answer is cut at them afterwards in any case."""
-    return [] if job.prompt.thinking else list(job.sampling.stop)
+    return [] if codec.encoder.expects_reasoning else list(job.sampling.stop)
 
 
 def from_tokens(request: Request, tokens: Sequence[int], reason: FinishReason, ends: Sequence[int]) -> Generation:

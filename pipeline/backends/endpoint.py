@@ -97,7 +97,7 @@ class _Chat:
         optional = {
             "presence_penalty": sampling.presence_penalty,
             "seed": seed_of(request) if sampling.temperature else None,
-            "stop": stop_strings(self.job),
+            "stop": stop_strings(self.job, self.codec),
             "chat_template_kwargs": self.template_arguments,
         }
         return body | {field: value for field, value in optional.items() if value}

@@ -83,7 +83,7 @@ def start_llama_server(
     )
     # It counts the drafts of all strategies together.
     label = "+".join(dict.fromkeys(part.name for part in strategies)) or "llama-server"
-    return Server(client, _Completion(job, end_tokens, label), info, process)
+    return Server(client, _Completion(job, codec, end_tokens, label), info, process)
 
 
 def _require_gpu(program: Sequence[str], job: Job) -> None:
@@ -151,6 +151,7 @@ class _Completion:
     """Tokens go in and come out, so the prompt is exactly the native backend's."""
 
     job: Job
+    codec: RowCodec
     end_tokens: Sequence[int]
     strategy: str
     path: str = "/completion"
@@ -167,7 +168,7 @@ class _Completion:
             "repeat_penalty": sampling.repetition_penalty,
             "repeat_last_n": -1,  # the whole row
             "seed": seed_of(request),
-            "stop": stop_strings(self.job),
+            "stop": stop_strings(self.job, self.codec),
             "return_tokens": True,
         }
 

@@ -118,7 +118,7 @@ class _Completions:
             "repetition_penalty": sampling.repetition_penalty,
             "presence_penalty": sampling.presence_penalty,
             "seed": seed_of(request) if sampling.temperature else None,
-            "stop": stop_strings(self.job),
+            "stop": stop_strings(self.job, self.codec),
             "stop_token_ids": list(self.end_tokens),
             "return_token_ids": True,
         }

@@ -83,7 +83,9 @@ class Settings(BaseModel):
     def dtype_for(self, model: PinnedModel) -> str:
         """In this run, `auto` keeps the meaning that it had at the start, whatever devices there are now."""
         stored = self.decisive["model.dtype"]
-        if model.settings.dtype == "auto" and model.revision == self.revision and not model.served:
+        if model.served or stored == "auto":  # a server, now or then, decides for itself
+            return model.settings.dtype
+        if model.settings.dtype == "auto" and model.revision == self.revision:
             return stored
         return model.dtype(on_gpu=stored != "float32", has_bfloat16=stored != "float16")
 

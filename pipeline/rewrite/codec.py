@@ -140,6 +140,8 @@ class RowCodec:
         reply = self.decoder.parse(
             text, prompt, is_cut=reason != FinishReason.END_TOKEN, reasoning=generation.reasoning
         )
+        if reply.stopped and reason in (FinishReason.LIMIT, FinishReason.LOOP):  # a server has written on past it
+            generation = replace(generation, finish_reason=FinishReason.STOP_STRING)
         status, error = _status(piece, generation, reasoning_is_open=reply.text is None)
         return Completion(
             text=None if status == "error" else reply.text,

@@ -187,7 +187,7 @@ def test_it_waits_as_long_as_retry_after_says_and_tries_again_after_a_time_out(c
         return None
 
     chat.behave = behave
-    bare = {"workers.stall_seconds": 0.1, "sampling.max_new_tokens": 1, "prompt.template_kwargs": {}}
+    bare = {"workers.stall_seconds": 0.1, "sampling.max_new_tokens": 1}
     rewrite = load(chat.settings | bare)
     assert [done.text for done in rewrite(["slow", "limited"])] == ["SLOW", "LIMITED"]
     assert arrivals[1] - arrivals[0] >= 2
@@ -238,9 +238,14 @@ def test_reasoning_stays_out_of_the_output_wherever_the_server_puts_it(chat, loa
         "c": answer(f"{start}Hmm.</think>\n\nDone."),
         "d": answer(None, "length", reasoning="Hmm."),
         "e": answer(f"{start}Hmm.", "length"),
+        "f": answer("Done.Hmm, and on", "length", reasoning="Hmm."),
     }
     chat.behave = replies.get
-    results = load(chat.settings | {"model.name": model, "prompt.thinking": thinking})(list(replies))
-    assert [(done.text, done.status) for done in results] == [("Done.", "ok")] * 3 + [(None, "truncated")] * 2
+    results = load(chat.settings | {"model.name": model, "prompt.thinking": thinking, "sampling.stop": "Hmm"})(
+        list(replies)
+    )
+    done, cut = ("Done.", "ok"), (None, "truncated")
+    assert [(own.text, own.status) for own in results] == [done, done, done, cut, cut, done]
+    assert ("stop" in chat.bodies[-1]) == (not thinking and not opens)
     assert {done.reasoning for done in results} == {"Hmm." if thinking else None}
     assert opens or chat.bodies[-1]["chat_template_kwargs"] == {"enable_thinking": thinking}
