@@ -15,6 +15,7 @@ from ..documents.checks import FLAGS
 from ..driver.cache_hooks import with_cache_version
 from ..driver.driver import Driver, ShowProgress, show_nothing
 from ..errors import JobError, known_names, listing
+from ..input.columns import parse_prompts
 from ..input.discovery import InputFile
 from ..input.sharding import InputPlan, match_stored_input
 from ..output.folder import OutputFolder, open_run
@@ -25,6 +26,7 @@ from ..output.pending import count_rows, current, rows_of, spans_of
 from ..output.stats import ShardStats
 from ..output.status import take_inventory
 from ..rewrite.completion import CUT, FAILED, STATUSES
+from ..storage.files import require_exclusive_writes
 from ..storage.retries import with_retries
 from ..worker.config import Loader, ResolvedJob, WorkerConfig, resolve_stored_job
 from ..worker.loading import load_rewriter
@@ -63,6 +65,7 @@ def retry_rows(
 ) -> dict[str, Any]:
     """The chosen rows go into the manifest as an amendment, which the driver then works off as in any run."""
     started = time.monotonic()
+    require_exclusive_writes("The output", os.fspath(output))
     statuses = known_names("status", statuses, STATUSES)
     flags = known_names("flag", flags, FLAGS)
     if not statuses and not flags:
@@ -72,6 +75,8 @@ def retry_rows(
     inventory = take_inventory(folder, earlier)
     input_plan, files = match_stored_input(job, earlier)
     settings, index = _with_settings(job, earlier, overrides)
+    if any(key.startswith(("prompt", "checks")) for key in overrides):
+        parse_prompts(job, files, is_stored=index < len(earlier.settings))
     rows = _select(folder, earlier, current(earlier, inventory.finished), input_plan, statuses, flags)
     counts = {"rows_retried": sum(map(count_rows, rows.values())), "settings": index}
     if dry_run:
