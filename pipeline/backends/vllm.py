@@ -27,6 +27,7 @@ from .process import HOST, ServerProcess, find_program
 _SERVED_NAME = "redraft"
 _BATCH_SIZE = 512
 _DRAFT_TOKENS = 8
+_STEP_TOKENS = 8192  # on smaller GPUs, vLLM's default has no room for a full batch's drafts
 _MEMORY_SHARE = 0.9  # of a GPU
 _OWN_SPECULATION = ("--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens")
 _ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": HOST}
@@ -79,6 +80,7 @@ def _model_flags(job: Job, model: PinnedModel) -> list[str]:
 def _memory_flags(job: Job, gpus: float, batch_size: int) -> list[str]:
     flags = ["--tensor-parallel-size", str(max(1, int(gpus)))]
     flags += ["--max-num-seqs", str(batch_size), "--max-model-len", str(job.model.max_context)]
+    flags += ["--max-num-batched-tokens", str(max(_STEP_TOKENS, batch_size))]
     if 0 < gpus < 1:
         flags += ["--gpu-memory-utilization", f"{_MEMORY_SHARE * gpus:g}"]
     if job.workers.kv_cache_mb != "auto":
