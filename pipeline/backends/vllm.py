@@ -12,19 +12,22 @@ from ..cluster.placement import WorkerResources
 from ..config.job import Job
 from ..requests import BackendInfo, FinishReason, Generation, Request
 from ..rewrite.codec import RowCodec
-from .process import HOST, ServerProcess, find_program
-from .server import (
+from .api import (
     Server,
+    from_text,
     from_tokens,
+    list_models,
     require_same_tokenizer,
     seed_of,
     stop_strings,
     wait_until_healthy,
 )
+from .process import HOST, ServerProcess, find_program
 
 _SERVED_NAME = "redraft"
 _BATCH_SIZE = 512
 _DRAFT_TOKENS = 8
+_STEP_TOKENS = 8192  # on smaller GPUs, vLLM's default has no room for a full batch's drafts
 _MEMORY_SHARE = 0.9  # of a GPU
 _OWN_SPECULATION = ("--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens")
 _ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": HOST}
@@ -52,14 +55,15 @@ def start_vllm(
     client = wait_until_healthy(process, cleanup)
     if job.backend.model:
         require_same_tokenizer(client, job, codec, "prompt")
+    listed = next(iter(list_models(client, "/v1/models")), {})
     info = BackendInfo(
         name="vllm",
         batch_size=batch_size,
-        max_request_tokens=client.ask("/v1/models")["data"][0].get("max_model_len") or codec.splitter.context,
+        max_request_tokens=listed.get("max_model_len") or codec.splitter.context,
         how_to_get_room="raise workers.gpus or use a larger GPU",
         vocabulary=2**31,
     )
-    return Server(client, _Completions(job, end_tokens), info, process)
+    return Server(client, _Completions(job, codec, end_tokens), info, process)
 
 
 def _model_flags(job: Job, model: PinnedModel) -> list[str]:
@@ -76,6 +80,7 @@ def _model_flags(job: Job, model: PinnedModel) -> list[str]:
 def _memory_flags(job: Job, gpus: float, batch_size: int) -> list[str]:
     flags = ["--tensor-parallel-size", str(max(1, int(gpus)))]
     flags += ["--max-num-seqs", str(batch_size), "--max-model-len", str(job.model.max_context)]
+    flags += ["--max-num-batched-tokens", str(max(_STEP_TOKENS, batch_size))]
     if 0 < gpus < 1:
         flags += ["--gpu-memory-utilization", f"{_MEMORY_SHARE * gpus:g}"]
     if job.workers.kv_cache_mb != "auto":
@@ -99,6 +104,7 @@ class _Completions:
     """Tokens go in and come out, so the prompt is exactly the native backend's."""
 
     job: Job
+    codec: RowCodec
     end_tokens: Sequence[int]
     path: str = "/v1/completions"
 
@@ -114,7 +120,7 @@ class _Completions:
             "repetition_penalty": sampling.repetition_penalty,
             "presence_penalty": sampling.presence_penalty,
             "seed": seed_of(request) if sampling.temperature else None,
-            "stop": stop_strings(self.job),
+            "stop": stop_strings(self.job, self.codec),
             "stop_token_ids": list(self.end_tokens),
             "return_token_ids": True,
         }
@@ -124,7 +130,10 @@ class _Completions:
         reason = {"stop": FinishReason.END_TOKEN, "length": FinishReason.LIMIT}[choice["finish_reason"]]
         if isinstance(choice.get("stop_reason"), str):
             reason = FinishReason.STOP_STRING
-        generation = from_tokens(request, choice["token_ids"], reason, self.end_tokens)
+        if choice.get("token_ids"):
+            generation = from_tokens(request, choice["token_ids"], reason, self.end_tokens)
+        else:  # an older vLLM
+            generation = from_text(request, choice["text"], None, self.codec, is_cut=reason == FinishReason.LIMIT)
         counts = (reply.get("metrics") or {}).get("speculative_decoding")
         if not counts:
             return generation

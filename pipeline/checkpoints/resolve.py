@@ -14,6 +14,7 @@ from filelock import FileLock
 
 from ..config.sections import Model
 from ..errors import JobError, brief
+from ..model.weights import ADAPTER_CONFIG, adapter_error, refuse_adapter
 from ..storage.files import Location, locate, node_folder
 
 TRAINING_CHECKPOINT = "_checkpoint"
@@ -48,11 +49,12 @@ class PinnedModel:
         """As float32, roughly."""
         return 4 * _parameters(self.text_config)
 
-    def dtype(self, *, on_gpu: bool) -> str:
+    def dtype(self, *, on_gpu: bool, has_bfloat16: bool = True) -> str:
         if self.served:  # the server decides what `auto` means
             return self.settings.dtype
         config = self.text_config
-        return self.settings.resolve_dtype(saved_as=config.get("dtype") or config.get("torch_dtype"), on_gpu=on_gpu)
+        saved_as = config.get("dtype") or config.get("torch_dtype")
+        return self.settings.resolve_dtype(saved_as=saved_as, on_gpu=on_gpu, has_bfloat16=has_bfloat16)
 
     def local_settings(self, *, weights: bool = True) -> Model:
         """The settings with which transformers loads it on this machine. A remote folder is downloaded first."""
@@ -114,6 +116,7 @@ def _pin_hub(model: Model, commit: str | None, weights: bool) -> tuple[str, byte
                 raise
             return Path(fetch("tokenizer.json")).parent.name, b"{}"
     except Exception as error:  # the hub's client has many
+        refuse_adapter(model)
         at = f" at revision {model.revision}" if model.revision else ""
         raise JobError(
             f"Can't find the model '{model.name}'{at}: it is no folder, and the Hugging Face hub didn't provide it.\n"
@@ -137,6 +140,8 @@ def _pin_folder(model: Model, weights: bool) -> tuple[str, bytes]:
         if not {"config.json", "tokenizer.json"} & sizes.keys():
             raise JobError(f"{model.name} is not a transformers model folder: it needs at least a tokenizer.json.")
     elif "config.json" not in sizes or not any(name.endswith(_WEIGHTS) for name in sizes):
+        if ADAPTER_CONFIG in sizes:
+            raise adapter_error(model.name)
         if folder.join(TRAINING_CHECKPOINT).exists():
             raise JobError(f"The head in {model.name} is not finished. Run its `redraft train-draft` command again.")
         raise JobError(

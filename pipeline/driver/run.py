@@ -62,7 +62,7 @@ def _run_on_workers(
     plan: RunPlan, request: ResourceRequest, lease: Lease, load: Loader, started: float, show_progress: ShowProgress
 ) -> dict[str, Any]:
     job = plan.job
-    manifest = plan.manifest(request.layout)
+    manifest = plan.manifest(request.layout, has_bfloat16=request.cluster.has_bfloat16())
     # Tasks must run now, since the workers may take every core.
     packs = stage_in_tasks(
         manifest.files, plan.folder.staged, lease, map_on(request.cluster), anew=plan.discards_earlier
