@@ -139,17 +139,18 @@ class _Inspector:
         settings = self._settings
         known = self._planned.get(file.location.url)
         dialect = Dialect(format, settings.encoding, settings.delimiter, settings.quoting)
-        is_same = known and file.stamp and (known.size, known.stamp) == (file.size, file.stamp)
-        if known and is_same and known.source and known.source.dialect == dialect:
-            rows, digest, source = known.rows, known.digest, known.source
-        else:
-            with self._large_scans if file.size > _SMALL_BYTES else nullcontext():
-                found = scan(file.location, dialect)
-            columns = "" if format == "text" else sys.intern(encode_schema(found.schema))
-            rows, digest, source = found.rows, found.digest, Source(dialect, columns, found.text_bytes, found.large)
-            if found.broken_rows and format != "text":
-                self.broken[file.name] = found.broken_rows, found.first_broken
-        return self._found(file, rows, digest, source.text_bytes, source.schema, source)
+        stored = known.source if known and known.source and known.source.dialect == dialect else None
+        if known and stored and file.stamp and (known.size, known.stamp) == (file.size, file.stamp):
+            return self._found(file, known.rows, known.digest, stored.text_bytes, stored.schema, stored)
+        with self._large_scans if file.size > _SMALL_BYTES else nullcontext():
+            found = scan(file.location, dialect)
+        if found.broken_rows and format != "text":
+            self.broken[file.name] = found.broken_rows, found.first_broken
+        columns = "" if format == "text" else sys.intern(encode_schema(found.schema))
+        source = Source(dialect, columns, found.text_bytes, found.large)
+        if known and stored and known.digest == found.digest:  # its types stay those that its release inferred
+            source = stored
+        return self._found(file, found.rows, found.digest, source.text_bytes, source.schema, source)
 
     def _found(
         self, file: Listed, rows: int, digest: str, text_bytes: int, schema: pa.Schema, source: Source | None = None

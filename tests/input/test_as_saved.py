@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import os
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ from pipeline.storage.compression import zstd
 from ..documents.test_prompts import codec_for, encoded
 from ..tables import write
 from ..tiny import make_tokenizer
-from .steps import put, read, start
+from .steps import packs, put, read, start
 
 TWO_LINES = b'{"text": "a"}\n{"text": "b"}\n'
 SKIPPABLE = b"\x50\x2a\x4d\x18\x04\0\0\0size"
@@ -65,6 +66,16 @@ def test_nan_is_a_missing_value(tmp_path, rows_of):
     codec = codec_for(make_tokenizer(), "{text} {more}")
     assert codec.decode(encoded(codec, math.nan))[0].status == "empty_input"
     assert codec.decode(encoded(codec, "x", np.float32("nan")))[0].status == "invalid_input"
+
+
+def test_a_file_that_was_only_touched_keeps_the_types_that_its_run_stored(tmp_path, job_with, monkeypatch):
+    put(tmp_path / "in", {"a.jsonl": lines({"text": "a", "tags": ["x"]}, {"text": "b", "tags": math.nan})})
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("pipeline.storage.jsonl._DECODER", json.JSONDecoder())
+        start(job_with())
+    packs(tmp_path)[0].unlink()
+    os.utime(tmp_path / "in" / "a.jsonl", (0, 0))
+    assert read(start(job_with())).kept["tags"].to_pylist() == ['["x"]', None]
 
 
 def test_half_a_surrogate_pair_fails_only_the_fields_that_hold_it(rows_of):
