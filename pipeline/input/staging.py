@@ -134,11 +134,9 @@ def _write_pack(members: Sequence[PlannedFile]) -> None:
     source, staged = members[0].source, members[0].staged
     assert source and staged
     schema = staged_schema(source.schema)
-    # zstd would be a third smaller, but takes longer than parsing does.
-    with (
-        spooled(locate(staged.url)) as spool,
-        pq.ParquetWriter(spool, schema, compression="snappy", use_dictionary=False, write_statistics=False) as writer,
-    ):
+    target = locate(staged.url)
+    options = {"compression": _compression(members, target), "use_dictionary": False, "write_statistics": False}
+    with spooled(target) as spool, pq.ParquetWriter(spool, schema, **options) as writer:
         group, size = [], 0
         for batch in _batches(members):
             group.append(batch)
@@ -147,6 +145,12 @@ def _write_pack(members: Sequence[PlannedFile]) -> None:
                 writer.write_table(pa.Table.from_batches(group))
                 group, size = [], 0
         writer.write_table(pa.Table.from_batches(group, schema))
+
+
+def _compression(members: Sequence[PlannedFile], target: Location) -> str:
+    """Even snappy takes a quarter of the time of reading, so a local copy may be as large as its source."""
+    is_source_compressed = sum(map(_planned_bytes, members)) > 1.5 * sum(file.size for file in members)
+    return "snappy" if is_source_compressed or not target.is_local else "none"
 
 
 def _batches(members: Sequence[PlannedFile]) -> Iterator[pa.RecordBatch]:

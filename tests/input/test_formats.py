@@ -348,6 +348,12 @@ class TestStaging:
         assert not packs(tmp_path)
 
 
+def test_the_copy_of_a_compressed_file_stays_small(tmp_path, rows_of):
+    table = "\n".join(["text", *sentences(5000)]).encode()
+    rows_of({"a.csv.gz": gzip.compress(table)})
+    assert packs(tmp_path)[0].stat().st_size < len(table) / 2
+
+
 def test_only_rows_within_the_limit_are_staged_on_an_object_store(bucket, job_with):
     store = fsspec.filesystem("s3", use_listings_cache=False)
     store.pipe_file(f"{bucket}/in/a.csv.gz", gzip.compress("\n".join(["text", *map(str, range(5000))]).encode()))
