@@ -11,6 +11,7 @@ import transformers
 from pipeline import Engine, Job, status, verify
 from pipeline.cache.fetch import open_segments
 from pipeline.cache.store import Store
+from pipeline.checkpoints import served
 from pipeline.checkpoints.resolve import PinnedModel
 from pipeline.commands.train.folder import HeadFolder
 from pipeline.config.sections import Cache
@@ -25,7 +26,6 @@ from pipeline.output.folder import OutputFolder, open_run
 from pipeline.output.pending import pending_work
 from pipeline.output.stats import ShardStats
 from pipeline.output.status import finished_statistics
-from pipeline.worker import config
 
 from .tiny import save_model
 
@@ -46,7 +46,7 @@ def test_an_unfinished_run_opens_and_resumes(stored, monkeypatch):
 
     manifest = OutputFolder(str(stored / "run")).read_manifest()
     revision = manifest.settings[0].decisive["model.revision"]
-    monkeypatch.setattr(config, "pin", lambda model, _: PinnedModel(model, revision))  # the weights aren't kept
+    monkeypatch.setattr(served, "pin", lambda model, _: PinnedModel(model, revision))  # the weights aren't kept
     job = Job(**manifest.job | {"input": {"paths": [stored / "input"]}, "output": {"path": stored / "run"}})
     run_plan = plan_run(job)
     assert (list(run_plan.inventory.finished), run_plan.most_shards) == ([0], 1)
