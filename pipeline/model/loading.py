@@ -89,8 +89,8 @@ class Checkpoint:
             )
 
     def unsupported(self, reason: str) -> JobError:
-        """The error to raise for a model that Redraft can't run."""
-        return _unsupported(self.settings, self.config, reason)
+        """The error to raise for a model that fails its check at load."""
+        return _unsupported(self.settings, self.config, f"{reason}. `backend: vllm` may be able to run it")
 
 
 def require_packable(settings: Model, config: Any) -> None:

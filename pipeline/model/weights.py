@@ -86,16 +86,13 @@ def require_scales(settings: Model, quantization: Mapping[str, Any], tensors: Ma
     blocks = [quantization.get("weight_block_size"), *(own.get("block_structure") for own in _schemes(quantization))]
     for name, (dtype, shape) in tensors.items():
         module, _, last = name.rpartition(".")
-        if last != "weight":
-            continue
         is_fp8 = dtype.startswith("F8")
-        has_scale = any(f"{module}.{scale}" in tensors for scale in _SCALE_NAMES)
-        if is_fp8 and not has_scale:
-            raise JobError(f"The model {settings.name} lacks the scale of its FP8 tensor {name}. Use a complete copy.")
         if not is_fp8 and f"{name}_scale" in tensors:  # such a scale was measured, but hasn't been applied
             raise _unsupported(settings, f"have scales, but aren't stored in FP8 (see {name})")
-        if not is_fp8:
+        if not is_fp8 or last != "weight":
             continue
+        if not any(f"{module}.{scale}" in tensors for scale in _SCALE_NAMES):
+            raise JobError(f"The model {settings.name} lacks the scale of its FP8 tensor {name}. Use a complete copy.")
         # transformers takes a block's size to be the weight's size divided by the number of scales.
         for block in filter(None, blocks):
             if any(size > side and size % side for size, side in zip(shape[-2:], block, strict=False)):

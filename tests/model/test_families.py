@@ -83,7 +83,7 @@ def test_a_base_model_gets_its_prompt_as_typed(tmp_path):
     ],
 )
 def test_a_model_that_cannot_be_packed_is_refused_by_name(tmp_path, family, sizes):
-    with pytest.raises(JobError, match=f"a '{family}' model"):
+    with pytest.raises(JobError, match=f"a '{family}' model.*backend: vllm"):
         Engine(save_model(tmp_path, family, **sizes))
 
 
