@@ -22,6 +22,7 @@ from ..output.identity import Settings, decisive_settings, require_same_job
 from ..output.manifest import Manifest, encode_schema
 from ..output.pending import PendingWork, pending_work
 from ..output.status import Inventory, take_inventory
+from ..storage.files import require_exclusive_writes
 from ..worker.config import ResolvedJob, resolve_job, resolve_stored_job
 
 log = logging.getLogger(__name__)
@@ -58,9 +59,10 @@ class RunPlan:
         new = self.input.new_rows if size == "auto" else math.ceil(self.input.new_rows / size)
         return len(self.pending) + new if self.resumed else max(1, new)
 
-    def manifest(self, layout: WorkerLayout | None) -> Manifest:
+    def manifest(self, layout: WorkerLayout | None, *, has_bfloat16: bool = True) -> Manifest:
         """The stored manifest, with the new rows cut into shards. `layout` may be None when there are none."""
         on_gpu = bool(layout and layout.gpus)
+        dtype = self.resolved.model.dtype(on_gpu=on_gpu, has_bfloat16=has_bfloat16)
         shards = self.input.shards
         if layout:
             size = self.job.workers.shard_rows
@@ -72,7 +74,7 @@ class RunPlan:
         return Manifest(
             run_id=self.resumed.run_id if self.resumed else uuid.uuid4().hex,
             job=self.job.model_dump(mode="json", exclude_unset=True),
-            settings=self.resumed.settings if self.resumed else (self._first_settings(on_gpu=on_gpu),),
+            settings=self.resumed.settings if self.resumed else (self._first_settings(dtype),),
             fields=tuple(self.resolved.templates.fields),
             kept_columns=encode_schema(self.kept),
             files=with_packs(self.input.files, files_to_read, self.folder.staged),
@@ -87,9 +89,8 @@ class RunPlan:
             return self.resolved.as_stored(settings)
         return resolve_stored_job(settings.job_within(self.job), settings, self.files)
 
-    def _first_settings(self, *, on_gpu: bool) -> Settings:
-        model = self.resolved.model
-        decisive = decisive_settings(self.job, model, model.dtype(on_gpu=on_gpu))
+    def _first_settings(self, dtype: str) -> Settings:
+        decisive = decisive_settings(self.job, self.resolved.model, dtype)
         return Settings(decisive=decisive, date=self.resolved.today)
 
 
@@ -97,6 +98,9 @@ def plan_run(job: Job, *, restart: bool = False) -> RunPlan:
     """Reads the input, the model's small files and the output folder. It writes nothing."""
     for warning in lint_speculation(job.speculation, job.cache):
         log.warning(warning)
+    require_exclusive_writes("output.path", job.output.path)
+    if job.cache.url and not job.cache.read_only:
+        require_exclusive_writes("cache.url", job.cache.url)
     folder = OutputFolder(job.output.path)
     earlier = folder.read_manifest()
     resumed = None if restart else earlier
@@ -106,7 +110,7 @@ def plan_run(job: Job, *, restart: bool = False) -> RunPlan:
         folder.require_unused()
     input_plan = match_input(job, resumed, found)
     files = input_plan.current(found)
-    templates = parse_prompts(job, files)
+    templates = parse_prompts(job, files, is_stored=resumed is not None)
     kept = resumed.kept if resumed else kept_schema(job, files)
     require_exact_values(files, kept)
 
