@@ -46,7 +46,8 @@ def test_an_unfinished_run_opens_and_resumes(stored, monkeypatch):
 
     manifest = OutputFolder(str(stored / "run")).read_manifest()
     revision = manifest.settings[0].decisive["model.revision"]
-    monkeypatch.setattr(config, "pin", lambda model, _: PinnedModel(model, revision))  # the weights aren't kept
+    # The weights aren't kept.
+    monkeypatch.setattr(config, "pin_for_backend", lambda job, _: PinnedModel(job.model, revision))
     job = Job(**manifest.job | {"input": {"paths": [stored / "input"]}, "output": {"path": stored / "run"}})
     run_plan = plan_run(job)
     assert (list(run_plan.inventory.finished), run_plan.most_shards) == ([0], 1)

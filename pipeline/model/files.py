@@ -16,7 +16,7 @@ class TensorHeader(NamedTuple):
     shape: list[int]
 
 
-def find_file(settings: Model, name: str) -> Path | None:
+def _find_file(settings: Model, name: str) -> Path | None:
     """One of the model's files, downloaded if need be, or None if the model has no such file."""
     if Path(settings.name).is_dir():
         path = Path(settings.name, name)
@@ -38,7 +38,7 @@ def find_file(settings: Model, name: str) -> Path | None:
 def read_json(settings: Model, name: str) -> dict[str, Any]:
     """Empty if the model has no such file."""
     with wrap_errors(JobError, f"read {name} of the model {settings.name}"):
-        path = find_file(settings, name)
+        path = _find_file(settings, name)
         return {**json.loads(path.read_bytes())} if path else {}
 
 
@@ -56,7 +56,7 @@ def tensor_names(settings: Model) -> list[str]:
 def tensor_headers(settings: Model) -> dict[str, TensorHeader]:
     """By name. This downloads the weights of a model on the hub."""
     names = sorted(set(_files_by_tensor(settings).values())) or [_SINGLE_FILE]
-    paths = [find_file(settings, name) for name in names]
+    paths = [_find_file(settings, name) for name in names]
     return {name: header for path in paths if path for name, header in _read_header(path).items()}
 
 

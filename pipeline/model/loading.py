@@ -174,9 +174,8 @@ def load_tokenizer(settings: Model) -> Any:
         )
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise JobError(f"The model {settings.name} has no usable tokenizer. Save a tokenizer.json beside its weights.")
-    if (
-        not tokenizer.chat_template
-    ):  # a model that also reads images may keep it in a file that only its processor reads
+    if not tokenizer.chat_template:
+        # A model that also reads images may keep it in a file that only its processor reads.
         tokenizer.chat_template = read_json(settings, "chat_template.json").get("chat_template")
     return tokenizer
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..config.sections import Model
 from ..errors import JobError
-from .files import TensorHeader, find_file, read_json, tensor_names
+from .files import TensorHeader, read_json, tensor_names
 
 ADAPTER_CONFIG = "adapter_config.json"
 FP8_KEY_MAPPING = {r"\.weight_scale$": ".weight_scale_inv"}  # to the name that transformers looks for
@@ -41,7 +41,7 @@ def adapter_error(name: str) -> JobError:
 
 
 def refuse_adapter(settings: Model) -> None:
-    if find_file(settings, ADAPTER_CONFIG):
+    if read_json(settings, ADAPTER_CONFIG):
         raise adapter_error(settings.name)
 
 
