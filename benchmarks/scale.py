@@ -59,6 +59,7 @@ def drive(folder: Path) -> dict[str, float]:
         "prompt.user": "{text}",
         "sampling.max_new_tokens": _LARGE_ROW,  # the stand-in counts characters
         "speculation.strategies": "none",
+        "checks": False,  # they would take most of a worker's time, and leave the driver idle
     }
     job = Job.load(None, values)
     read_before = psutil.Process().io_counters().read_chars
