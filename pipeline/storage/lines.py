@@ -9,6 +9,7 @@ import numpy as np
 from .formats import Malformed
 
 BLOCK_BYTES = 1 << 20
+_SLICE_BYTES = 1 << 16  # masks this small stay in the processor's cache
 _WITHIN_LINE = re.compile(rb"[^\r\n]*")
 
 
@@ -97,12 +98,8 @@ class LineReader:
 
     def skip_block(self, block: bytearray) -> None:
         """Pass over what `peek_block` has shown, or its first lines."""
-        codes = np.frombuffer(block, np.uint8)
         self._size = len(block)
-        ends_line = codes == ord("\n")
-        if b"\r" in block:
-            ends_line[:-1] |= (codes[:-1] == ord("\r")) & ~ends_line[1:]
-        self.number += int(np.count_nonzero(ends_line[:-1])) + 1  # the last line may lack its end
+        self.number += _count_lines(block)
 
     def _line_end(self) -> int:
         """Where the next line ends, or some place past the limit."""
@@ -120,3 +117,16 @@ class LineReader:
         data = self._read(BLOCK_BYTES)
         self._buffer += data
         return bool(data)
+
+
+def _count_lines(block: bytearray) -> int:
+    """Each line but the last ends before the last byte, in a line feed or in a carriage return without one."""
+    has_returns = b"\r" in block
+    lines = 1
+    for start in range(0, len(block), _SLICE_BYTES):
+        codes = np.frombuffer(block, np.uint8)[start : start + _SLICE_BYTES + 1]
+        is_feed = codes == ord("\n")
+        lines += np.count_nonzero(is_feed[:-1])
+        if has_returns:
+            lines += np.count_nonzero((codes[:-1] == ord("\r")) & ~is_feed[1:])
+    return int(lines)

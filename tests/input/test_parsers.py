@@ -68,6 +68,7 @@ def assert_parsers_agree(content, format, block_bytes, **options):
         patch.setattr("pipeline.storage.records._MOST_BROKEN_SHARE", 1)
         patch.setattr("pipeline.storage.records._SMALL_BLOCK_BYTES", block_bytes)
         patch.setattr("pipeline.storage.lines.BLOCK_BYTES", block_bytes)
+        patch.setattr("pipeline.storage.lines._SLICE_BYTES", 5)
         shared = parsed(content, format, **options)
         for parser in PARSERS:
             patch.setattr(parser, "parse_block", lambda *_: None)
