@@ -13,6 +13,13 @@ def write(path, row_group_size=None, **columns):
     return path
 
 
+def write_plain(path, texts):
+    """Without compression or statistics, so that other texts of the same length give the same footer."""
+    path.parent.mkdir(exist_ok=True)
+    options = {"compression": "none", "use_dictionary": False, "write_statistics": False, "row_group_size": 20}
+    pq.write_table(pa.table({"text": texts}), path, **options)
+
+
 def sentences(count):
     return [f"Party {row} shall pay {row * 7} dollars." for row in range(count)]
 

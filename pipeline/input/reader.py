@@ -1,20 +1,31 @@
 """A shard's rows, read by the worker that decodes them."""
 
+import socket
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from ..config.fields import MOST_ROW_BYTES, Unusable, normalize_name
 from ..errors import RedraftError, wrap_errors
 from ..output.manifest import FileRange, PlannedFile
-from ..storage.files import Location, locate
-from ..storage.parquet import RangeReader, Ranges, read_footer
+from ..storage.files import Location, locate, stamp_of
+from ..storage.parquet import NotParquet, RangeReader, Ranges, read_footer
 from ..storage.retries import with_retries
 from ..storage.schemas import conform, values_at
 from ..storage.sources import FAULT, MENDED, digest_of, read_batches
+
+_READ_ATTEMPTS = 3
+
+
+class _FileState(NamedTuple):
+    """What any write to a file changes."""
+
+    size: int
+    stamp: str
+    created: Any  # a local file's ctime, which a writer can't set back as it can the stamp
 
 
 def _changed(file: PlannedFile) -> RedraftError:
@@ -43,6 +54,7 @@ class ShardReader:
         starts = (".".join(name.split(".")[:end]) for name in fields for end in range(1, name.count(".") + 2))
         self._columns = list(dict.fromkeys([*kept.names, *starts, FAULT.name, MENDED.name]))
         self._open: tuple[str, Ranges] | None = None
+        self._opened_as: _FileState | None = None  # of the open file, if that is parquet input
         self._missing: set[str] = set()  # staged copies
 
     def read(self, ranges: Sequence[FileRange]) -> ShardRows:
@@ -52,7 +64,7 @@ class ShardReader:
         try:
             return self._read(ranges)
         except RedraftError:
-            self._open = None  # it may stand anywhere
+            self._open = self._opened_as = None  # it may stand anywhere
             raise
 
     def _read(self, ranges: Sequence[FileRange]) -> ShardRows:
@@ -60,8 +72,7 @@ class ShardReader:
         largest = 0
         for file, start, stop in ranges:
             with wrap_errors(RedraftError, f"read rows {start} to {stop} of {file.url}"):
-                reader, first = self._reader(file)
-                for batch in reader.read(first + start, first + stop):
+                for batch in self._batches(file, start, stop):
                     for name, value in file.partitions.items():
                         batch = batch.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(batch)))
                     kept.append(conform(batch, self._kept))
@@ -72,6 +83,24 @@ class ShardReader:
             self._close()
             pa.default_memory_pool().release_unused()
         return ShardRows(pa.Table.from_batches(kept, self._kept), fields, sources)
+
+    def _batches(self, file: PlannedFile, start: int, stop: int) -> list[pa.RecordBatch]:
+        """A file may be rewritten in place while it is open, so rows count only if it is untouched after the read."""
+        for _ in range(_READ_ATTEMPTS):
+            try:
+                reader, first = self._reader(file)
+                batches = list(reader.read(first + start, first + stop))
+            except Exception:
+                if not self._was_touched(file):
+                    raise
+            else:
+                if not self._was_touched(file):
+                    return batches
+            self._close()  # opening it again tells whether its content has changed
+        raise _changed(file)
+
+    def _was_touched(self, file: PlannedFile) -> bool:
+        return self._opened_as is not None and self._opened_as != _state_of(file)
 
     def _fields_of(self, batch: pa.RecordBatch, *, has_faults: bool) -> list[dict[str, Any]]:
         columns = [values_at(batch, name) for name in self._fields]
@@ -103,14 +132,14 @@ class ShardReader:
                 self._open = url, Ranges([0], lambda _: source_batches(file))
             else:
                 if file:
-                    _require_unchanged(file, location)
+                    self._opened_as = _require_unchanged(file, location)
                 self._open = url, RangeReader(location, self._columns)
         return self._open[1]
 
     def _close(self) -> None:
         if self._open:
             self._open[1].close()
-        self._open = None
+        self._open = self._opened_as = None
 
 
 def _holds(field: str, path: str) -> bool:
@@ -136,6 +165,21 @@ def source_batches(file: PlannedFile) -> Generator[pa.RecordBatch]:
         yield batch
 
 
-def _require_unchanged(file: PlannedFile, location: Location) -> None:
-    if location.size() != file.size or read_footer(location, file.size).digest != file.digest:
-        raise _changed(file)
+def _state_of(file: PlannedFile) -> _FileState:
+    try:
+        info = locate(file.url).info()
+    except FileNotFoundError:
+        raise RedraftError(
+            f"{file.url} has changed since the run was planned: it is gone, or {socket.gethostname()} can't see it. "
+            "Restore it, or run the job again: see input.on_changed."
+        ) from None
+    return _FileState(info["size"], stamp_of(info), info.get("created"))
+
+
+def _require_unchanged(file: PlannedFile, location: Location) -> _FileState:
+    """Returns the state in which this parquet file was found to be as planned."""
+    state = _state_of(file)
+    with suppress(NotParquet):  # it is being written
+        if file.matches(state.size, state.stamp, read_footer(location, state.size).digest):
+            return state
+    raise _changed(file)

@@ -8,7 +8,6 @@ from ..config.job import Job
 from ..errors import JobError, listing
 from ..output.manifest import Amendment, Manifest, PlannedFile, Span
 from ..output.pending import count_rows
-from ..storage.parquet import TAIL_BYTES
 from .columns import require_fit
 from .discovery import InputFile, discover_input
 
@@ -202,7 +201,4 @@ def pair_files(
 
 
 def _changed(file: PlannedFile, now: InputFile) -> bool:
-    # The digest covers only the end of a large parquet file, so only the stamp shows an edit that keeps its size.
-    is_covered = now.source is not None or now.size <= TAIL_BYTES
-    is_rewritten = file.stamp not in ("", now.stamp)  # earlier releases stored none for hf://
-    return (file.size, file.digest) != (now.size, now.digest) or (not is_covered and is_rewritten)
+    return not file.matches(now.size, now.stamp, now.digest)

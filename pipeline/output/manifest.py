@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from ..config.job import Job, overridden
 from ..config.sections import Format
 from ..storage.formats import Dialect
+from ..storage.parquet import TAIL_BYTES
 from ..storage.sources import DOCUMENT_SCHEMA
 from .identity import Settings
 
@@ -62,6 +63,14 @@ class PlannedFile(Stored):
     @property
     def format(self) -> Format:
         return self.source.dialect.format if self.source else "parquet"
+
+    def matches(self, size: int, stamp: str, digest: str) -> bool:
+        """Whether a file with these facts still has the planned content."""
+        if (size, digest) != (self.size, self.digest):
+            return False
+        # The digest covers only the end of a large parquet file, so only the stamp shows an edit that keeps its size.
+        is_covered = self.source is not None or size <= TAIL_BYTES
+        return is_covered or self.stamp in ("", stamp)  # earlier releases stored none for hf://
 
 
 class Span(NamedTuple):

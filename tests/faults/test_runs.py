@@ -14,6 +14,7 @@ from pipeline.cluster.start import connect
 from pipeline.driver import health
 from pipeline.storage.listing import list_files
 
+from ..tables import write_plain
 from .conftest import capitals, in_background, rows, wait_for
 from .doubles import Shaky
 
@@ -143,6 +144,20 @@ def test_a_nightly_run_pays_only_for_new_and_changed_files(stage):
     stage.write("a", rows(7), extra=range(7))
     with pytest.raises(JobError, match=r"a\.parquet doesn't fit"):
         stage.run(redo)
+
+
+def test_an_input_that_is_rewritten_in_place_ends_the_run_and_a_redo_finishes_it(stage):
+    path, texts = stage.folder / "in" / "a.parquet", [f"row {row:03}" for row in range(400)]
+    write_plain(path, texts)
+    stage.behave(step_seconds=0.1)
+    run = in_background(stage.run)
+    wait_for(lambda: list(stage.out.glob("part-*")))
+    write_plain(path, texts[::-1])
+    assert "a.parquet has changed" in str(run()) and not (stage.out / "_SUCCESS").exists()
+    assert stage.column("text") == [texts[source["row"]] for source in stage.column("output_source")]
+
+    stage.behave()
+    assert stage.run({"input.on_changed": "redo"})["complete"] and stage.column() == capitals(texts[::-1])
 
 
 def test_verify_finds_each_fault_and_run_mends_it(stage):
