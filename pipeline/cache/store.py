@@ -162,6 +162,8 @@ class Store:
                 pin = json.loads(file.read())
             except FileNotFoundError:
                 return None
+            except ValueError:
+                raise UnusableCache(f"The pin {file.url} is damaged: it is cut short or altered. Delete it.") from None
             if pin["format"] > FORMAT:
                 raise NewerFormat(f"{file.url} has format {pin['format']}. Upgrade Redraft.")
             return {key: pin[key] for key in ("version", "output", "pinned_at")}

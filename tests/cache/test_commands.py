@@ -12,7 +12,8 @@ import pytest
 from botocore.exceptions import NoCredentialsError
 
 from pipeline import Job, JobError
-from pipeline.cache.publish import PendingVersion
+from pipeline.cache.publish import Change, PendingVersion, SourcePassages, missing_shards, publish
+from pipeline.cluster.executor import map_here
 from pipeline.commands.cache import build
 from pipeline.commands.cache.build import Comparison
 
@@ -39,8 +40,8 @@ def test_build_compacts_and_list_and_show_tell(store, command):
 def test_a_run_that_is_left_out_stays_out(store, command):
     assert command("build", "--leave-out", "/runs/b")["removed"] == ["/runs/b"]
     assert names_in(add(store, "b")) == ["a", "c"]
-    assert command("rollback", "--to", 1) and names_in(add(store, "c")) == names_in(add(store, "b")) == ["a", "c"]
-    assert "/runs/a, /runs/c" in command("build", "--leave-out", "/runs/z", status=2)["error"]
+    assert command("rollback", "--to", 1) and names_in(add(store, "d")) == names_in(add(store, "b")) == ["a", "d"]
+    assert "/runs/a, /runs/d" in command("build", "--leave-out", "/runs/z", status=2)["error"]
 
 
 def test_rollback_is_a_new_version_with_an_old_list(store, command):
@@ -48,6 +49,28 @@ def test_rollback_is_a_new_version_with_an_old_list(store, command):
     assert command("rollback")["restored"] == 1
     assert command("rollback", "--to", 3)["version"] == 6 and names_in(store.newest()) == ["a", "b", "c"]
     assert "no version 9" in command("rollback", "--to", 9, status=2)["error"]
+
+
+def test_a_run_that_was_rolled_back_stays_out_until_that_is_undone(store, command, caplog):
+    command("rollback")
+    assert "leave out /runs/c" in caplog.text and "--to 3" in caplog.text
+    assert names_in(add(store, "c", compact=True)) == ["a", "b"]
+    assert names_in(add(store, "d")) == ["a", "b", "d"]
+    command("rollback", "--to", 3)
+    assert (names_in(store.newest()), store.newest().left_out) == (["a", "b", "c"], ("d",))
+
+
+def test_a_rollback_keeps_out_the_later_shards_of_a_run_and_spares_its_earlier_ones(store, command):
+    [(source, passages)] = contribution("c").additions(None)
+    second_shard = SourcePassages(source.model_copy(update={"shards": ((1, 2),)}), passages)
+    publish(store, Change("more of c", lambda _: [second_shard]), map_here)
+    assert command("rollback")["tokens"] == command("build")["tokens"] == 1800
+    assert missing_shards(store.newest(), "c", range(3)) == [2]
+
+
+def test_a_pin_that_is_cut_short_is_named(store, command):
+    store.root.join(f"pins/{uuid.uuid4().hex}.json").publish(b'{"format": 1, "ver')
+    assert "is damaged: it is cut short or altered. Delete it." in command("list", status=2)["error"]
 
 
 def test_prune_spares_what_is_pinned_and_what_may_be_about_to_be_published(store, command, tmp_path):
@@ -91,6 +114,7 @@ def test_commands_refuse_a_damaged_cache_by_name_and_leave_it(store, command, tm
         command("rollback", status=2)
     else:
         assert command("rollback")["restored"] == 2 and command("show")["tokens"] == 1200
+        assert names_in(add(store, "c")) == ["a", "b", "c"]  # the damage was no fault of that run
 
 
 def test_a_cache_for_another_tokenizer_is_refused(store, command, tmp_path):

@@ -220,7 +220,7 @@ class _SourceLoader:
 
     def _reason_to_skip(self, source: Source, tasks: list[_Task], base: Version | None) -> str | None:
         if base and source.id in base.left_out:
-            return "it was left out earlier"
+            return "it was left out or rolled back earlier"
         if is_expired(source, self._store.limits(base)):
             return "it is older than cache.max_age_days"
         if not tasks:

@@ -3,8 +3,9 @@
 import hashlib
 import logging
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ...cache.fetch import open_segments
@@ -17,7 +18,7 @@ from ...cache.publish import (
     publish,
 )
 from ...cache.store import Store, writing
-from ...cache.versions import NewerFormat, Source, UnusableCache, Version
+from ...cache.versions import NewerFormat, SegmentEntry, Source, UnusableCache, Version, as_ranges
 from ...checkpoints.resolve import PinnedModel, pin
 from ...cluster.executor import map_here
 from ...config.job import Job
@@ -97,7 +98,10 @@ def show(job: Job) -> dict[str, Any]:
 
 
 def rollback(job: Job, to: int | None) -> dict[str, Any]:
-    """Publish an earlier version's content as the newest. No other command works when the newest is damaged."""
+    """Publish an earlier version's content as the newest, and leave out the sources that came after it.
+
+    No other command works when the newest is damaged.
+    """
     store, _ = open_store(job, writes=True)
     numbers = store.numbers()
     if not numbers:
@@ -114,17 +118,49 @@ def rollback(job: Job, to: int | None) -> dict[str, Any]:
         version = None
         while version is None:  # until no other writer is first
             after = store.numbers()[-1]
-            left_out = set(target.left_out)
-            lineage: tuple[str, ...] = ()
-            if newest := _read_unless_damaged(store, after):
-                left_out.update(newest.left_out)
-                lineage = newest.lineage
+            newest = _read_unless_damaged(store, after)
+            undone = _newest_intact(store, target)
+            restored = {source.id for source in target.sources}
+            dropped = {source.id: source.label for source in undone.sources if source.id not in restored}
+            left_out = {*target.left_out, *(newest or undone).left_out, *dropped}
             returning = {source.id: source.label for source in target.sources if source.id in left_out}
             left_out -= returning.keys()
-            version = store.create(after, lineage, target.segments, list(left_out), target.limits, note)
+            segments = _with_later_shards(target, undone)
+            version = store.create(
+                after, newest.lineage if newest else (), segments, list(left_out), target.limits, note
+            )
     if returning:
         log.warning(f"This brings back what was left out: {listing(returning.values())}.")
+    if dropped:
+        log.warning(
+            f"Jobs and builds will leave out {listing(sorted(set(dropped.values())))} from now on. "
+            f"To undo that: `redraft cache rollback --to {undone.number}`."
+        )
     return {"cache": store.root.url, **describe(version), "restored": target.number}
+
+
+def _newest_intact(store: Store, oldest: Version) -> Version:
+    """What a rollback to `oldest` undoes. A source that is lost only to damage is welcome back."""
+    for number in reversed(store.numbers()):
+        if number > oldest.number and (version := _read_unless_damaged(store, number)):
+            with _ignoring_damage():
+                _require_intact(store, version)
+                return version
+    return oldest
+
+
+def _with_later_shards(target: Version, undone: Version) -> list[SegmentEntry]:
+    """The target's segments. A run that it holds in part claims its undone shards too, so no build adds them again."""
+    later: dict[str, set[int]] = defaultdict(set)
+    for source in undone.sources:
+        later[source.id] |= source.shard_numbers
+    for source in target.sources:
+        later[source.id] -= source.shard_numbers
+
+    def widened(source: Source) -> Source:
+        return source.model_copy(update={"shards": as_ranges(source.shard_numbers | later.pop(source.id, set()))})
+
+    return [entry.model_copy(update={"sources": tuple(map(widened, entry.sources))}) for entry in target.segments]
 
 
 def _previous_version(store: Store, numbers: Sequence[int]) -> Version | None:
@@ -136,9 +172,13 @@ def _previous_version(store: Store, numbers: Sequence[int]) -> Version | None:
     for number in reversed(numbers):
         if number < before:
             version = _read_unless_damaged(store, number)
-            if version and (newest is None or version.segments != newest.segments):
+            if version and (newest is None or _files(version) != _files(newest)):
                 return version
     return None
+
+
+def _files(version: Version) -> list[str]:
+    return [entry.name for entry in version.segments]
 
 
 def prune(job: Job, keep: int, release: Sequence[str], dry_run: bool) -> dict[str, Any]:
@@ -283,9 +323,15 @@ def _readable_versions(store: Store) -> list[Version]:
 
 
 def _read_unless_damaged(store: Store, number: int) -> Version | None:
-    try:
+    with _ignoring_damage():
         return store.read(number)
+    return None
+
+
+@contextmanager
+def _ignoring_damage() -> Iterator[None]:
+    try:
+        yield
     except UnusableCache as error:
         if isinstance(error, NewerFormat) or error.__cause__:  # a cause means that the storage failed, not the file
             raise
-        return None
