@@ -22,7 +22,7 @@ from ..output.folder import OutputFolder, open_run
 from ..output.identity import Settings, decisive_settings
 from ..output.lease import Lease
 from ..output.manifest import Amendment, Manifest, Span
-from ..output.pending import count_rows, current, rows_of, spans_of
+from ..output.pending import count_rows, current, pending_work, rows_of, spans_of
 from ..output.stats import ShardStats
 from ..output.status import take_inventory
 from ..rewrite.completion import CUT, FAILED, STATUSES
@@ -82,12 +82,12 @@ def retry_rows(
     if dry_run:
         return {"output": folder.url, "dry_run": True, **counts}
 
-    manifest = earlier
+    manifest = earlier.model_copy(update={"files": input_plan.files})
     if rows:
         amendments = (*earlier.amendments, Amendment(cause="retry", settings=index, rows=rows))
-        manifest = earlier.model_copy(
-            update={"settings": settings, "amendments": amendments, "files": input_plan.files}
-        )
+        manifest = manifest.model_copy(update={"settings": settings, "amendments": amendments})
+    work = pending_work(manifest.shards, manifest.amendments, inventory.finished)
+    input_plan.require_readable(span for pending in work.values() if pending.amends for span in pending.spans)
     # An earlier retry that was cut off is finished too, with the job that it had.
     run_job = earlier.stored_job(folder.url, {}).model_copy(update={"workers": job.workers})
     jobs = [job if at == index else own.job_within(run_job) for at, own in enumerate(settings)]

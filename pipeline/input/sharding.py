@@ -1,13 +1,14 @@
 """The shard plan: matching it to today's input, and cutting new shards. A shard never gains rows."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..config.job import Job
-from ..errors import JobError, listing
+from ..errors import JobError, listing, wrap_errors
 from ..output.manifest import Amendment, Manifest, PlannedFile, Span
 from ..output.pending import count_rows
+from ..storage.files import locate
 from .columns import require_fit
 from .discovery import InputFile, discover_input
 
@@ -77,6 +78,7 @@ def match_input(job: Job, stored: Manifest | None, found: Sequence[InputFile]) -
             "A limit can only be raised; use another output folder or --restart."
         )
     frozen = frozenset(stale.keys() - redone)
+    _forget_deleted_packs(files, frozen)
     spans = []
     text_bytes = 0.0
     for at, now in enumerate([*known, *new]):
@@ -99,6 +101,16 @@ def match_stored_input(job: Job, stored: Manifest) -> tuple[InputPlan, list[Inpu
     found = discover_input(job, stored.files)
     plan = match_input(job, stored, found)
     return plan, plan.current(found)
+
+
+def _forget_deleted_packs(files: list[PlannedFile], frozen: Iterable[int]) -> None:
+    """A frozen file can be read only from its staged copy, which the user is free to delete."""
+    packs = {at: staged.url for at in frozen if (staged := files[at].staged)}
+    with wrap_errors(JobError, "look for the staged copies of the input"):
+        deleted = {url for url in set(packs.values()) if not locate(url).exists()}
+    for at, url in packs.items():
+        if url in deleted:
+            files[at] = files[at].model_copy(update={"staged": None})
 
 
 def _refuse_unwanted(job: Job, stale: dict[int, str], new: Sequence[InputFile]) -> None:
@@ -182,10 +194,12 @@ def pair_files(
     what has become of each planned one that is no longer as it was."""
     unclaimed = {file.url: file for file in found}
     known = [unclaimed.pop(file.url, None) for file in planned]
-    by_name = {file.name: file.url for file in unclaimed.values()}
+    missing = {at: file for at, file in enumerate(planned) if known[at] is None}
+    for at, url in _likely_moves(missing, unclaimed.values()):
+        known[at] = known[at] or unclaimed.pop(url, None)
     stale = {}
     for at, file in enumerate(planned):
-        now = known[at] = known[at] or unclaimed.pop(by_name.get(file.name, ""), None)
+        now = known[at]
         if not file.planned_rows:
             continue
         if now is None:
@@ -198,6 +212,25 @@ def pair_files(
                 "Restore those, choose another output folder, or discard the earlier results with --restart."
             )
     return known, list(unclaimed.values()), stale
+
+
+def _likely_moves(missing: Mapping[int, PlannedFile], found: Iterable[InputFile]) -> list[tuple[int, str]]:
+    """Where each missing file may be now, the closest matches first.
+
+    A name takes in more folders when two files share it, so one file may be `notes.md` in the plan and `a/notes.md`
+    today. Two files match if each one's URL ends in the other's name.
+    """
+    by_name = {file.name: file.url for file in found}
+    moves = []
+    for at, file in missing.items():
+        steps = file.url.split("/")
+        endings = {file.name, *("/".join(steps[start:]) for start in range(len(steps)))}
+        for url in (by_name[ending] for ending in endings if ending in by_name):
+            # A file whose name was taken already is named by its URL.
+            if file.name == file.url or url.endswith(f"/{file.name}") or url == by_name.get(file.name):
+                shared = max((len(ending) for ending in endings if url.endswith(f"/{ending}")), default=0)
+                moves.append((-shared, at, url))
+    return [(at, url) for _, at, url in sorted(moves)]
 
 
 def _changed(file: PlannedFile, now: InputFile) -> bool:

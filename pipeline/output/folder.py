@@ -102,9 +102,20 @@ class OutputFolder:
         return bool(self._own.join("drivers").names())
 
     def read_manifest(self) -> Manifest | None:
-        with wrap_errors(JobError, f"read {self._manifest.url}"), suppress(FileNotFoundError, NotADirectoryError):
-            return Manifest.from_bytes(self._manifest.read())
-        return None
+        with wrap_errors(JobError, f"read {self._manifest.url}"):
+            try:
+                data = self._manifest.read()
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+            try:
+                return Manifest.from_bytes(data).with_packs_in(self.staged)
+            except ValueError:
+                raise JobError(
+                    f"The run's manifest {self._manifest.url} is damaged: it is cut short or altered. Restore it from "
+                    f"a copy of the folder. Or else start anew: choose another output folder, or move {self.url} "
+                    "away. --restart can't clear it, since only the manifest says which files are the run's. "
+                    "Its parts can still be read as parquet."
+                ) from None
 
     def require_manifest(self, expected: Manifest | None) -> None:
         """Call it once the lease is held."""

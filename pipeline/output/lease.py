@@ -102,7 +102,10 @@ def _living_holder(folder: Location, name: str) -> dict[str, Any] | None:
     """Clocks may differ, so a heartbeat is watched rather than dated."""
     claim = _read(folder.join(name + _CLAIM))
     first_beat = _read(folder.join(name + _BEAT))
-    holder = json.loads(claim) if claim else None
+    try:
+        holder = json.loads(claim) if claim else None
+    except ValueError:  # a claim is published whole, so this one is from a cut-off copy of the folder
+        return None
     deadline = time.monotonic() + _SILENCE_SECONDS
     if not holder or (holder["machine"] == _identity()["machine"] and not _is_running(holder["process"])):
         return None

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from ..config.job import Job, overridden
 from ..config.sections import Format
+from ..storage.files import Location
 from ..storage.formats import Dialect
 from ..storage.parquet import TAIL_BYTES
 from ..storage.sources import DOCUMENT_SCHEMA
@@ -17,6 +18,10 @@ from .identity import Settings
 
 FORMAT = 2
 _READABLE = (1, 2)  # format 1 lacks only fields that have defaults, and keys that `Settings` fills in
+
+
+class NewerManifest(Exception):
+    """A later release wrote it, so it must not be taken for damaged."""
 
 
 class Stored(BaseModel):
@@ -105,12 +110,26 @@ class Manifest(Stored):
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
-        """Raises ValueError."""
+        """Raises ValueError for damage, and NewerManifest."""
         values = json.loads(data)
         version = values.get("format") if isinstance(values, dict) else None
+        if isinstance(version, int) and version > FORMAT:
+            raise NewerManifest(f"it has format {version}, and this Redraft reads format {FORMAT}; upgrade Redraft")
         if version not in _READABLE:
-            raise ValueError(f"it has format {version}, and this Redraft reads format {FORMAT}; upgrade Redraft")
+            raise ValueError("it states no format")
         return cls.model_validate(values)
+
+    def with_packs_in(self, folder: Location) -> Self:
+        """Staged copies move with the output folder, wherever the stored URLs point."""
+        urls = {file.staged.name: file.staged.url for file in self.files if file.staged}
+        moved = {name: now for name, url in urls.items() if (now := folder.join(name).url) != url}
+        if not moved:
+            return self
+        files = list(self.files)
+        for at, file in enumerate(files):
+            if file.staged and file.staged.name in moved:
+                files[at] = file.model_copy(update={"staged": file.staged._replace(url=moved[file.staged.name])})
+        return self.model_copy(update={"files": tuple(files)})
 
     @property
     def kept(self) -> pa.Schema:

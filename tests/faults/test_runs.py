@@ -14,6 +14,7 @@ from pipeline.cluster.start import connect
 from pipeline.driver import health
 from pipeline.storage.listing import list_files
 
+from ..input.steps import put
 from ..tables import write_plain
 from .conftest import capitals, in_background, rows, wait_for
 from .doubles import Shaky
@@ -214,6 +215,19 @@ def test_a_retry_replaces_only_its_rows_survives_a_failure_and_is_respected_by_m
     (stage.out / "part-00000001.parquet").unlink()
     assert stage.run(job)["shards_computed"] == 1 and stage.column() == capitals(texts)
     assert [source["settings"] for source in stage.column("output_source")] == [0, 1] * 6
+
+
+def test_a_retry_in_a_moved_folder_reads_an_edited_file_from_its_staged_copy_or_leaves_its_rows(stage):
+    put(stage.folder / "in", {"a.md": "a long text", "b.md": "another long text"})
+    stage.run({"sampling.max_new_tokens": 3})
+    stage.out = stage.out.rename(stage.folder / "moved")
+    put(stage.folder / "in", {"a.md": "edited"})
+    assert stage.retry(stage.out, {"sampling.max_new_tokens": 6})["complete"]
+    assert stage.column() == ["A LONG", "ANOTHE"]
+
+    shutil.rmtree(stage.out / "_redraft" / "staged")
+    summary = stage.retry(stage.out, {"sampling.max_new_tokens": 99})
+    assert summary["complete"] and stage.column() == ["A LONG", "ANOTHER LONG TEXT"]
 
 
 class TestLimits:

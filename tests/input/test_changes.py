@@ -4,11 +4,12 @@ import os
 
 import pytest
 
-from pipeline import RedraftError
+from pipeline import JobError, RedraftError, status
+from pipeline.driver.plan import plan_run
 from pipeline.input.reader import ShardReader
 
 from ..tables import write_plain
-from .steps import start
+from .steps import put, start
 
 
 def reverse(path, texts):
@@ -65,3 +66,48 @@ def test_a_small_file_that_is_written_again_as_it_was_is_read_on(shards_of):
     assert read(0) == texts[:20]
     write_plain(path, texts)
     assert read(1) == texts[20:40]
+
+
+@pytest.mark.parametrize("on_changed", ["refuse", "keep", "redo"])
+@pytest.mark.parametrize("folders", ["abc", "cba", "b/deep a b"])
+def test_a_project_may_move_after_files_of_one_name_have_joined_it(tmp_path, job_with, folders, on_changed):
+    folders = folders.split() if " " in folders else list(folders)
+
+    def job(project, folders):
+        paths = [project / folder for folder in folders]
+        return job_with({"input.paths": paths, "output.path": project / "out", "input.on_changed": on_changed})
+
+    for count, folder in enumerate(folders, 1):  # one more each night
+        put(tmp_path / "old" / folder, {"notes.md": f"Notes of {folder}."})
+        before = start(job(tmp_path / "old", folders[:count]))
+    (tmp_path / "old").rename(tmp_path / "new")
+
+    after = start(job(tmp_path / "new", folders))
+    assert (after.rows, after.shards, after.amendments) == (3, before.shards, ())
+    assert [file.name for file in after.files] == [file.name for file in before.files]
+    assert [file.url for file in after.files] == [str(tmp_path / "new" / own / "notes.md") for own in folders]
+
+
+def test_a_file_that_goes_to_another_folder_of_the_input_is_another_file(tmp_path, job_with):
+    put(tmp_path / "in", {"drafts/a.md": "A.", "b.md": "B."})
+    start(job_with())
+    (tmp_path / "in" / "drafts" / "a.md").rename(tmp_path / "in" / "a.md")
+    (tmp_path / "in" / "b.md").rename(tmp_path / "in" / "drafts" / "b.md")
+    after = start(job_with({"input.on_changed": "redo"}))
+    assert [file.name for file in after.files if file.rows] == ["a.md", "drafts/b.md"]
+
+
+@pytest.mark.parametrize("harm", [lambda data: data[:200], lambda _: b"", lambda _: b"{}", lambda _: b'{"format": 2}'])
+def test_a_damaged_manifest_is_named_with_what_to_do(tmp_path, job_with, harm):
+    put(tmp_path / "in", {"a.md": "A."})
+    start(job_with())
+    file = tmp_path / "out" / "_redraft" / "manifest.json"
+    file.write_bytes(harm(file.read_bytes()))
+    for command in lambda: status(tmp_path / "out"), lambda: plan_run(job_with(), restart=True):
+        with pytest.raises(JobError, match=r"manifest\.json is damaged.*Restore it.*another output folder"):
+            command()
+
+
+def test_a_claim_that_is_cut_short_keeps_no_driver_out(tmp_path, job_with):
+    put(tmp_path, {"in/a.md": "A.", "out/_redraft/drivers/earlier.claim": '{"format": 1, "ho'})
+    assert start(job_with()).rows == 1
