@@ -1,5 +1,7 @@
 import csv
 import json
+import os
+import shutil
 from dataclasses import replace
 from datetime import datetime
 from decimal import Decimal
@@ -157,3 +159,73 @@ def test_nothing_is_replaced_or_left_out_unasked(tmp_path, job_with):
     with pytest.raises(JobError, match="1 of its 2 shards"):
         export(output, tmp_path / "new")
     assert export(output, tmp_path / "old.csv", partial=True, overwrite=True)["rows"] == 1
+
+
+def test_the_rewrite_of_an_edited_source_is_left_out_and_named(tmp_path, job_with, caplog):
+    put(tmp_path / "in", {"edited.md": "teh", "longer.md": "a", "same.md": "same", "gone.md": "gone"})
+    output = finish(job_with())
+    export(output, tmp_path / "earlier")
+    put(tmp_path / "in", {"edited.md": "the", "longer.md": "a b", "same.md": "same"})
+    (tmp_path / "in" / "gone.md").unlink()
+
+    printed = CliRunner().invoke(command, [output, "--to", str(tmp_path / "new")]).stdout
+    assert contents(tmp_path / "new") == {"same.md": b"SAME", "gone.md": b"GONE"}
+    assert printed.splitlines()[1:] == ["Left out 2 rows of edited sources: edited.md, longer.md."]
+    result = export(output, tmp_path / "rows.jsonl")
+    assert (result["rows"], result["rows_left_out"], result["edited_sources"]) == (2, 2, ["edited.md", "longer.md"])
+    assert "unnoticed: gone.md." in caplog.text
+    export(output, tmp_path / "earlier", overwrite=True)
+    assert "still has an older edited.md, longer.md" in caplog.text
+    assert export(output, tmp_path / "all", include_edited=True)["rows"] == 4
+
+
+@pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
+def test_an_edit_is_seen_in_a_project_that_has_moved(tmp_path, job_with, move):
+    old, new = tmp_path / "old", tmp_path / "new"
+    put(old / "in", {"a.md": "a", "b.md": "b"})
+    finish(job_with({"input.paths": [old / "in"], "output.path": old / "out"}))
+    move(old, new)
+    put(new / "in", {"a.md": "edited"})
+    assert export(new / "out", tmp_path / "rewrites")["edited_sources"] == ["a.md"]
+    with pytest.raises(JobError, match="would lie in the input"):
+        export(new / "out", new / "in" / "rewrites")
+
+
+def test_a_table_that_was_only_touched_is_exported_and_an_edited_one_gives_no_empty_file(tmp_path, job_with, caplog):
+    file = write(tmp_path / "in" / "a.parquet", text=["x"], noise=[os.urandom(100_000)])
+    output = finish(job_with())
+    os.utime(file, (0, 0))
+    assert export(output, tmp_path / "a.jsonl")["rows"] == 1 and "copied or written again" in caplog.text
+    write(file, text=["y"])
+    with pytest.raises(JobError, match=r"has been edited: a\.parquet.*--include-edited"):
+        export(output, tmp_path / "a.jsonl", overwrite=True)
+    assert json.loads((tmp_path / "a.jsonl").read_text())["output"] == "X"
+
+
+@pytest.mark.parametrize(
+    ("source", "path", "target", "is_read"),
+    [
+        ("a.md", "in", "in/new", True),
+        ("a.md", "in", "link/new", True),
+        ("a.md", "in/**/*.md", "in/deep/new", True),
+        ("a.md", "i*", "in2/new", True),
+        ("a.csv", "in", "in/new.jsonl", True),
+        ("a.csv", "in/*.csv", "in/new.csv", True),
+        ("a.csv", "in/*.csv", "in/new.jsonl", False),
+        ("a.csv", "in/a.csv", "in/new.csv", False),
+        ("a.md", "in/*.md", "in/new", False),
+        ("a.md", "in", "in/_new", False),
+        ("a.md", "in", "in/new.csv", False),
+    ],
+)
+def test_an_export_is_refused_just_where_the_next_run_would_read_it(tmp_path, job_with, source, path, target, is_read):
+    put(tmp_path / "in", {source: "text\nhello\n"})
+    (tmp_path / "link").symlink_to(tmp_path / "in")
+    job = job_with({"input.paths": [tmp_path / path]})
+    output = finish(job)
+    if is_read:
+        with pytest.raises(JobError, match="would lie in the input"):
+            export(output, tmp_path / target)
+    else:
+        assert export(output, tmp_path / target)["rows"] == 1
+    assert plan_run(job).input.new_rows == 0

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ..errors import counted
+from ..errors import counted, listing
 from .options import json_option, list_option
 from .run import describe_run
 from .terminal import print_result, tally
@@ -18,6 +18,7 @@ from .terminal import print_result, tally
 @list_option("--status", str, "NAMES", "Only the rows with these statuses, such as ok.")
 @click.option("--partial", is_flag=True, help="Export what an unfinished run has so far.")
 @click.option("--overwrite", is_flag=True, help="Replace files that exist, though never the run's input.")
+@click.option("--include-edited", is_flag=True, help="Also export the rewrites of sources edited since the run.")
 @json_option
 def export_command(output: str, as_json: bool, **options: Any) -> None:
     """Write a run's rewrites as JSON Lines, CSV, or files named like their sources."""
@@ -52,7 +53,9 @@ def _describe_export(result: dict[str, Any]) -> str:
         lines.append(f"{counted(flagged, 'rewrite is', 'rewrites are')} flagged: {tally(result['rows_by_flag'])}.")
         if is_folder:
             lines += _list_rows(result["first_flagged"], flagged)
-    if left_out := result["rows_left_out"]:
+    if edited := result["edited_sources"]:
+        lines.append(f"Left out {counted(result['rows_edited'], 'row')} of edited sources: {listing(edited, 5)}.")
+    if left_out := result["rows_left_out"] - result["rows_edited"]:
         reason = "no rewrite or another status" if is_folder else "another status"
         lines.append(f"Left out {counted(left_out, 'row')} with {reason}.")
         lines += _list_rows(result["first_left_out"], left_out)

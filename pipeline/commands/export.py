@@ -4,6 +4,7 @@ import base64
 import codecs
 import csv
 import json
+import logging
 import math
 import os
 import re
@@ -16,7 +17,10 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from ..errors import JobError, RedraftError, counted, known_names, wrap_errors
+from ..config.sections import Input
+from ..errors import JobError, RedraftError, counted, known_names, listing, wrap_errors
+from ..input.discovery import would_read
+from ..input.edits import edited_files, place_now
 from ..output.folder import OutputFolder, open_run
 from ..output.manifest import Manifest, PlannedFile
 from ..output.parts import sources_of
@@ -26,6 +30,8 @@ from ..rewrite.completion import STATUSES
 from ..storage.files import Location, is_within, locate, map_in_threads, spooled
 from ..storage.formats import format_of, uncompressed
 from ..storage.schemas import python_value
+
+log = logging.getLogger(__name__)
 
 _MAX_LISTED = 20  # rows of each kind that the result names
 _UNSUPPORTED_SUFFIXES = (".json", ".tsv", ".parquet", ".xlsx", ".xls", ".zip", ".txt", ".md", ".html", ".docx", ".pdf")
@@ -43,10 +49,12 @@ def export(
     status: Collection[str] = (),
     partial: bool = False,
     overwrite: bool = False,
+    include_edited: bool = False,
 ) -> dict[str, Any]:
     """Write the run in `output` to `to`, and return what `redraft export --json` prints.
 
     `format` is jsonl, csv or files, and by default follows the name. `status` keeps only rows with those statuses.
+    The rows of a source that has been edited since the run are left out, unless `include_edited`.
     """
     folder, manifest = open_run(output)
     target = locate(os.fspath(to))
@@ -70,9 +78,13 @@ def export(
         names = document_names(manifest.files) if format == "files" else {}
         _require_free(target, format == "files", overwrite)
         _require_safe(target, [target.join(name) for name in names.values()] or [target], folder, manifest)
+        _require_outside_input(target, names, folder, manifest)
+        edited = [] if include_edited else edited_files(manifest, folder.root)
+        if edited:
+            _announce_edits(edited, manifest, target, names)
 
     column = manifest.settings[0].column
-    row_filter = RowFilter(column, wanted, manifest.files, needs_text=format == "files")
+    row_filter = RowFilter(column, wanted, manifest.files, edited, needs_text=format == "files")
     parts = (row_filter.apply(folder.read_part(shard)) for shard in shards)
     with wrap_errors(RedraftError, f"write {target.url}"):
         if format == "files":
@@ -118,10 +130,50 @@ def _require_safe(target: Location, places: Collection[Location], folder: Output
             raise JobError(f"{place.url} is part of the run's input, which is never replaced. Choose another path.")
 
 
-class RowFilter:
-    """Keeps the rows with a wanted status, and counts what it keeps and drops for the command's result."""
+def _require_outside_input(
+    target: Location, names: Mapping[str, str], folder: OutputFolder, manifest: Manifest
+) -> None:
+    """Refuse to write what the job's next run would rewrite again. `names` is empty unless the target is a folder."""
+    files = [file for file in manifest.files if file.planned_rows]
+    if not files or files[0].format == "parquet":  # such a run reads nothing that an export writes
+        return
+    settings = Input(**manifest.job["input"])
+    places = [_place_of(target, names, file, 0) for file in files] if names else [target]
+    for url in settings.paths:
+        if "://" in url and not target.url.startswith(url.partition("://")[0]):  # its driver may be missing here
+            continue
+        path = place_now(url, manifest, folder.root)
+        if read := would_read(settings, files[0].format, path, places):
+            raise JobError(
+                f"{read[0].url} would lie in the input {path.url}, and the next run would rewrite it as a new file. "
+                "Choose a path outside the input."
+            )
 
-    def __init__(self, column: str, wanted: Collection[str], files: Sequence[PlannedFile], *, needs_text: bool) -> None:
+
+def _announce_edits(edited: Sequence[str], manifest: Manifest, target: Location, names: Mapping[str, str]) -> None:
+    fix = "Run the job with --set input.on_changed=redo, or add --include-edited to export the old rewrites."
+    if not names and len(edited) == sum(1 for file in manifest.files if file.planned_rows):
+        raise JobError(f"No row is left to export, since the input has been edited: {listing(edited)}. {fix}")
+    log.warning(f"Left out the rewrites of sources that have been edited since the run: {listing(edited)}. {fix}")
+    if older := [names[name] for name in edited if names and target.join(names[name]).exists()]:
+        log.warning(
+            f"{target.url} still has an older {listing(older)}, which would undo that edit. Don't copy it back."
+        )
+
+
+class RowFilter:
+    """Keeps the rows with a wanted status and an unedited source, and counts what it keeps and drops."""
+
+    def __init__(
+        self,
+        column: str,
+        wanted: Collection[str],
+        files: Sequence[PlannedFile],
+        edited: Iterable[str],
+        *,
+        needs_text: bool,
+    ) -> None:
+        self._edited = set(edited)
         self._column = column
         self._wanted = wanted
         self._needs_text = needs_text
@@ -130,7 +182,7 @@ class RowFilter:
         self._flags: Counter[str] = Counter()
         # The rows that need a look, by kind: how many there are, and the first few.
         self._counts: Counter[str] = Counter()
-        self._listed: dict[str, list[dict[str, Any]]] = {"left_out": [], "flagged": [], "not_ok": []}
+        self._listed: dict[str, list[dict[str, Any]]] = {"left_out": [], "edited": [], "flagged": [], "not_ok": []}
 
     def apply(self, part: pa.Table) -> pa.Table:
         sources = sources_of(part, self._column)
@@ -140,8 +192,9 @@ class RowFilter:
         slices = []  # Arrow can't filter its view types, but it can slice them
         start = 0
         for row, (source, status, flags) in enumerate(zip(sources, statuses, flags_by_row, strict=True)):
-            if status not in self._wanted or (self._needs_text and not has_text[row]):
-                self._note("left_out", source, status, flags)
+            is_edited = source[0] in self._edited
+            if is_edited or status not in self._wanted or (self._needs_text and not has_text[row]):
+                self._note("edited" if is_edited else "left_out", source, status, flags)
                 if row > start:
                     slices.append(part[start:row])
                 start = row + 1
@@ -160,7 +213,9 @@ class RowFilter:
             "rows_by_status": dict(self._statuses),
             "rows_flagged": self._counts["flagged"],
             "rows_by_flag": dict(self._flags.most_common()),
-            "rows_left_out": self._counts["left_out"],
+            "rows_left_out": self._counts["left_out"] + self._counts["edited"],
+            "rows_edited": self._counts["edited"],
+            "edited_sources": sorted(self._edited),
             **{f"first_{kind}": rows for kind, rows in self._listed.items()},
         }
 
@@ -190,17 +245,19 @@ def document_names(files: Sequence[PlannedFile]) -> dict[str, str]:
     return {source: name for name, source in sources.items()}
 
 
+def _place_of(target: Location, names: Mapping[str, str], file: PlannedFile, row: int) -> Location:
+    place = target.join(names[file.name])
+    return place if file.format == "text" else place.join(f"{row:08}.txt")
+
+
 def write_documents(
     parts: Iterable[pa.Table], column: str, files: Sequence[PlannedFile], names: Mapping[str, str], target: Location
 ) -> None:
-    documents = {file.name for file in files if file.format == "text"}
+    by_name = {file.name: file for file in files}
 
-    def write(row: tuple[str, dict[str, str]]) -> None:
+    def write(row: tuple[str, dict[str, Any]]) -> None:
         text, source = row
-        place = target.join(names[source["file"]])
-        if source["file"] not in documents:
-            place = place.join(f"{source['row']:08}.txt")
-        place.publish(text.encode())
+        _place_of(target, names, by_name[source["file"]], source["row"]).publish(text.encode())
 
     for part in parts:
         list(map_in_threads(write, zip(part[column].to_pylist(), part[f"{column}_source"].to_pylist(), strict=True)))

@@ -18,9 +18,9 @@ from ..config.job import Job
 from ..config.sections import Format, Input
 from ..errors import JobError, brief, counted, listing
 from ..output.manifest import PlannedFile, Source, encode_schema
-from ..storage.files import is_within, locate, map_in_threads
+from ..storage.files import Location, is_within, locate, map_in_threads
 from ..storage.formats import Dialect, format_of
-from ..storage.listing import Listed, is_underscored, list_files, partitions_of
+from ..storage.listing import Listed, is_underscored, list_files, partitions_of, would_list
 from ..storage.parquet import NotParquet, is_all_null, read_footer
 from ..storage.records import is_valid_unicode
 from ..storage.sources import scan
@@ -77,6 +77,18 @@ def discover_input(job: Job, planned: Sequence[PlannedFile] = ()) -> list[InputF
     if others:
         log.warning(f"Left out {counted(len(others), 'file')} of another kind: {listing(others, 5)}. {fix}")
     return files
+
+
+def would_read(settings: Input, so_far: Format, path: Location, files: Sequence[Location]) -> list[Location]:
+    """Which of these new CSV, JSON Lines or text files a run on the format `so_far` would take for input.
+
+    `path` stands for one of `settings.paths`.
+    """
+    if settings.on_new == "ignore":
+        return []
+    listed = list(would_list(path, files, partial(_is_document, settings)))
+    formats = _choose_formats(settings, listed, {file.name: so_far for file in listed}, has_parquet=lambda: False)
+    return [file.location for file, format in zip(listed, formats, strict=True) if format not in (None, "parquet")]
 
 
 class _Inspector:

@@ -193,6 +193,11 @@ def is_within(inner: Location, folder: Location) -> bool:
     return f"{_real_url(inner)}/".startswith(f"{_real_url(folder).rstrip('/')}/")
 
 
+def path_within(inner: Location, folder: Location) -> str | None:
+    """The path from `folder` to `inner`, with links resolved. None if it lies outside."""
+    return _real_url(inner).removeprefix(_real_url(folder)).lstrip("/") if is_within(inner, folder) else None
+
+
 def map_in_threads(work: Callable[[T], R], items: Iterable[T], *, at_once: int = 512) -> Iterator[R]:
     """`map` for work that waits on storage. It runs ahead by `at_once` items at most.
 

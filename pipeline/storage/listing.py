@@ -4,12 +4,15 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from fsspec.utils import glob_translate
+
 from ..errors import listing
-from .files import Location, locate, stamp_of
+from .files import Location, locate, path_within, stamp_of
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +52,11 @@ def list_files(url: str, is_document: Callable[[str], bool] = lambda name: False
     return files
 
 
+def would_list(location: Location, files: Iterable[Location], is_document: Callable[[str], bool]) -> Iterator[Listed]:
+    """Those of these files that `list_files` would find in a folder or by a glob, once they are written."""
+    return _Lister(is_document).foresee(location, files)
+
+
 def is_underscored(name: str) -> bool:
     """Whether the file or one of its folders starts with `_`. By Spark's rule, `_key=value` is a partition instead."""
     return any(part.startswith("_") and "=" not in part for part in name.split("/"))
@@ -78,10 +86,25 @@ class _Lister:
             return list(self._walk(location, location))
         return self._glob(location, url)
 
+    def foresee(self, location: Location, files: Iterable[Location]) -> Iterator[Listed]:
+        if location.kind() == "file":
+            return
+        root = _fixed_part(location)
+        pattern = location.path[len(root) :].lstrip("/")
+        matches = re.compile(glob_translate(pattern)).match
+        for file in files:
+            if not (name := path_within(file, location.at(root))):
+                continue
+            if matches(name):
+                if not self._skips(name, is_document=self._is_document(name)):
+                    yield Listed(file, name, 0, "", named=True)
+            elif not pattern or any(matches(str(folder)) for folder in PurePosixPath(name).parents[:-1]):
+                parent, _, own = name.rpartition("/")
+                if not self._skips(parent) and not self._skips(own, is_document=self._is_document(own)):
+                    yield Listed(file, name, 0, "", named=False)
+
     def _glob(self, location: Location, url: str) -> list[Listed]:
-        root = location.path
-        while glob.has_magic(root) and not location.fs.isdir(root):
-            root = root.rpartition("/")[0]
+        root = _fixed_part(location)
         if root == location.path:
             raise FileNotFoundError(url)
         matches = location.fs.glob(glob.escape(root) + location.path[len(root) :], detail=True)
@@ -130,6 +153,14 @@ class _Lister:
                 self.skipped.add(part)
                 return True
         return False
+
+
+def _fixed_part(location: Location) -> str:
+    """The folder in which a glob starts. A folder that exists is no glob, whatever its name."""
+    root = location.path
+    while glob.has_magic(root) and not location.fs.isdir(root):
+        root = root.rpartition("/")[0]
+    return root
 
 
 def _is_never_data(name: str) -> bool:
