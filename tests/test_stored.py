@@ -1,6 +1,7 @@
 """What earlier releases stored must open. Never regenerate a folder under stored/; add one for each new format."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,12 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 import transformers
 
-from pipeline import Engine, Job, status, verify
+from pipeline import Engine, Job, JobError, retry, run, status, verify
 from pipeline.cache.fetch import open_segments
 from pipeline.cache.store import Store
-from pipeline.checkpoints.resolve import PinnedModel
+from pipeline.checkpoints.resolve import PinnedModel, pin
 from pipeline.commands.train.folder import HeadFolder
-from pipeline.config.sections import Cache
+from pipeline.config.sections import Cache, Model
 from pipeline.config.speculation import Speculation
 from pipeline.drafting.registry import make_chain
 from pipeline.drafting.replay import replay
@@ -26,6 +27,7 @@ from pipeline.output.pending import pending_work
 from pipeline.output.stats import ShardStats
 from pipeline.output.status import finished_statistics
 from pipeline.worker import config
+from testbed.stand_in import model_folder
 
 from .tiny import save_model
 
@@ -78,6 +80,38 @@ def test_a_run_with_a_redo_and_a_retry_opens_and_knows_what_its_lost_part_needs(
     ).values()
     assert (first.settings, first.rows, second.settings, second.rows) == (0, 2, 1, 1)
     assert Job(**manifest.settings[1].job).sampling.max_new_tokens == 99
+
+
+@pytest.mark.parametrize("added", [[], ["eval_results.json", "notes.txt"]])
+def test_a_run_with_an_old_fingerprint_knows_its_model_and_takes_the_new_one(tmp_path, added):
+    stored, model = shutil.copytree(SAMPLES / "format-2", tmp_path / "stored"), model_folder(tmp_path)
+    for name in added:
+        (model / name).write_text("{}")
+    moved = {"input.paths": [stored / "input" / "a.parquet", stored / "input" / "b.jsonl"], "model.name": model}
+    folder, manifest = open_run(stored / "run")
+    job = manifest.stored_job(folder.url, moved)
+    assert retry(folder.url, moved, dry_run=True)["settings"] == 0
+    run_plan = plan_run(job)
+    assert config.resolve_stored_job(job, manifest.settings[0], run_plan.files).model.name == str(model)
+    assert run(job)["complete"]
+    revisions = [settings.revision for settings in folder.read_manifest().settings]
+    assert revisions == ["files2-1915e620cad512359c74238644eae40a"] * 2  # a format too
+
+    folder.write_manifest(manifest)
+    (model / "model.safetensors").write_text("else")
+    with pytest.raises(JobError, match=r"model\.revision: was 'files-"):
+        plan_run(job)
+
+
+def test_a_training_with_an_old_fingerprint_resumes_with_its_model_alone(tmp_path):
+    model = pin(Model(name=str(model_folder(tmp_path))))
+    old = open_run(SAMPLES / "format-2" / "run")[1].settings[0].revision
+    for name, revision in ("same", old), ("other", old[:-1] + "0"):
+        HeadFolder(str(tmp_path / name), {"model": revision}, restart=False).save(3, {})
+    reopen = partial(HeadFolder, recipe={"model": model.revision}, restart=False, is_same_model=model.has_revision)
+    assert reopen(str(tmp_path / "same")).saved.step == 3
+    with pytest.raises(JobError, match="other model"):
+        reopen(str(tmp_path / "other"))
 
 
 def test_a_head_drafts_and_its_training_resumes(tmp_path):

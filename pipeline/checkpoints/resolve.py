@@ -1,10 +1,9 @@
 """Pinning a job's model to one version without loading it, and bringing it to a worker."""
 
-import hashlib
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,14 +12,20 @@ from typing import Any
 from filelock import FileLock
 
 from ..config.sections import Model
-from ..errors import JobError, brief
+from ..errors import JobError, RedraftError, brief, wrap_errors
 from ..model.weights import ADAPTER_CONFIG, adapter_error, refuse_adapter
 from ..storage.files import Location, locate, node_folder
+from .fingerprint import (
+    ModelFile,
+    copy_name,
+    decisive_files,
+    fingerprint_folder,
+    had_old_fingerprint,
+    is_old_fingerprint,
+    list_model_files,
+)
 
 TRAINING_CHECKPOINT = "_checkpoint"
-_WEIGHTS = (".safetensors", ".bin")
-_MODEL_FILES = (*_WEIGHTS, ".json", ".jinja", ".model", ".txt", ".py")
-_SAMPLE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class ServedModel:
 
     name: str
     fingerprint: str | None = None  # of a file or a folder
+    files: tuple[ModelFile, ...] = ()  # of a folder
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,7 @@ class PinnedModel:
     revision: str  # a hub commit, or a fingerprint of the folder's files
     config: dict[str, Any] = field(default_factory=dict, compare=False)  # its config.json
     served: ServedModel | None = None  # with a server as the backend
+    files: tuple[ModelFile, ...] = ()  # of a folder: those that `revision` stands for
 
     @property
     def name(self) -> str:
@@ -48,6 +55,13 @@ class PinnedModel:
     def weight_bytes(self) -> int:
         """As float32, roughly."""
         return 4 * _parameters(self.text_config)
+
+    def has_revision(self, stored: str) -> bool:
+        """Whether this is the version that a run or a head has stored, perhaps in an earlier release's terms."""
+        if stored == self.revision or not (self.files and is_old_fingerprint(stored)):
+            return stored == self.revision
+        with wrap_errors(JobError, f"read the model folder {self.name}"):
+            return had_old_fingerprint(locate(self.name), self.files, stored)
 
     def dtype(self, *, on_gpu: bool, has_bfloat16: bool = True) -> str:
         if self.served:  # the server decides what `auto` means
@@ -61,8 +75,37 @@ class PinnedModel:
         if not is_folder(self.name):
             return self.settings.model_copy(update={"revision": self.revision})
         folder = locate(self.name)
-        path = folder.path if folder.is_local else _download(folder, self.revision, weights)
-        return self.settings.model_copy(update={"name": path})
+        if not folder.is_local:
+            return self.settings.model_copy(update={"name": self._download(folder, weights)})
+        if weights:
+            self._require_unchanged(folder)
+        return self.settings.model_copy(update={"name": folder.path})
+
+    def _download(self, folder: Location, weights: bool) -> str:
+        """Once for each machine: its other workers wait on the lock."""
+        stamps = [file.stamp for file in self.files]
+        target = node_folder("models") / (copy_name(self.revision, stamps) if weights else f"{self.revision}-tokenizer")
+        unfinished = target.with_suffix(".partial")
+        with FileLock(target.with_suffix(".lock")):
+            if not target.exists():
+                shutil.rmtree(unfinished, ignore_errors=True)
+                unfinished.mkdir()
+                for file in list_model_files(folder):
+                    if weights or not file.has_weights:
+                        folder.fs.get_file(folder.join(file.name).path, str(unfinished / file.name))
+                self._require_unchanged(folder)
+                unfinished.rename(target)
+        return str(target)
+
+    def _require_unchanged(self, folder: Location) -> None:
+        """A worker may start hours after the driver has pinned the folder."""
+        if not self.files:
+            return
+        names = {file.name for file in self.files}
+        with wrap_errors(RedraftError, f"read the model folder {self.name}"):
+            now = tuple(file for file in list_model_files(folder) if file.name in names)
+            if now != self.files and fingerprint_folder(folder, now) != self.revision:
+                raise RedraftError(f"The model in {self.name} has changed since the job began. Restore it.")
 
     def load_tokenizer(self) -> Any:
         from ..model.loading import load_tokenizer  # imports torch
@@ -96,9 +139,13 @@ def pin(model: Model, commit: str | None = None, *, weights: bool = True) -> Pin
             f"{model.name} is a GGUF file. Name the transformers model that it was converted from. "
             "To run the file itself, also put it in backend.model, with backend.name: llama-server."
         )
-    revision, text = _pin_folder(model, weights) if is_folder(model.name) else _pin_hub(model, commit, weights)
+    files: tuple[ModelFile, ...] = ()
+    if is_folder(model.name):
+        revision, text, files = _pin_folder(model, weights)
+    else:
+        revision, text = _pin_hub(model, commit, weights)
     try:
-        return PinnedModel(model, revision, {**json.loads(text)})
+        return PinnedModel(model, revision, {**json.loads(text)}, files=files)
     except (ValueError, TypeError) as error:
         raise JobError(f"The config.json of the model {model.name} is damaged: {brief(error)}.") from error
 
@@ -125,68 +172,33 @@ def _pin_hub(model: Model, commit: str | None, weights: bool) -> tuple[str, byte
     return path.parent.name, path.read_bytes()
 
 
-def _pin_folder(model: Model, weights: bool) -> tuple[str, bytes]:
+def _pin_folder(model: Model, weights: bool) -> tuple[str, bytes, tuple[ModelFile, ...]]:
+    """Its fingerprint, its config.json, and the files that the fingerprint stands for."""
     if model.revision:
         raise JobError(f"model.revision is for hub models, but {model.name} is a folder. Remove it.")
     folder = locate(model.name)
-    try:
-        sizes = _model_files(folder)
-    except FileNotFoundError:
-        raise JobError(f"The model folder {model.name} doesn't exist.") from None
-    except Exception as error:  # each storage driver has its own
-        raise JobError(f"Can't read the model folder {model.name}: {brief(error)}") from error
+    with wrap_errors(JobError, f"read the model folder {model.name}"):
+        try:
+            listed = list_model_files(folder)
+        except FileNotFoundError:
+            raise JobError(f"The model folder {model.name} doesn't exist.") from None
+        files = decisive_files(folder, [file for file in listed if weights or not file.has_weights])
+        _require_model(model.name, folder, files, weights)
+        config = folder.join("config.json").read() if any(file.name == "config.json" for file in files) else b"{}"
+        return fingerprint_folder(folder, files), config, files
+
+
+def _require_model(name: str, folder: Location, files: Sequence[ModelFile], weights: bool) -> None:
+    names = {file.name for file in files}
     if not weights:
-        sizes = {name: size for name, size in sizes.items() if not name.endswith(_WEIGHTS)}
-        if not {"config.json", "tokenizer.json"} & sizes.keys():
-            raise JobError(f"{model.name} is not a transformers model folder: it needs at least a tokenizer.json.")
-    elif "config.json" not in sizes or not any(name.endswith(_WEIGHTS) for name in sizes):
-        if ADAPTER_CONFIG in sizes:
-            raise adapter_error(model.name)
+        if not {"config.json", "tokenizer.json"} & names:
+            raise JobError(f"{name} is not a transformers model folder: it needs at least a tokenizer.json.")
+    elif "config.json" not in names or not any(file.has_weights for file in files):
+        if ADAPTER_CONFIG in names:
+            raise adapter_error(name)
         if folder.join(TRAINING_CHECKPOINT).exists():
-            raise JobError(f"The head in {model.name} is not finished. Run its `redraft train-draft` command again.")
-        raise JobError(
-            f"{model.name} is not a transformers model folder: it needs a config.json and safetensors weights."
-        )
-    config = folder.join("config.json").read() if "config.json" in sizes else b"{}"
-    return fingerprint_files({name: (folder.join(name), size) for name, size in sizes.items()}), config
-
-
-def fingerprint_files(files: Mapping[str, tuple[Location, int]]) -> str:
-    """`files` has each one's place and size, by name."""
-    digest = hashlib.sha256()
-    for name, (file, size) in sorted(files.items()):
-        digest.update(f"{name}:{size}".encode())
-        if not size:
-            continue
-        # Samples of a large file will do: training changes its weights throughout.
-        last = max(0, size - _SAMPLE_BYTES)
-        for start in sorted({0, last // 2, last}):
-            digest.update(file.read_range(start, min(size, start + _SAMPLE_BYTES)))
-    return f"files-{digest.hexdigest()[:32]}"
-
-
-def _model_files(folder: Location) -> dict[str, int]:
-    names = {entry["name"].rpartition("/")[2]: entry for entry in folder.fs.ls(folder.path, detail=True)}
-    return {
-        name: entry["size"]
-        for name, entry in names.items()
-        if name.endswith(_MODEL_FILES) and entry["type"] != "directory"
-    }
-
-
-def _download(folder: Location, revision: str, weights: bool) -> str:
-    """Once for each machine: its other workers wait on the lock."""
-    target = node_folder("models") / (revision if weights else f"{revision}-tokenizer")
-    unfinished = target.with_suffix(".partial")
-    with FileLock(target.with_suffix(".lock")):
-        if not target.exists():
-            shutil.rmtree(unfinished, ignore_errors=True)
-            unfinished.mkdir()
-            for name in _model_files(folder):
-                if weights or not name.endswith(_WEIGHTS):
-                    folder.fs.get_file(folder.join(name).path, str(unfinished / name))
-            unfinished.rename(target)
-    return str(target)
+            raise JobError(f"The head in {name} is not finished. Run its `redraft train-draft` command again.")
+        raise JobError(f"{name} is not a transformers model folder: it needs a config.json and safetensors weights.")
 
 
 def _parameters(config: dict[str, Any]) -> int:

@@ -10,7 +10,8 @@ from ..config.speculation import Speculation
 from ..errors import JobError, wrap_errors
 from ..model.weights import refuse_adapter
 from ..storage.files import locate, node_folder
-from .resolve import PinnedModel, ServedModel, fingerprint_files, is_folder, pin
+from .fingerprint import copy_name, fingerprint_files
+from .resolve import PinnedModel, ServedModel, is_folder, pin
 
 _GGUF_MAGIC = b"GGUF"
 
@@ -22,12 +23,13 @@ def pin_for_backend(job: Job, commit: str | None = None) -> PinnedModel:
         return pin(job.model, commit)
     if backend.name == "vllm" and not backend.model:
         model = _pin_for_vllm(job.model, commit)
-        return replace(model, served=ServedModel(model.name, model.revision))
+        return replace(model, served=ServedModel(model.name, model.revision, model.files))
     name = backend.model or job.model.name
     if backend.name == "endpoint" or not is_folder(name):
         served = ServedModel(name)
     elif backend.name == "vllm":
-        served = ServedModel(name, _pin_for_vllm(Model(name=name)).revision)
+        own = _pin_for_vllm(Model(name=name))
+        served = ServedModel(name, own.revision, own.files)
     else:
         require_gguf(name, "backend.model")
         served = ServedModel(name, _fingerprint(name))
@@ -55,7 +57,7 @@ def require_gguf(url: str, role: str) -> None:
 
 def local_folder(served: ServedModel) -> str:
     """A path on this machine, or a hub name. A remote folder is downloaded first."""
-    return PinnedModel(Model(name=served.name), served.fingerprint or "").local_settings().name
+    return PinnedModel(Model(name=served.name), served.fingerprint or "", files=served.files).local_settings().name
 
 
 def local_file(url: str) -> str:
@@ -63,7 +65,7 @@ def local_file(url: str) -> str:
     file = locate(url)
     if file.is_local:
         return file.path
-    target = node_folder("models") / _fingerprint(url)
+    target = node_folder("models") / copy_name(_fingerprint(url), [file.stamp()])
     with FileLock(target.with_suffix(".lock")):
         if not target.exists():
             file.fs.get_file(file.path, str(target.with_suffix(".partial")))

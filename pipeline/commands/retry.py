@@ -133,7 +133,7 @@ def _with_settings(job: Job, manifest: Manifest, overrides: Mapping[str, Any]) -
     if fixed:
         raise JobError(f"A retry can't change {listing(fixed)}, since all parts have one place and one schema.")
     for at, settings in enumerate(manifest.settings):
-        if settings.decisive == decisive:
+        if settings.with_fingerprint_of(model).decisive == decisive:
             return manifest.settings, at
     values = job.model_dump(mode="json", exclude_unset=True)
     new = Settings(decisive=decisive, date=first.date, job=values | {"checks": job.checks.model_dump(mode="json")})

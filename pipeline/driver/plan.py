@@ -74,7 +74,7 @@ class RunPlan:
         return Manifest(
             run_id=self.resumed.run_id if self.resumed else uuid.uuid4().hex,
             job=self.job.model_dump(mode="json", exclude_unset=True),
-            settings=self.resumed.settings if self.resumed else (self._first_settings(dtype),),
+            settings=self._settings(dtype),
             fields=tuple(self.resolved.templates.fields),
             kept_columns=encode_schema(self.kept),
             files=with_packs(self.input.files, files_to_read, self.folder.staged),
@@ -89,9 +89,11 @@ class RunPlan:
             return self.resolved.as_stored(settings)
         return resolve_stored_job(settings.job_within(self.job), settings, self.files)
 
-    def _first_settings(self, dtype: str) -> Settings:
-        decisive = decisive_settings(self.job, self.resolved.model, dtype)
-        return Settings(decisive=decisive, date=self.resolved.today)
+    def _settings(self, dtype: str) -> tuple[Settings, ...]:
+        model = self.resolved.model
+        if self.resumed:
+            return tuple(settings.with_fingerprint_of(model) for settings in self.resumed.settings)
+        return (Settings(decisive=decisive_settings(self.job, model, dtype), date=self.resolved.today),)
 
 
 def plan_run(job: Job, *, restart: bool = False) -> RunPlan:

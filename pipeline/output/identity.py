@@ -2,7 +2,7 @@
 
 from datetime import date
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_serializer, model_validator
 
@@ -85,9 +85,15 @@ class Settings(BaseModel):
         stored = self.decisive["model.dtype"]
         if model.served or stored == "auto":  # a server, now or then, decides for itself
             return model.settings.dtype
-        if model.settings.dtype == "auto" and model.revision == self.revision:
+        if model.settings.dtype == "auto" and model.has_revision(self.revision):
             return stored
         return model.dtype(on_gpu=stored != "float32", has_bfloat16=stored != "float16")
+
+    def with_fingerprint_of(self, model: PinnedModel) -> Self:
+        """If an earlier release has stored this very model, with today's fingerprint in place of the coarser one."""
+        if not model.has_revision(self.revision):
+            return self
+        return self.model_copy(update={"decisive": self.decisive | {"model.revision": model.revision}})
 
     def job_within(self, job: Job) -> Job:
         """The job that these settings stand for, with the paths, the workers and the limits of the run's `job`."""
@@ -109,7 +115,7 @@ class Settings(BaseModel):
 
 def require_same_job(job: Job, model: PinnedModel, stored: Settings) -> None:
     """Refuse to resume a run with a job that would write other output."""
-    before = stored.decisive
+    before = stored.with_fingerprint_of(model).decisive
     now = decisive_settings(stored.without_later_checks(job), model, stored.dtype_for(model))
     changes = [
         f"  {key}: was {_short(before.get(key))}, now {_short(now.get(key))}"

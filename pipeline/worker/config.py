@@ -84,7 +84,7 @@ def resolve_job(
 def resolve_stored_job(job: Job, settings: Settings, files: Sequence[InputFile]) -> ResolvedJob:
     """For one of a run's `settings`, which `job` must stand for."""
     resolved = resolve_job(job, parse_prompts(job, files, is_stored=True), commit=settings.revision)
-    if resolved.model.revision != settings.revision:
+    if not resolved.model.has_revision(settings.revision):
         raise JobError(f"The model in {job.model.name} has changed since it wrote this run's rows. Restore it.")
     served = resolved.model.served
     if served and served.fingerprint not in (None, settings.decisive["backend.model"]):

@@ -1,7 +1,7 @@
 """The folder that a head is written to. It holds a checkpoint during training, and the finished head afterwards."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import safetensors.torch
@@ -27,7 +27,16 @@ class SavedState(NamedTuple):
 class HeadFolder:
     """`recipe` is everything that decides the weights. A folder that was trained with another is refused."""
 
-    def __init__(self, url: str, recipe: Mapping[str, Any], *, restart: bool) -> None:
+    def __init__(
+        self,
+        url: str,
+        recipe: Mapping[str, Any],
+        *,
+        restart: bool,
+        is_same_model: Callable[[str], bool] = lambda _: False,
+    ) -> None:
+        """`is_same_model` knows the recipe's model by the fingerprint that an earlier release has stored."""
+        self._is_same_model = is_same_model
         self._root = locate(url)
         self._recipe = dict(recipe)
         self.url = self._root.url
@@ -79,7 +88,10 @@ class HeadFolder:
     def _require_same_recipe(self, header: Mapping[str, Any]) -> None:
         if header["format"] != FORMAT:
             raise JobError(f"The training in {self.url} has format {header['format']}, not {FORMAT}. Upgrade Redraft.")
-        if changed := [key for key, value in self._recipe.items() if header["recipe"].get(key) != value]:
+        changed = [key for key, value in self._recipe.items() if header["recipe"].get(key) != value]
+        if "model" in changed and self._is_same_model(header["recipe"]["model"]):
+            changed.remove("model")
+        if changed:
             raise JobError(
                 f"{self.url} holds a training with other {listing(changed)}. "
                 "Choose another folder, or replace it with --restart."

@@ -37,7 +37,7 @@ def train_draft(
     for run in finished:
         if is_within(locate(os.fspath(to)), locate(run.url)):
             raise JobError(f"--to lies in the output {run.url}, whose readers would trip over it. Choose a new folder.")
-        if run.manifest.settings[0].revision != model.revision:
+        if not model.has_revision(run.manifest.settings[0].revision):
             log.warning(f"{run.url} was written by another model, so it teaches less about this one.")
 
     # These import torch, which a refusal shouldn't wait for.
@@ -51,7 +51,7 @@ def train_draft(
     known, left_out = sample_rows(finished, checkpoint, rows)
     digest = hashlib.sha256(b"".join(row.prompt.tobytes() + row.output.tobytes() for row in known)).hexdigest()
     recipe = {"model": model.revision, "rows": digest, "epochs": epochs, "temperature": job.sampling.temperature}
-    folder = HeadFolder(os.fspath(to), recipe, restart=restart)
+    folder = HeadFolder(os.fspath(to), recipe, restart=restart, is_same_model=model.has_revision)
     if folder.result is not None:  # an earlier call finished it
         result = folder.result
         resumed_at = result["steps"]
