@@ -189,6 +189,8 @@ def test_an_edit_is_seen_in_a_project_that_has_moved(tmp_path, job_with, move):
     assert export(new / "out", tmp_path / "rewrites")["edited_sources"] == ["a.md"]
     with pytest.raises(JobError, match="would lie in the input"):
         export(new / "out", new / "in" / "rewrites")
+    with pytest.raises(JobError, match="part of the run's input"):
+        export(new / "out", new / "in", overwrite=True)
 
 
 def test_a_table_that_was_only_touched_is_exported_and_an_edited_one_gives_no_empty_file(tmp_path, job_with, caplog):

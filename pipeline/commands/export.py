@@ -20,7 +20,7 @@ import pyarrow as pa
 from ..config.sections import Input
 from ..errors import JobError, RedraftError, counted, known_names, listing, wrap_errors
 from ..input.discovery import would_read
-from ..input.edits import edited_files, place_now
+from ..input.edits import edited_files, url_now
 from ..output.folder import OutputFolder, open_run
 from ..output.manifest import Manifest, PlannedFile
 from ..output.parts import sources_of
@@ -119,7 +119,8 @@ def _require_free(target: Location, is_folder: bool, overwrite: bool) -> None:
 def _require_safe(target: Location, places: Collection[Location], folder: OutputFolder, manifest: Manifest) -> None:
     """Refuse to write outside the target, into the output folder or over the input. Links are resolved first."""
     output = locate(folder.url)
-    sources = {file.url if "://" in file.url else os.path.realpath(file.url) for file in manifest.files}
+    urls = {url for file in manifest.files for url in (file.url, url_now(file.url, manifest, output))}
+    sources = {url if "://" in url else os.path.realpath(url) for url in urls}
     for place in places:
         if not is_within(place, target):
             raise JobError(f"A link leads {place.url} out of {target.url}. Remove it, or choose another folder.")
@@ -134,16 +135,18 @@ def _require_outside_input(
     target: Location, names: Mapping[str, str], folder: OutputFolder, manifest: Manifest
 ) -> None:
     """Refuse to write what the job's next run would rewrite again. `names` is empty unless the target is a folder."""
-    files = [file for file in manifest.files if file.planned_rows]
-    if not files or files[0].format == "parquet":  # such a run reads nothing that an export writes
-        return
     settings = Input(**manifest.job["input"])
-    places = [_place_of(target, names, file, 0) for file in files] if names else [target]
+    typed = set(settings.paths) & {file.url for file in manifest.files}
+    format = next((file.format for file in manifest.files if file.url not in typed), None)
+    if format is None or format == "parquet":  # such a run reads nothing that an export writes
+        return
+    places = [_place_of(target, names, file, 0) for file in manifest.files if file.name in names] or [target]
     for url in settings.paths:
-        if "://" in url and not target.url.startswith(url.partition("://")[0]):  # its driver may be missing here
+        # Another store may be out of this machine's reach.
+        if url in typed or ("://" in url and url.split("/")[:3] != target.url.split("/")[:3]):
             continue
-        path = place_now(url, manifest, folder.root)
-        if read := would_read(settings, files[0].format, path, places):
+        path = locate(url_now(url, manifest, folder.root))
+        if read := would_read(settings, format, path, places):
             raise JobError(
                 f"{read[0].url} would lie in the input {path.url}, and the next run would rewrite it as a new file. "
                 "Choose a path outside the input."

@@ -21,7 +21,7 @@ def edited_files(manifest: Manifest, output: Location) -> list[str]:
     files = [file for file in manifest.files if file.planned_rows]
     names: dict[_State, list[str]] = {"same": [], "edited": [], "gone": [], "touched": []}
     try:
-        states = map_in_threads(lambda file: _state_of(file, place_now(file.url, manifest, output)), files)
+        states = map_in_threads(lambda file: _state_of(file, locate(url_now(file.url, manifest, output))), files)
         for file, state in zip(files, states, strict=True):
             names[state].append(file.name)
     except Exception as error:  # each storage driver has its own, and the next file would only wait for the same
@@ -35,14 +35,14 @@ def edited_files(manifest: Manifest, output: Location) -> list[str]:
     return names["edited"]
 
 
-def place_now(url: str, manifest: Manifest, output: Location) -> Location:
+def url_now(url: str, manifest: Manifest, output: Location) -> str:
     """Where an input path is today. A whole project may have been moved or copied, with the output folder in it."""
     output_then = manifest.job["output"]["path"]
     if output.is_local and "://" not in url + output_then and output.path != output_then:
         moved = os.path.normpath(os.path.join(output.path, os.path.relpath(url, output_then)))
         if os.path.exists(moved) or any(glob.iglob(moved, recursive=True)):
-            return locate(moved)
-    return locate(url)
+            return moved
+    return url
 
 
 def _state_of(file: PlannedFile, place: Location) -> _State:

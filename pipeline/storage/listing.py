@@ -87,8 +87,6 @@ class _Lister:
         return self._glob(location, url)
 
     def foresee(self, location: Location, files: Iterable[Location]) -> Iterator[Listed]:
-        if location.kind() == "file":
-            return
         root = _fixed_part(location)
         pattern = location.path[len(root) :].lstrip("/")
         matches = re.compile(glob_translate(pattern)).match
