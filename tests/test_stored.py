@@ -27,6 +27,7 @@ from pipeline.output.pending import pending_work
 from pipeline.output.stats import ShardStats
 from pipeline.output.status import finished_statistics
 from pipeline.worker import config
+from pipeline.worker.config import resolve_stored_job
 from testbed.stand_in import model_folder
 
 from .tiny import save_model
@@ -92,7 +93,7 @@ def test_a_run_with_an_old_fingerprint_knows_its_model_and_takes_the_new_one(tmp
     job = manifest.stored_job(folder.url, moved)
     assert retry(folder.url, moved, dry_run=True)["settings"] == 0
     run_plan = plan_run(job)
-    assert config.resolve_stored_job(job, manifest.settings[0], run_plan.files).model.name == str(model)
+    assert resolve_stored_job(job, manifest.settings[0], run_plan.files).model.name == str(model)
     assert run(job)["complete"]
     revisions = [settings.revision for settings in folder.read_manifest().settings]
     assert revisions == ["files2-1915e620cad512359c74238644eae40a"] * 2  # a format too

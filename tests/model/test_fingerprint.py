@@ -77,6 +77,7 @@ def test_a_tensor_or_a_stretch_of_large_weights_is_seen_by_reading_little(folder
         overwrite(folder, start, count)
         seen.add(revision(folder))
     assert len(seen) == 3
+    assert revision(folder) == "files2-acd08d9b5df142152dff1f8dd60325be"  # runs have stored such values
 
 
 def test_a_worker_refuses_weights_that_have_changed_since_the_driver_pinned_them(folder):
