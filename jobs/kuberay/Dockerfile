@@ -1,5 +1,15 @@
 # The image of both manifests. In a clone: docker build --file jobs/kuberay/Dockerfile --tag redraft:0.1.0 .
 FROM rayproject/ray:2.61.0-py311-gpu
+
+# Triton compiles against Python's headers, so a base image that can't must fail here. Ray's CPU image has no gcc.
+RUN echo '#include <Python.h>' | gcc -fsyntax-only -x c $(python3-config --includes) -
+
+# Only what .dockerignore lists.
 COPY --chown=ray . /home/ray/redraft
-RUN pip install --no-cache-dir "ray[default]==2.61.0" torch==2.13.0 transformers==5.27.1 "/home/ray/redraft[s3]"
 WORKDIR /home/ray/redraft
+
+# The image's boto3 and s3fs each pin botocore, so one command must install both.
+RUN pip install --no-cache-dir "ray[default]==2.61.0" torch==2.13.0 transformers==5.27.1 boto3 ".[s3]"
+
+# With usage statistics off, Ray still sends one report, so that goes nowhere.
+ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/

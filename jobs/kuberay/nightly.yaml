@@ -1,4 +1,5 @@
 # The nightly cache build. RayCronJob needs KubeRay 1.6 with its feature gate on. Builds that overlap do no harm.
+# Apply serviceaccount.yaml first.
 apiVersion: ray.io/v1
 kind: RayCronJob
 metadata:
@@ -11,8 +12,9 @@ spec:
     activeDeadlineSeconds: 7200
     rayClusterSpec:
       rayVersion: 2.61.0
+      authOptions: {mode: token} # Ray won't start without a token, and only this makes KubeRay supply one
       headGroupSpec:
-        rayStartParams: {}
+        rayStartParams: {num-gpus: "0"}
         template:
           spec:
             serviceAccountName: redraft

@@ -1,4 +1,4 @@
-# One run on a cluster of its own, whose GPU workers scale from zero. The service account gives access to the bucket.
+# One run on a cluster of its own, whose GPU workers scale from zero. Apply serviceaccount.yaml first.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -9,9 +9,10 @@ spec:
   backoffLimit: 2 # a new cluster goes on from the stored shards
   rayClusterSpec:
     rayVersion: 2.61.0
+    authOptions: {mode: token} # Ray won't start without a token, and only this makes KubeRay supply one
     enableInTreeAutoscaling: true
     headGroupSpec:
-      rayStartParams: {num-cpus: "0"}
+      rayStartParams: {num-cpus: "0", num-gpus: "0"} # on a GPU node, the image would see GPUs that it wasn't given
       template:
         spec:
           serviceAccountName: redraft
@@ -29,6 +30,8 @@ spec:
         template:
           spec:
             serviceAccountName: redraft
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: worker
                 image: redraft:0.1.0
