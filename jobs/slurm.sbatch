@@ -85,15 +85,18 @@ use_granted_resources() {
 # The head holds no workers, so that its HOME needn't be the user's. Sets `address`.
 start_head() {
     # A host name may resolve to loopback on its own node, so another node tells where it sees this one.
-    local ip
+    local ip port
     ip=$("${on_every_node[@]}" --label printenv SLURM_LAUNCH_NODE_IPADDR | sed -n 's/^ *1: //p' | tail -n 1)
+    # Ray's client server can't be turned off, and won't pick its own port.
+    port=$(python3 -c 'import socket, sys; print(socket.create_server((sys.argv[1], 0)).getsockname()[1])' "$ip")
     # A head asks cloud metadata addresses where it runs, unless its HOME holds this file. With usage statistics off
     # it still sends one report, so that goes nowhere.
     echo '{}' >"$scratch/ray_bootstrap_config.yaml"
     local user_packages=${PYTHONUSERBASE:-$HOME/.local}
     HOME=$scratch PYTHONUSERBASE=$user_packages RAY_OVERRIDE_RESOURCES='{"CPU": 0, "GPU": 0}' \
-        RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/ \
-        start_ray --head --node-ip-address="$ip" --port=0 --include-dashboard=false --ray-client-server-port=0
+        RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/ DASHBOARD_METRIC_PORT=0 \
+        start_ray --head --node-ip-address="$ip" --port=0 --ray-client-server-port="$port" \
+        --include-dashboard=false --no-monitor
     address=$(<"$scratch/ray_current_cluster")
 }
 
@@ -101,9 +104,12 @@ start_head() {
 start_nodes() {
     local reports=$scratch/nodes deadline=$((SECONDS + join_seconds))
     : >"$reports"
-    # Only the first node has a copy of this script. If one Ray node dies later, the others go on.
-    "${on_every_node[@]}" --kill-on-bad-exit=0 --wait=0 bash -c "$(declare -f); serve_node '$address'" >>"$reports" &
-    local step=$!
+    mkfifo "$scratch/input"
+    # Only the first node has a copy of this script, so the others are sent its functions.
+    "${on_every_node[@]}" bash -c "$(declare -f); serve_node '$address'" <"$scratch/input" >>"$reports" &
+    step=$!
+    exec 3>"$scratch/input"
+    trap 'stop_nodes; clean_up' EXIT
     until (($(grep -cx joined "$reports") == SLURM_JOB_NUM_NODES)); do
         if grep -qx ended "$reports" || ! kill -0 "$step" 2>/dev/null || ((SECONDS > deadline)); then
             fail 1 "Not every node has joined Ray at $address. The nodes must reach each other on all TCP ports."
@@ -112,7 +118,17 @@ start_nodes() {
     done
 }
 
-# Runs on every node, and reports to `start_nodes` on standard output.
+# A signal would make srun kill the nodes before they have cleaned up, so this closes their input instead.
+stop_nodes() {
+    trap '' TERM USR1
+    exec 3>&-
+    local deadline=$((SECONDS + 20))
+    while kill -0 "$step" 2>/dev/null && ((SECONDS < deadline)); do
+        sleep 0.2
+    done
+}
+
+# Runs on every node until its input ends, and reports to `start_nodes` on standard output.
 serve_node() {
     set -euo pipefail
     trap 'exit 0' TERM
@@ -121,7 +137,7 @@ serve_node() {
     use_granted_resources
     start_ray --address="$1"
     echo joined
-    wait
+    read -r || true
 }
 
 # Returns once the node is up. The system picks every port, so that jobs can share a node.
@@ -141,15 +157,16 @@ make_scratch() {
     trap clean_up EXIT
 }
 
-# Ends only this shell's own children. `ray stop` would also end the user's other jobs on the node.
+# Ends only this shell's own children, and Ray's processes die with them. `ray stop` would also end the user's other
+# jobs on the node, and `ray start` can hang if it gets a SIGTERM from here on top of Slurm's.
 clean_up() {
     trap '' TERM USR1
     local child
     for child in $(jobs -pr); do
-        kill "$child" 2>/dev/null || true
-    done
-    wait
-    rm -rf "$scratch"
+        kill -KILL "$child" || true
+        wait "$child" || true
+    done 2>/dev/null
+    rm -rf "$scratch" || true # the job's status stands
 }
 
 fail() {

@@ -36,7 +36,6 @@ if "--label" in arguments:
     sys.exit(print("0: 127.0.1.1\\n1: 127.0.0.2"))
 nodes = [dict(SLURMD_NODENAME="n1"), dict(SLURMD_NODENAME="n2", SLURM_CPUS_ON_NODE="6", CUDA_VISIBLE_DEVICES="2,3")]
 tasks = [subprocess.Popen(command, env=variables | node) for node in nodes]
-signal.signal(signal.SIGTERM, lambda *_: [task.terminate() for task in tasks])
 for task in tasks:
     task.wait()
 """,
@@ -157,7 +156,8 @@ def test_several_nodes_form_a_private_cluster_before_the_driver_starts(slurm):
 
     options = [start.make_context("start", call["arguments"][1:]).params for call in (head, *nodes)]
     assert options[0]["head"] and options[0]["node_ip_address"] == "127.0.0.2"
-    assert options[0]["port"] == options[0]["ray_client_server_port"] == 0 and options[0]["include_dashboard"] is False
+    assert options[0]["port"] == 0 and options[0]["ray_client_server_port"] >= 1024  # Ray refuses 0 for that one
+    assert options[0]["include_dashboard"] is False
     assert [own["address"] for own in options[1:]] == ["127.0.0.2:4321"] * 2
     assert {own[port] for own in options for port in ("min_worker_port", "dashboard_agent_listen_port")} == {0}
     assert len({own["temp_dir"] for own in options}) == 3
