@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ..checkpoints.resolve import pin
+from ..checkpoints.served import pin_for_backend
 from ..cluster.placement import request_resources
 from ..cluster.start import connect
 from ..config.job import Job
@@ -15,6 +15,7 @@ from ..documents.checks import FLAGS
 from ..driver.cache_hooks import with_cache_version
 from ..driver.driver import Driver, ShowProgress, show_nothing
 from ..errors import JobError, known_names, listing
+from ..input.columns import parse_prompts
 from ..input.discovery import InputFile
 from ..input.sharding import InputPlan, match_stored_input
 from ..output.folder import OutputFolder, open_run
@@ -25,6 +26,7 @@ from ..output.pending import count_rows, current, rows_of, spans_of
 from ..output.stats import ShardStats
 from ..output.status import take_inventory
 from ..rewrite.completion import CUT, FAILED, STATUSES
+from ..storage.files import require_exclusive_writes
 from ..storage.retries import with_retries
 from ..worker.config import Loader, ResolvedJob, WorkerConfig, resolve_stored_job
 from ..worker.loading import load_rewriter
@@ -63,6 +65,7 @@ def retry_rows(
 ) -> dict[str, Any]:
     """The chosen rows go into the manifest as an amendment, which the driver then works off as in any run."""
     started = time.monotonic()
+    require_exclusive_writes("The output", os.fspath(output))
     statuses = known_names("status", statuses, STATUSES)
     flags = known_names("flag", flags, FLAGS)
     if not statuses and not flags:
@@ -72,6 +75,8 @@ def retry_rows(
     inventory = take_inventory(folder, earlier)
     input_plan, files = match_stored_input(job, earlier)
     settings, index = _with_settings(job, earlier, overrides)
+    if any(key.startswith(("prompt", "checks")) for key in overrides):
+        parse_prompts(job, files, is_stored=index < len(earlier.settings))
     rows = _select(folder, earlier, current(earlier, inventory.finished), input_plan, statuses, flags)
     counts = {"rows_retried": sum(map(count_rows, rows.values())), "settings": index}
     if dry_run:
@@ -97,7 +102,7 @@ def retry_rows(
                 resolved = _resolve(jobs[group.settings_index], settings[group.settings_index], files)
                 config = WorkerConfig(resolved, load, manifest.run_id, group.settings_index, manifest.kept, lease)
                 with connect(address) as cluster:
-                    request = request_resources(cluster, job.workers, resolved.weight_bytes, len(group.work))
+                    request = request_resources(cluster, resolved.workers, resolved.weight_bytes, len(group.work))
                     with driver.start_workers(group, request, config) as dispatcher:
                         driver.wait_for_worker(dispatcher)  # settings that don't work mustn't reach the manifest
                         with_retries(f"write to {folder.url}", partial(_store_manifest, folder, manifest, lease))
@@ -121,8 +126,8 @@ def _store_manifest(folder: OutputFolder, manifest: Manifest, lease: Lease) -> N
 def _with_settings(job: Job, manifest: Manifest, overrides: Mapping[str, Any]) -> tuple[tuple[Settings, ...], int]:
     """The run's settings with the job's among them, and the index of those."""
     first = manifest.settings[0]
-    model = pin(job.model, manifest.commit_for(job))
-    decisive = decisive_settings(job, model.revision, first.dtype_for(model))
+    model = pin_for_backend(job, manifest.commit_for(job))
+    decisive = decisive_settings(job, model, first.dtype_for(model))
     fixed = ["output.path"] if "output.path" in overrides else []
     fixed += [key for key in _SHAPE_THE_PARTS if decisive[key] != first.decisive[key]]
     if fixed:

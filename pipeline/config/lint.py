@@ -1,11 +1,12 @@
 """Warnings about a valid job that probably doesn't do what its author meant."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from .sections import Cache, one_or_many
-from .speculation import REGISTRY, DraftSettings, Speculation, StrategySettings
+from .fields import looks_like_code, near_misses, no_such_field
+from .sections import Cache, Checks, Prompt, one_or_many
+from .speculation import REGISTRY, Speculation, StrategySettings
 
 _TEXT_KEYS = ("prompt.user", "prompt.system", "sampling.stop")
 _PATTERN_KEYS = ("checks.required", "checks.forbidden")
@@ -28,6 +29,22 @@ def lint_yaml(source: str, values: Mapping[str, Any], lines: Mapping[str, int]) 
             yield rf"{where} has a backslash and an n. For a line break, write \n within double quotes."
         if key in _PATTERN_KEYS and any("\b" in text for text in texts):
             yield rf"{where} has a backspace: that is \b within double quotes. Put patterns in single quotes."
+
+
+def lint_fields(prompt: Prompt, checks: Checks, columns: Collection[str], *, is_stored: bool = False) -> list[str]:
+    """Raises JobError for braces that nearly name a column, and returns warnings about those that may be code.
+
+    A job that `is_stored` in a run only gets warnings, since that run couldn't go on with another prompt.
+    """
+    texts = [("prompt.system", prompt.system or ""), ("prompt.user", prompt.user)]
+    texts += [(f"checks.{key}", pattern) for key in ("required", "forbidden") for pattern in getattr(checks, key)]
+    warnings = []
+    for key, text in texts:
+        for name, column in near_misses(text, columns):
+            if not is_stored and not looks_like_code(name):
+                raise no_such_field(key, name, f" Did you mean '{column}'?", columns)
+            warnings.append(f"{key} keeps {{{name}}} as it is typed. For the column's value, write {{{column}}}.")
+    return list(dict.fromkeys(warnings))
 
 
 def lint_speculation(speculation: Speculation, cache: Cache, *, is_chain: bool = True) -> list[str]:
@@ -60,14 +77,14 @@ def _texts_at(values: Mapping[str, Any], key: str) -> list[str]:
 def _unused_settings(speculation: Speculation) -> Iterator[str]:
     # Each entry as it was typed, and with the section's settings merged in.
     entries = list(zip(speculation.strategies, speculation.chain(), strict=False))
-    for key in _non_default_keys(speculation):
+    for key in speculation.changed:
         users = [typed for typed, merged in entries if merged.uses(key)]
         if not users:
             yield f"speculation.{key} has no effect, since [{_names(speculation)}] doesn't use it.{_users_of(key)}"
         elif all(key in typed.model_fields_set for typed in users):
             yield f"speculation.{key} has no effect, since each strategy that uses it has its own."
     for typed, merged in entries:
-        for key in _non_default_keys(typed):
+        for key in typed.changed:
             if not merged.uses(key):
                 yield f"{key} has no effect on '{typed.name}'.{_users_of(key)}"
 
@@ -103,10 +120,6 @@ def _why_never_drafts(part: StrategySettings) -> str | None:
 
 def _names(speculation: Speculation) -> str:
     return ", ".join(entry.name for entry in speculation.strategies)
-
-
-def _non_default_keys(settings: DraftSettings) -> list[str]:
-    return [key for key, value in settings.given.items() if value != DraftSettings.model_fields[key].default]
 
 
 def _users_of(key: str) -> str:

@@ -1,4 +1,4 @@
-"""The sections of a job, with their keys, defaults and bounds. `speculation` has a module of its own.
+"""The sections of a job, with their keys, defaults and bounds. `speculation` and `backend` have their own modules.
 
 A section's docstring would appear in `redraft schema`, so notes for developers are comments.
 """
@@ -105,11 +105,13 @@ class Model(Section):
     max_context: Auto | Annotated[Count, Field(ge=2)] = "auto"
     trust_remote_code: bool = False
 
-    def resolve_dtype(self, *, saved_as: str | None, on_gpu: bool) -> str:
+    def resolve_dtype(self, *, saved_as: str | None, on_gpu: bool, has_bfloat16: bool = True) -> str:
         """`auto` is float32, except on a GPU for a checkpoint that is saved in half precision."""
         if self.dtype != "auto":
             return self.dtype
-        return saved_as if on_gpu and saved_as in ("bfloat16", "float16") else "float32"
+        if not on_gpu or saved_as not in ("bfloat16", "float16"):
+            return "float32"
+        return saved_as if has_bfloat16 else "float16"
 
     def for_drafter(self, name: str) -> Self:
         """A model that drafts for this one takes its precision, and keeps its own context."""
@@ -165,16 +167,16 @@ class Cache(Section):
         return self
 
 
-def _one_gpu_at_most(gpus: float) -> float:
-    if gpus > 1:
-        raise ValueError("must be at most 1: a worker runs its model on one GPU or on a share of one")
+def _whole_above_one(gpus: float) -> float:
+    if gpus > 1 and gpus % 1:
+        raise ValueError("must be at most 1, or with backend: vllm, a whole number")
     return gpus
 
 
 class Workers(Section):
     count: Auto | Count = "auto"
     max: Count | None = None
-    gpus: Auto | Annotated[Number, Field(ge=0), AfterValidator(_one_gpu_at_most)] = "auto"
+    gpus: Auto | Annotated[Number, Field(ge=0), AfterValidator(_whole_above_one)] = "auto"
     batch_size: Auto | Annotated[Count, Field(le=65536)] = "auto"
     shard_rows: Auto | Count = "auto"
     kv_cache_mb: Auto | Annotated[Number, Field(gt=0)] = "auto"

@@ -5,11 +5,10 @@ rotated by the same Hadamard matrix. That leaves their product unchanged, but ev
 would otherwise set a token's scale. On SmolLM2-135M it cuts the divergence from float32 to a ninth.
 """
 
-import logging
 import math
 from collections.abc import Callable
-from functools import cache, partial
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -20,22 +19,27 @@ from ..errors import brief
 from .cpu import linear as cpu
 from .cpu.simd import HAS_VNNI
 from .layers import LinearMaker
-
-log = logging.getLogger(__name__)
+from .slow_paths import ALLOWED, SlowPaths
 
 _BLOCK = 64  # channels that are rotated together
 _INT8_MAX = 127
 
 
-def int8_linear(device: torch.device) -> LinearMaker:
-    return partial(Int8Linear, _checked_product(device))
+def int8_linear(device: torch.device, slow_paths: SlowPaths) -> LinearMaker:
+    return _checked_product(device, slow_paths)
 
 
-class Product(NamedTuple):
+@dataclass(frozen=True)
+class Product:
     """An exact int8 matrix product. `prepare` takes weights [outputs, inputs], and returns the multiplying function."""
 
     prepare: Callable[[torch.Tensor], Callable[[torch.Tensor], torch.Tensor]]
     most_input: int  # the largest input that can't overflow it
+    name: str = "int8"  # for the statistics
+
+    def __call__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> "Int8Linear":
+        """As a `LinearMaker`: the layer that multiplies with this product."""
+        return Int8Linear(self, weight, bias)
 
 
 class Int8Linear(nn.Module):
@@ -80,7 +84,7 @@ def hadamard(size: int) -> torch.Tensor:
 
 
 @cache
-def _checked_product(device: torch.device) -> Product:
+def _checked_product(device: torch.device, slow_paths: SlowPaths = ALLOWED) -> Product:
     product = Product(_int_mm, _INT8_MAX)
     if device.type == "cpu" and not HAS_VNNI:
         # Such a CPU adds pairs of products in 16 bits, so the inputs get only 7 bits, which can't overflow.
@@ -91,8 +95,12 @@ def _checked_product(device: torch.device) -> Product:
         if not torch.equal(product.prepare(weight)(inputs).float(), _in_float(weight)(inputs)):
             raise RuntimeError("its sums are wrong")
     except (AttributeError, RuntimeError) as error:
-        log.warning(f"torch's int8 product failed its check ({brief(error)}). Multiplying in float32, which is slower.")
-        return product._replace(prepare=_in_float)
+        slow_paths.take(
+            f"torch's int8 product failed its check ({brief(error)}).",
+            fix="Remove model.quantize.",
+            instead="with products in float32",
+        )
+        return replace(product, prepare=_in_float, name="int8, in float32")
     return product
 
 

@@ -1,6 +1,5 @@
 """Choosing and loading a job's backend, on a worker or in this process."""
 
-import logging
 from typing import TYPE_CHECKING
 
 from ..cluster.placement import WorkerResources
@@ -9,12 +8,26 @@ from .config import ResolvedJob
 if TYPE_CHECKING:
     from ..rewrite.rewriter import Rewriter
 
-log = logging.getLogger(__name__)
-
 
 def load_rewriter(resolved: ResolvedJob, resources: WorkerResources | None) -> "Rewriter":
     """Every command gets its backend here. Without `resources`, it takes the GPU or the cores of this process."""
-    # Imported only now, since the driver passes this function on and never needs torch.
+    # Each backend is imported only now, since the driver passes this function on and never needs torch.
+    if not resolved.job.backend.is_server:
+        return _load_native(resolved, resources)
+    from ..backends.loading import load_server
+
+    return load_server(
+        resolved.job,
+        resolved.templates,
+        resolved.model,
+        resources,
+        today=resolved.today,
+        cache_version=resolved.cache_version,
+        api_key=resolved.api_key.get_secret_value() if resolved.api_key else None,
+    )
+
+
+def _load_native(resolved: ResolvedJob, resources: WorkerResources | None) -> "Rewriter":
     import torch
     import transformers
 
@@ -22,19 +35,16 @@ def load_rewriter(resolved: ResolvedJob, resources: WorkerResources | None) -> "
     from ..cache.fetch import open_static
     from ..cache.lookup_files import read_lookup_files
     from ..engine.speculator import Caches
+    from ..model.gpu.device import usable_device
     from ..model.loading import local_device
 
     job = resolved.job
+    wanted = torch.device("cuda" if resources.gpus else "cpu") if resources else local_device(job.workers.gpus)
+    device = usable_device(wanted, allow_slow_paths=job.workers.allow_slow_paths)
     if resources:
         torch.set_num_threads(resources.threads)
-        device = local_device("auto" if resources.gpus else 0)
         memory_share = resources.gpus if device.type == "cuda" else resources.memory_share
-        if resources.gpus and device.type != "cuda":
-            log.warning(
-                "torch can't use the worker's GPU, so it runs on the CPU. Install a CUDA build, or set workers.gpus: 0."
-            )
     else:
-        device = local_device(job.workers.gpus)
         memory_share = job.workers.gpus if device.type == "cuda" and job.workers.gpus != "auto" else 1.0
 
     transformers.logging.disable_progress_bar()
