@@ -49,9 +49,10 @@ file_mounts:
 rsync_exclude: ["*.tar.gz"] # a source archive holds all that git doesn't ignore, your documents too
 
 setup_commands:
-  # The autoscaler's boto3 and s3fs each pin botocore, so one command must install both.
+  # The autoscaler's boto3 and s3fs's aiobotocore each pin botocore, so one command installs both. aiobotocore
+  # stands first, or pip would keep the newest boto3 and search in vain for an s3fs that fits.
   - >-
-    pip install "ray[default]==2.61.0" torch==2.13.0 transformers==5.27.1 boto3
+    pip install "ray[default]==2.61.0" torch==2.13.0 transformers==5.27.1 aiobotocore boto3
     "$HOME/dist/redraft-0.1.0-py3-none-any.whl[s3]"
 head_setup_commands: [] # Ray's default installs boto3 by itself
 worker_setup_commands:
