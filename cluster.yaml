@@ -53,7 +53,7 @@ setup_commands:
   # stands first, or pip would keep the newest boto3 and search in vain for an s3fs that fits.
   - >-
     pip install "ray[default]==2.61.0" torch==2.13.0 transformers==5.27.1 aiobotocore boto3
-    "$HOME/dist/redraft-0.1.0-py3-none-any.whl[s3]"
+    "$HOME/dist/redraft-0.1.0-py3-none-any.whl[s3,fp8]"
 head_setup_commands: [] # Ray's default installs boto3 by itself
 worker_setup_commands:
   # Triton compiles against Python's headers, so a node that can't must not join.

@@ -63,7 +63,7 @@ def test_no_node_gets_rays_default_machine_image(cluster):
 def test_one_command_installs_boto3_with_s3fs_and_versions_that_redraft_allows(setup_commands):
     [command] = [command for command in setup_commands if "pip install" in command]
     *others, own = [word for word in shlex.split(command)[2:] if not word.startswith("-")]
-    assert own in (".[s3]", f"$HOME/dist/redraft-{PROJECT['version']}-py3-none-any.whl[s3]")
+    assert own in (".[s3,fp8]", f"$HOME/dist/redraft-{PROJECT['version']}-py3-none-any.whl[s3,fp8]")
     assert others.index("aiobotocore") < others.index("boto3")  # pip settles them in this order
     allowed = {own.name: own.specifier for own in map(Requirement, PROJECT["dependencies"])}
     pins = {Requirement(pin).name: pin.partition("==")[2] for pin in others if "==" in pin}

@@ -10,7 +10,7 @@ WORKDIR /home/ray/redraft
 
 # The image's boto3 and s3fs's aiobotocore each pin botocore, so one command installs both. aiobotocore stands first,
 # so that pip fits boto3 to it.
-RUN pip install --no-cache-dir "ray[default]==2.61.0" torch==2.13.0 transformers==5.27.1 aiobotocore boto3 ".[s3]"
+RUN pip install --no-cache-dir "ray[default]==2.61.0" torch==2.13.0 transformers==5.27.1 aiobotocore boto3 ".[s3,fp8]"
 
 # With usage statistics off, Ray still sends one report, so that goes nowhere.
 ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/
