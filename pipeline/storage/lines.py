@@ -126,7 +126,7 @@ def _count_lines(block: bytearray) -> int:
     for start in range(0, len(block), _SLICE_BYTES):
         codes = np.frombuffer(block, np.uint8)[start : start + _SLICE_BYTES + 1]
         is_feed = codes == ord("\n")
-        lines += np.count_nonzero(is_feed[:-1])
+        lines += int(np.count_nonzero(is_feed[:-1]))
         if has_returns:
-            lines += np.count_nonzero((codes[:-1] == ord("\r")) & ~is_feed[1:])
-    return int(lines)
+            lines += int(np.count_nonzero((codes[:-1] == ord("\r")) & ~is_feed[1:]))
+    return lines
