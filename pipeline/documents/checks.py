@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 import regex
 
+from .. import heartbeat
 from ..config.fields import PromptTemplates, Template
 from ..config.sections import Checks
 from .facts import Fact, differences, facts_in, missing, numbers_in_words
@@ -53,6 +54,7 @@ class Checker:
 
     def piece_flags(self, source: str, rewrite: str, fields: Mapping[str, str]) -> Flags:
         """The checks that compare one piece with its rewrite."""
+        heartbeat.beat()
         settings = self._settings
         source = source.strip()
         rewrite = rewrite.strip()
@@ -141,6 +143,7 @@ def check_pattern(rewrite: str, template: Template, fields: Mapping[str, str], *
     if not all(fields.get(name) for name in template.fields):
         yield "unchecked"
         return
+    heartbeat.beat()
     parts = (f"(?:{regex.escape(text)})" if is_field else text for text, is_field in template.fill(fields))
     try:
         is_found = bool(regex.search("".join(parts), rewrite, timeout=_PATTERN_SECONDS))

@@ -7,6 +7,7 @@ from itertools import takewhile
 
 import regex
 
+from .. import heartbeat
 from ..config.sections import Block
 from .markdown import prose_spans
 
@@ -92,6 +93,7 @@ def _piece_spans(text: str, start: int, stop: int, fit: Fit) -> Iterator[tuple[i
         while limit < end and end > start + 1:
             end = _trimmed_end(text, start, _best_boundary(text, start, max(limit, start + 1)))
             limit = start + fit(text[start:end])
+        heartbeat.beat()
         yield start, end
         start = end
 

@@ -67,7 +67,7 @@ class Watchdog:
     def _hangs(self, heartbeat: _Heartbeat, now: float) -> bool:
         if not heartbeat.is_ready:
             return now - heartbeat.placed_at > _LOADING_SECONDS
-        # One that answers without progress is waiting for a read or a write, and gets twice as long.
+        # One that answers without progress has its second thread stuck, or in one long call, and gets twice as long.
         return now - heartbeat.heard_at > self._stall_seconds or now - heartbeat.progressed_at > 2 * self._stall_seconds
 
     def _allow(self, seconds: float) -> None:

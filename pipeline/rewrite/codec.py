@@ -6,6 +6,7 @@ from datetime import date
 from itertools import chain, count
 from typing import Any
 
+from .. import heartbeat
 from ..config.fields import PromptTemplates
 from ..config.job import EngineSettings
 from ..documents.checks import FLAGS, Checker
@@ -128,6 +129,7 @@ class RowCodec:
     def _piece_completion(self, piece: PieceRequest | Completion, group: RequestGroup) -> Completion:
         if isinstance(piece, Completion):
             return piece
+        heartbeat.beat()
         generation = group.generations[piece.request.id]
         reason = generation.finish_reason
         tokens = generation.tokens.tolist()

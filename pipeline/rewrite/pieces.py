@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import heartbeat
 from ..config.fields import MOST_ROW_BYTES, Unusable, oversized
 from ..config.job import EngineSettings
 from ..documents.splitting import SplitDocument, split
@@ -82,6 +83,7 @@ class RowSplitter:
             limits = self._wanted(pieces)
             for row, fields, prompt, wanted in zip(owners, pieces, prompts, limits, strict=True):
                 row.pieces.append(self._piece(fields, prompt, wanted))
+                heartbeat.beat()
         return results
 
     def prompt_text(self, row: SplitRow, piece: Piece) -> str:
@@ -89,6 +91,7 @@ class RowSplitter:
         return self._encoder.render({**row.fields, self._text_field: piece.source})
 
     def _laid_out(self, row: Mapping[str, Any]) -> SplitRow:
+        heartbeat.beat()
         fields = {}
         for name in self.templates.fields:
             value = self._field(name, row.get(name))

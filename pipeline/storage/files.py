@@ -18,6 +18,7 @@ from fsspec.implementations.local import LocalFileSystem
 from ..config.job_file import refuse_credentials
 from ..errors import JobError, brief
 from .retries import with_backoff
+from .timeouts import TimedFileSystem
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -172,9 +173,11 @@ def locate(url: str) -> Location:
         raise JobError(f"Can't open {url}: its driver is missing. {fix}") from error
     except ValueError as error:
         raise JobError(f"Can't open {url}: {brief(error)}") from error
-    location = Location(fs, path.rstrip("/"))
     scheme, _, rest = url.partition("://")
     host, slash, tail = rest.rstrip("/").partition("/")
+    if not isinstance(fs, LocalFileSystem):
+        fs = TimedFileSystem(fs, f"{scheme}://{host}", is_cancellable=scheme in _EXTRAS)
+    location = Location(fs, path.rstrip("/"))
     if location.is_local or "::" in url or f"://{host}" in location.url or not location.path.endswith(slash + tail):
         return location
     return location._replace(origin=(f"{scheme}://{host}", location.path.removesuffix(slash + tail)))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from .. import heartbeat
 from ..config.fields import MOST_ROW_BYTES, normalize_name
 from ..errors import counted
 from .files import Location
@@ -91,6 +92,7 @@ class Ranges:
                 self._batch = next(self._batches, None)
                 if self._batch is None:
                     raise Malformed(f"it ends after {counted(self._position, 'row')}")
+                heartbeat.beat()
             is_skipping = self._position < start
             end = start if is_skipping else stop
             count = min(len(self._batch), end - self._position)

@@ -3,15 +3,17 @@
 import logging
 import re
 import sys
+import threading
 import time
 from collections import Counter, deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from logging.handlers import BufferingHandler
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from .. import heartbeat
 from ..cluster.placement import WorkerResources
 from ..input.reader import ShardReader, ShardRows
 from ..output.folder import OutputFolder
@@ -19,6 +21,7 @@ from ..output.stats import ShardStats
 from ..rewrite.completion import Completion
 from .config import WorkerConfig
 from .messages import Receipt, RowGroup, ShardTask, WorkerStatus
+from .spill import KeptColumns
 from .writer import PartWriter
 
 if TYPE_CHECKING:
@@ -46,7 +49,8 @@ class WarningBuffer:
 @dataclass
 class _Shard:
     task: ShardTask
-    rows: ShardRows
+    rows: ShardRows  # without the kept columns
+    kept: KeptColumns
     requests: "RequestGroup"  # empty if it is bisected
     started_at: float
     read_seconds: float
@@ -61,13 +65,24 @@ class _Bisection:
     waiting: deque[RowGroup]  # the last is empty, since no row is to blame for a death while writing
     results: dict[int, Completion]
     announced: RowGroup = ()  # the driver has heard that these rows are next
-    requests: "RequestGroup | None" = None  # theirs, once started
+    # The announced rows pass through these three.
+    preparing: "Future[RequestGroup] | None" = None
+    requests: "RequestGroup | None" = None
+    completing: Future[list[Completion]] | None = None
+
+    @property
+    def awaited(self) -> Future[Any]:
+        """While the backend has none of the announced rows."""
+        future = self.completing or self.preparing
+        assert future
+        return future
 
 
 class Worker:
     """A shard passes through three queues: reading, generating, writing.
 
-    Reading, tokenizing and writing happen on a second thread, so that they overlap with generating.
+    Reading, tokenizing, checking and writing happen on a second thread, so that they overlap with generating. Its
+    heartbeats count as progress, just as the backend's steps do.
     """
 
     def __init__(self, config: WorkerConfig, resources: WorkerResources) -> None:
@@ -77,7 +92,8 @@ class Worker:
         folder = OutputFolder(job.output.path)
         self._name = resources.name
         self._splits_rows = bool(job.chunking.max_tokens)
-        self._background = ThreadPoolExecutor(1)
+        self._has_beaten = threading.Event()
+        self._background = ThreadPoolExecutor(1, initializer=heartbeat.listen, initargs=(self._has_beaten.set,))
         self._reader = ShardReader(config.kept, config.resolved.templates.fields, retries=True)
         self._rewriter = config.load(config.resolved, resources)
         self._writer = PartWriter(config, folder)
@@ -120,7 +136,9 @@ class Worker:
                 longest_step = max(longest_step, time.monotonic() - started)
                 tokens += new_tokens
                 has_progressed = True
-            elif not self._generating and not self._bisecting:
+            elif self._bisecting:
+                wait([self._bisecting.awaited], max(0, deadline - time.monotonic()))
+            elif not self._generating:
                 self._wait_for_storage(deadline)
 
             if new_tokens or not self._rewriter.busy:  # otherwise no shard can have finished
@@ -181,16 +199,13 @@ class Worker:
 
     def _advance_bisection(self, bisection: _Bisection) -> bool:
         """Returns whether the driver must hear of it before the next step, so that it knows which rows to blame."""
-        shard, group = bisection.shard, bisection.announced
-        if group:
-            if bisection.requests is None:
-                fields = [shard.rows.fields[row] for row in group]
-                bisection.requests = self._rewriter.prepare(fields, [shard.rows.sources[row] for row in group])
-                self._rewriter.start(bisection.requests)
-            if bisection.requests.running:
+        shard = bisection.shard
+        if bisection.announced:
+            completions = self._advance_group(bisection)
+            if completions is None:
                 return False
-            bisection.results.update(zip(group, self._rewriter.complete(bisection.requests), strict=True))
-            bisection.requests = None
+            bisection.results.update(zip(bisection.announced, completions, strict=True))
+            bisection.preparing = bisection.requests = bisection.completing = None
 
         if bisection.waiting:
             bisection.announced = bisection.waiting.popleft()
@@ -199,6 +214,22 @@ class Worker:
             self._writing.append((shard.task, self._background.submit(self._write, shard, completions)))
             self._bisecting = None
         return True
+
+    def _advance_group(self, bisection: _Bisection) -> list[Completion] | None:
+        """Take the announced rows as far as they can go without waiting. Returns their completions in the end."""
+        if bisection.preparing is None:
+            rows = bisection.shard.rows
+            fields = [rows.fields[row] for row in bisection.announced]
+            sources = [rows.sources[row] for row in bisection.announced]
+            bisection.preparing = self._background.submit(self._rewriter.prepare, fields, sources)
+        if bisection.requests is None and bisection.preparing.done():
+            bisection.requests = bisection.preparing.result()
+            self._rewriter.start(bisection.requests)
+        if bisection.requests is None or bisection.requests.running:
+            return None
+        if bisection.completing is None:
+            bisection.completing = self._background.submit(self._rewriter.complete, bisection.requests)
+        return bisection.completing.result() if bisection.completing.done() else None
 
     def _status(self, tokens: int, longest_step: float, *, has_progressed: bool) -> WorkerStatus:
         receipts = []
@@ -209,14 +240,15 @@ class Worker:
             rows_done[self._bisecting.shard.task.shard] = 0
         rows_done |= {shard.task.shard: shard.requests.rows_done for shard in self._generating}
         rows_done |= {task.shard: task.rows for task, _ in self._writing}
-        warnings = self._warnings.take()
+        has_beaten = self._has_beaten.is_set()
+        self._has_beaten.clear()
         return WorkerStatus(
             receipts=receipts,
             rows_done=rows_done,
             output_tokens=tokens,
             wanted_rows=self._wanted_rows(),
-            warnings=warnings,
-            has_progressed=has_progressed or bool(receipts or warnings),  # storage that is retried warns each time
+            warnings=self._warnings.take(),
+            has_progressed=has_progressed or has_beaten or bool(receipts),
             longest_step_seconds=longest_step,
             next_group=self._bisecting.announced if self._bisecting else (),
         )
@@ -231,7 +263,9 @@ class Worker:
             requests = self._rewriter.prepare(rows.fields, rows.sources)
         else:  # tokenizing may be what kills the worker, so it waits for each group's turn
             requests = self._rewriter.prepare([], [])
-        return _Shard(task, rows, requests, started_at, read_seconds=time.perf_counter() - started)
+        kept = KeptColumns(rows.kept)
+        rows = replace(rows, kept=pa.table({}))
+        return _Shard(task, rows, kept, requests, started_at, read_seconds=time.perf_counter() - started)
 
     def _write(self, shard: _Shard, completions: list[Completion] | None = None) -> Receipt:
         started = time.perf_counter()
@@ -259,4 +293,5 @@ class Worker:
             seconds_by_phase={"read": shard.read_seconds},
             peak_memory_bytes=totals.peak_memory_bytes,
         )
-        return self._writer.write(task, shard.rows, completions, stats, started)
+        rows = replace(shard.rows, kept=shard.kept.take())
+        return self._writer.write(task, rows, completions, stats, started)

@@ -3,6 +3,7 @@
 import errno
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar
 
@@ -10,6 +11,8 @@ import fsspec
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
+from pipeline.documents import checks
+from pipeline.storage import timeouts
 from testbed.stand_in import StandIn
 
 
@@ -38,6 +41,8 @@ class Moody(StandIn):
         mark = self.diary.with_name(text)
         if text.startswith("poison"):
             os._exit(1)
+        if text.startswith("silence"):
+            (self.diary.parent / "out" / "_silent").write_text(str(time.time() + float(text.split()[1])))
         if text.endswith("once") and not mark.exists():
             mark.touch()
             time.sleep(3600) if text.startswith("hang") else os._exit(1)
@@ -46,26 +51,36 @@ class Moody(StandIn):
         return super().answer(request)
 
 
+def load_impatient(load, *arguments):
+    """Shortens the time limits of the worker that calls it."""
+    timeouts.SILENCE_SECONDS = 3.0
+    checks._PATTERN_SECONDS = 0.2
+    return load(*arguments)
+
+
 class Shaky(AbstractFileSystem):
     """Local files. A file `_fail` beside a part holds an error number for each of the next writes of a part.
 
-    In this process, each kind of call among `stumbles` fails once.
+    A file `_silent` there holds the time until which no request for that folder is answered. In this process, each
+    kind of call among `stumbles` fails once.
     """
 
     protocol, root_marker = "shaky", "/"
     stumbles: ClassVar[set[str]] = set()
 
-    def _stumble(self, call):
+    def _stumble(self, call, path):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            time.sleep(max(0, float(Path(path).with_name("_silent").read_text()) - time.time()))
         if call in self.stumbles:
             self.stumbles.discard(call)
             raise ConnectionResetError(errno.ECONNRESET, "the store has hung up")
 
     def ls(self, path, detail=True, **options):
-        self._stumble("ls")
+        self._stumble("ls", path)
         return LocalFileSystem().ls(self._strip_protocol(path), detail)
 
     def info(self, path, **options):
-        self._stumble("info")
+        self._stumble("info", path)
         return LocalFileSystem().info(self._strip_protocol(path))
 
     def makedirs(self, path, exist_ok=False):
@@ -75,11 +90,11 @@ class Shaky(AbstractFileSystem):
         os.remove(path)
 
     def _open(self, path, mode="rb", **options):
-        self._stumble("open")
+        self._stumble("open", path)
         return open(path, mode)
 
     def pipe_file(self, path, value, mode="overwrite", **options):
-        self._stumble("write")
+        self._stumble("write", path)
         plan = Path(path).with_name("_fail")
         if "/part-" in path and plan.exists() and (codes := plan.read_text().split()):
             plan.write_text(" ".join(codes[1:]))

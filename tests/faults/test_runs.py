@@ -2,7 +2,9 @@
 
 import errno
 import json
+import random
 import shutil
+from functools import partial
 
 import pyarrow.parquet as pq
 import pytest
@@ -12,10 +14,12 @@ from pipeline import JobError, RedraftError, export, status, verify
 from pipeline.cli.main import main
 from pipeline.cluster.start import connect
 from pipeline.driver import health
+from pipeline.driver.backlog import Backlog
+from pipeline.driver.bisect import Bisection
 from pipeline.storage.listing import list_files
 
 from .conftest import capitals, in_background, rows, wait_for
-from .doubles import Shaky
+from .doubles import Shaky, load_impatient
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -44,6 +48,34 @@ def test_a_slow_worker_is_left_alone(stage):
     stage.behave(step_seconds=0.5)
     stage.run({"workers": {"count": 1, "shard_rows": 14, "batch_size": 1, "stall_seconds": 4}})
     assert stage.shards("attempts") == [1]
+
+
+def test_a_worker_that_waits_for_a_silent_store_is_left_alone(stage, caplog):
+    texts = stage.write("a", ["silence 4", *rows(3)])
+    stage.load = partial(load_impatient, stage.load)
+    stage.run({"output.path": f"shaky://{stage.out}", "workers.stall_seconds": 1.4})
+    assert stage.column() == capitals(texts) and stage.shards("attempts") == [1]
+    assert "isn't answering" in caplog.text
+
+
+@pytest.mark.parametrize("is_bisected", [False, True])
+def test_a_worker_with_slow_checks_is_left_alone(stage, monkeypatch, is_bisected):
+    """The pattern uses up its time on each row, which makes 4 s for the shard."""
+    if is_bisected:
+        monkeypatch.setattr(Backlog, "is_bisected", lambda *_: True)
+        monkeypatch.setattr(Bisection, "groups", lambda _: (tuple(range(20)),))
+    stage.write("a", [random.Random(row).randbytes(3000).hex() for row in range(20)])
+    stage.load = partial(load_impatient, stage.load)
+    workers = {"count": 1, "shard_rows": 20, "stall_seconds": 1.4}
+    stage.run({"checks.forbidden": [r"(?s)(.{20,}).*\1"], "sampling.max_new_tokens": 6000, "workers": workers})
+    assert stage.shards("attempts") == [1] and all("unchecked" in flags for flags in stage.column("output_flags"))
+
+
+def test_wide_kept_columns_arrive_whole(stage):
+    images = [random.Random(row).randbytes(100_000) for row in range(12)]
+    texts = stage.write("a", rows(12), image=images)
+    stage.run({"workers.shard_rows": "auto"})
+    assert stage.column("image") == images and stage.column() == capitals(texts) and verify(stage.out)["ok"]
 
 
 def test_a_row_that_kills_its_worker_gets_an_error_and_the_others_their_text(stage):
