@@ -4,11 +4,9 @@ import logging
 import os
 import re
 import secrets
-import shutil
 import signal
 import site
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
@@ -18,6 +16,7 @@ from typing import Any
 
 from ..errors import JobError, brief
 from . import ray_compat
+from .scratch import record_agents, scratch_home
 
 _PACKAGE_PARENT = Path(__file__).resolve().parents[2]
 # Cards from before Ampere, as Ray names them. The driver may have no GPU of its own to ask.
@@ -92,8 +91,7 @@ def _embed(stack: ExitStack) -> Cluster:
 def starting_privately(stack: ExitStack) -> Iterator[None]:
     """Nodes that start within this block keep to loopback. `stack` must last as long as they do."""
     # A head node asks cloud metadata addresses where it runs, unless its HOME holds this file.
-    home = Path(tempfile.mkdtemp(prefix="redraft-"))
-    stack.callback(shutil.rmtree, home, ignore_errors=True)
+    home = stack.enter_context(scratch_home())
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     real_home = os.path.expanduser("~")
     private = {
@@ -111,6 +109,7 @@ def starting_privately(stack: ExitStack) -> Iterator[None]:
         stack.callback(ray_compat.forget_auth_token)
         stack.enter_context(ray_compat.loopback_only())
         yield
+        record_agents(home)
 
 
 def _init(stack: ExitStack, **options: Any) -> None:

@@ -17,6 +17,7 @@ from click.testing import CliRunner
 from pipeline import status
 from pipeline.cli.main import main
 from pipeline.cli.options import _with_line_breaks
+from pipeline.cluster.scratch import scratch_home
 
 from ..tables import sentences, write
 
@@ -83,10 +84,11 @@ def test_a_run_that_is_stopped_and_then_killed_computes_only_what_is_missing(tmp
     process, children = start_until_more_parts(arguments, out)
     agents = [child for child in children if (ask(child.name) or "").endswith("Agent")]  # Ray's linger for a minute
     process.kill()
-    for agent in agents:
-        ask(agent.kill)
+    process.wait()
+    assert agents and not survivors([child for child in children if child not in agents])
+    with scratch_home():  # as the next start does
+        assert not survivors(agents)
     process.communicate()
-    assert not survivors(children)
     kept = {part: part.stat().st_mtime_ns for part in out.glob("*.parquet")}
     assert status(out)["shards_done"] == len(kept) < 40 and not (out / "_SUCCESS").exists()
 
