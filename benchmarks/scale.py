@@ -1,6 +1,7 @@
 """The pipeline at size, with a stand-in for the model: time, memory, and the shards that one driver can deal."""
 
 import argparse
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from pipeline import Job
+from pipeline import Job, verify
 from pipeline.driver.driver import Progress
 from pipeline.driver.plan import plan_run
 from pipeline.driver.run import execute
@@ -23,6 +24,7 @@ from .common import in_own_process, show, show_header
 
 _MB = 2**20
 _LARGE_ROW = 4096
+_WIDE_ROW = 2_500_000
 
 
 def write_small_files(folder: Path, files: int, rows: int) -> None:
@@ -43,6 +45,18 @@ def write_large_file(folder: Path, size: int) -> None:
     folder.mkdir()
     table = pa.table({"text": pa.chunked_array(chunks())})
     pq.write_table(table, folder / "large.parquet", len(table), compression="none", use_dictionary=False)
+
+
+def write_wide_file(folder: Path, rows: int) -> None:
+    """One row group, with a short text and an image's worth of bytes in each row."""
+    images = pa.chunked_array(pa.array([os.urandom(_WIDE_ROW)]) for _ in range(rows))
+    folder.mkdir()
+    pq.write_table(pa.table({"text": [f"row {row}" for row in range(rows)], "image": images}), folder / "wide.parquet")
+
+
+def verify_memory(folder: Path) -> float:
+    verify(folder / "out")
+    return peak_memory() / _MB
 
 
 def peak_memory() -> int:
@@ -94,6 +108,7 @@ def main() -> None:
     options.add_argument("--rows", nargs="*", type=int, default=[10**6, 10**7], help="in small files")
     options.add_argument("--files", type=int, default=10_000)
     options.add_argument("--large-mb", nargs="*", type=int, default=[256, 2048], help="of one file")
+    options.add_argument("--wide-rows", nargs="*", type=int, default=[1024], help="of 2.5 MB each")
     arguments = options.parse_args()
     inputs: dict[str, Callable[[Path], None]] = {}
     for rows in arguments.rows:
@@ -101,11 +116,14 @@ def main() -> None:
         inputs[label] = partial(write_small_files, files=arguments.files, rows=rows)
     for size in arguments.large_mb:
         inputs[f"{size:,} MB in one row group"] = partial(write_large_file, size=size * _MB)
+    for rows in arguments.wide_rows:
+        inputs[f"{rows:,} rows that keep 2.5 MB each"] = partial(write_wide_file, rows=rows)
 
     for number, (label, write) in enumerate(inputs.items()):
         with tempfile.TemporaryDirectory() as scratch:
             in_own_process(write, Path(scratch, "in"))
             figures = in_own_process(drive, Path(scratch))
+            figures["verify (MB)"] = in_own_process(verify_memory, Path(scratch))
         if number == 0:
             show_header("input", *figures)
         show(label, *(f"{figure:.1f}" if figure < 10 else f"{figure:,.0f}" for figure in figures.values()))

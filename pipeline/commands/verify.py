@@ -26,6 +26,7 @@ from .recompute import StoredRow, Verdict, recompute_rows
 log = logging.getLogger(__name__)
 
 _PARTS_AT_ONCE = 8
+_BYTES_AT_ONCE = 64 << 20  # of parts as they are stored
 _MENDS = {
     **dict.fromkeys(("missing", "damaged", "outdated"), "Run the job again to make it."),
     **dict.fromkeys(("duplicated", "foreign"), "Move it away, and run the job again."),
@@ -60,7 +61,8 @@ def verify(
     missing = set(range(len(manifest.shards))) - present
     stale = outdated(manifest, inventory.finished)
     parts = _PartChecker(folder, manifest, recompute)
-    parts.read(sorted(present - stale))
+    largest = max((stats.part_bytes for stats in inventory.finished.values()), default=0)
+    parts.read(sorted(present - stale), at_once=min(_PARTS_AT_ONCE, 1 + _BYTES_AT_ONCE // max(1, largest)))
     problems = [
         *(Problem("missing", part_name(shard), f"{folder.part(shard).url} is missing") for shard in sorted(missing)),
         *(Problem(error.kind, part_name(shard), str(error)) for shard, error in parts.unsound.items()),
@@ -120,8 +122,8 @@ class _PartChecker:
         self.rows = 0
         self.unsound: dict[int, UnsoundPart] = {}
 
-    def read(self, shards: list[int]) -> None:
-        for shard, part in zip(shards, map_in_threads(self._checked, shards, at_once=_PARTS_AT_ONCE), strict=True):
+    def read(self, shards: list[int], *, at_once: int) -> None:
+        for shard, part in zip(shards, map_in_threads(self._checked, shards, at_once=at_once), strict=True):
             if isinstance(part, UnsoundPart):
                 self.unsound[shard] = part
             else:
@@ -132,6 +134,7 @@ class _PartChecker:
         return sorted((row for _, row in self._drawn), key=lambda row: (row.file, row.row))
 
     def _checked(self, shard: int) -> pa.Table | UnsoundPart:
+        """The part without its kept columns, which may be wide."""
         manifest = self._manifest
         url = self._folder.part(shard).url
         try:
@@ -147,7 +150,7 @@ class _PartChecker:
             lost = len(set(planned) - set(sources))
             twice = len(sources) - len(set(sources))
             return UnsoundPart(f"{url} doesn't hold its {len(planned):,} rows in order: {lost} lack, {twice} repeat")
-        return part
+        return part.drop_columns(manifest.kept.names)
 
     def _draw(self, shard: int, part: pa.Table) -> None:
         if not self._sample_rows:

@@ -15,7 +15,7 @@ from ..config.lint import lint_speculation
 from ..errors import JobError, listing
 from ..input.columns import kept_schema, parse_prompts, require_exact_values
 from ..input.discovery import InputFile, discover_input
-from ..input.sharding import InputPlan, auto_shard_rows, cut_shards, match_input
+from ..input.sharding import InputPlan, auto_shards, cut_shards, match_input
 from ..input.staging import with_packs
 from ..output.folder import OutputFolder
 from ..output.identity import Settings, decisive_settings, require_same_job
@@ -67,8 +67,9 @@ class RunPlan:
         if layout:
             size = self.job.workers.shard_rows
             if size == "auto":
-                size = auto_shard_rows(self.input, layout.count, on_gpu=on_gpu)
-            shards += tuple(cut_shards(self.input.new_spans, size))
+                shards += tuple(auto_shards(self.input, layout.count, on_gpu=on_gpu))
+            else:
+                shards += tuple(cut_shards(self.input.new_spans, size))
         pending_spans = [span for pending in self.pending.values() for span in pending.spans]
         files_to_read = {span.file for span in (*self.input.new_spans, *pending_spans)}
         return Manifest(

@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from threading import Lock
 
@@ -46,12 +46,13 @@ class InputFile:
     schema: pa.Schema  # with its partitions
     partitions: dict[str, str | None]
     source: Source | None
+    kept_bytes: tuple[tuple[int, int], ...]  # for each row group: its rows, and the bytes of its kept columns
 
 
 def discover_input(job: Job, planned: Sequence[PlannedFile] = ()) -> list[InputFile]:
     """The job's files, in name order. A `planned` one that is as it was isn't read again."""
     listed = _list_input(job)
-    inspector = _Inspector(job.input, planned, alone=len(listed) == 1)
+    inspector = _Inspector(job, planned, alone=len(listed) == 1)
     so_far = {key: file.format for file in planned for key in (file.name, file.url)}
     formats = _choose_formats(job.input, listed, so_far, lambda: inspector.finds_parquet(listed))
     chosen = [(file, format) for file, format in zip(listed, formats, strict=True) if format]
@@ -80,8 +81,9 @@ def discover_input(job: Job, planned: Sequence[PlannedFile] = ()) -> list[InputF
 
 
 class _Inspector:
-    def __init__(self, settings: Input, planned: Sequence[PlannedFile], *, alone: bool) -> None:
-        self._settings = settings
+    def __init__(self, job: Job, planned: Sequence[PlannedFile], *, alone: bool) -> None:
+        self._settings = settings = job.input
+        self._keep_columns = job.output.keep_columns
         self._alone = alone
         self._typed = set(settings.paths)
         self._planned = {file.url: file for file in planned}
@@ -123,7 +125,9 @@ class _Inspector:
             # pandas takes a column of nothing but missing values for numbers.
             if field.name == text and pa.types.is_floating(field.type) and is_all_null(metadata, field.name):
                 schema = schema.set(at, field.with_type(pa.null()))
-        return self._found(file, metadata.num_rows, digest, _column_bytes(metadata, self._settings.text_column), schema)
+        text_bytes = _column_bytes(metadata, self._settings.text_column)
+        found = self._found(file, metadata.num_rows, digest, text_bytes, schema)
+        return replace(found, kept_bytes=_kept_bytes(metadata, self._keep_columns))
 
     def _from_scan(self, file: Listed, format: Format) -> InputFile:
         settings = self._settings
@@ -150,7 +154,10 @@ class _Inspector:
         }
         schema = pa.schema([*schema, *((name, pa.string()) for name in partitions)])
         schema = self._schemas.setdefault(schema.serialize().to_pybytes(), schema)
-        return InputFile(file.name, url, rows, file.size, file.stamp, digest, text_bytes, schema, partitions, source)
+        kept_bytes = ((rows, text_bytes),)  # a scan counts whole rows
+        return InputFile(
+            file.name, url, rows, file.size, file.stamp, digest, text_bytes, schema, partitions, source, kept_bytes
+        )
 
 
 def _list_input(job: Job) -> list[Listed]:
@@ -213,6 +220,14 @@ def _column_bytes(metadata: pq.FileMetaData, path: str) -> int:
         for group in range(metadata.num_row_groups)
         for at in columns
     )
+
+
+def _kept_bytes(metadata: pq.FileMetaData, kept: Sequence[str]) -> tuple[tuple[int, int], ...]:
+    paths = [f"{normalize_name(metadata.schema.column(at).path)}." for at in range(metadata.num_columns)]
+    starts = ("",) if kept == "all" else tuple(f"{normalize_name(name)}." for name in kept)
+    columns = [at for at, path in enumerate(paths) if path.startswith(starts)]
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    return tuple((group.num_rows, sum(group.column(at).total_uncompressed_size for at in columns)) for group in groups)
 
 
 def _choose_formats(

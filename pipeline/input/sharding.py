@@ -1,7 +1,7 @@
 """The shard plan: matching it to today's input, and cutting new shards. A shard never gains rows."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..config.job import Job
@@ -17,6 +17,7 @@ _CPU_SHARD = (256, 128 << 10)
 _GPU_SHARD = (16384, 4 << 20)
 _SHARDS_FOR_EACH_WORKER = 4
 _FEWEST_ROWS = 8
+_KEPT_BYTES = 32 << 20  # in a shard; writing or reading its part takes a few times as much memory
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class InputPlan:
     files: tuple[PlannedFile, ...]
     new_spans: tuple[Span, ...]
     text_bytes: float  # of the new rows
+    kept_bytes: Mapping[int, Sequence[tuple[int, int]]]  # by file with new rows; see `InputFile`
     shards: tuple[tuple[Span, ...], ...]  # that are planned already, less the rows that are gone
     amendments: tuple[Amendment, ...]
     frozen: frozenset[int]  # files that have changed or vanished, and whose rows are kept as they are
@@ -80,6 +82,7 @@ def match_input(job: Job, stored: Manifest | None, found: Sequence[InputFile]) -
     frozen = frozenset(stale.keys() - redone)
     spans = []
     text_bytes = 0.0
+    kept_bytes = {}
     for at, now in enumerate([*known, *new]):
         if now is None or at in frozen:
             continue
@@ -90,7 +93,8 @@ def match_input(job: Job, stored: Manifest | None, found: Sequence[InputFile]) -
             files[at] = files[at].model_copy(update={"planned_rows": stop})
             done += stop - start
             text_bytes += now.text_bytes * (stop - start) / now.rows
-    return InputPlan(tuple(files), tuple(spans), text_bytes, *_amended(stored, files, redone), frozen)
+            kept_bytes[at] = now.kept_bytes
+    return InputPlan(tuple(files), tuple(spans), text_bytes, kept_bytes, *_amended(stored, files, redone), frozen)
 
 
 def match_stored_input(job: Job, stored: Manifest) -> tuple[InputPlan, list[InputFile]]:
@@ -152,26 +156,48 @@ def _amended(
     return tuple(shards), (*stored.amendments, Amendment(cause="input", settings=0, rows=rows))
 
 
-def auto_shard_rows(plan: InputPlan, workers: int, *, on_gpu: bool) -> int:
+def auto_shards(plan: InputPlan, workers: int, *, on_gpu: bool) -> Iterator[tuple[Span, ...]]:
+    """The new rows in shards of a few minutes' work, and in smaller ones where their kept columns are wide."""
     most_rows, most_bytes = _GPU_SHARD if on_gpu else _CPU_SHARD
     by_size = most_bytes * plan.new_rows / max(1.0, plan.text_bytes)
     spread = max(plan.new_rows / (_SHARDS_FOR_EACH_WORKER * workers), min(_FEWEST_ROWS, plan.new_rows / workers))
-    return max(1, math.ceil(min(most_rows, by_size, spread)))
+    shard_rows = max(1, math.ceil(min(most_rows, by_size, spread)))
+    return _cut(_by_row_group(plan), shard_rows)
 
 
 def cut_shards(spans: Sequence[Span], shard_rows: int) -> Iterator[tuple[Span, ...]]:
+    """Shards of exactly `shard_rows`, but for the last."""
+    return _cut(((span, 0) for span in spans), shard_rows)
+
+
+def _by_row_group(plan: InputPlan) -> Iterator[tuple[Span, int]]:
+    """The new rows, with the kept bytes of an average row of their group."""
+    for file, start, stop in plan.new_spans:
+        first = 0
+        for rows, size in plan.kept_bytes[file]:
+            span = Span(file, max(start, first), min(stop, first + rows))
+            if span.start < span.stop:
+                yield span, size // rows
+            first += rows
+
+
+def _cut(spans: Iterable[tuple[Span, int]], shard_rows: int) -> Iterator[tuple[Span, ...]]:
+    """Each span comes with the bytes of one of its rows."""
     shard: list[Span] = []
-    room = shard_rows
-    for file, start, stop in spans:
+    rows = size = 0
+    for (file, start, stop), row_bytes in spans:
         while start < stop:
-            count = min(room, stop - start)
-            shard.append(Span(file, start, start + count))
-            start += count
-            room -= count
-            if not room:
+            if shard and (rows == shard_rows or size + row_bytes > _KEPT_BYTES):
                 yield tuple(shard)
                 shard = []
-                room = shard_rows
+                rows = size = 0
+            fitting = max(1, (_KEPT_BYTES - size) // row_bytes) if row_bytes else shard_rows
+            count = min(shard_rows - rows, fitting, stop - start)
+            goes_on = shard and (shard[-1].file, shard[-1].stop) == (file, start)
+            shard.append(Span(file, shard.pop().start if goes_on else start, start + count))
+            start += count
+            rows += count
+            size += count * row_bytes
     if shard:
         yield tuple(shard)
 
