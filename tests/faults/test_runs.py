@@ -18,6 +18,8 @@ from pipeline.driver.backlog import Backlog
 from pipeline.driver.bisect import Bisection
 from pipeline.storage.listing import list_files
 
+from ..input.steps import put
+from ..tables import write_plain
 from .conftest import capitals, in_background, rows, wait_for
 from .doubles import Shaky, load_impatient
 
@@ -177,6 +179,20 @@ def test_a_nightly_run_pays_only_for_new_and_changed_files(stage):
         stage.run(redo)
 
 
+def test_an_input_that_is_rewritten_in_place_ends_the_run_and_a_redo_finishes_it(stage):
+    path, texts = stage.folder / "in" / "a.parquet", [f"row {row:03}" for row in range(400)]
+    write_plain(path, texts)
+    stage.behave(step_seconds=0.1)
+    run = in_background(stage.run)
+    wait_for(lambda: list(stage.out.glob("part-*")))
+    write_plain(path, texts[::-1])
+    assert "a.parquet has changed" in str(run()) and not (stage.out / "_SUCCESS").exists()
+    assert stage.column("text") == [texts[source["row"]] for source in stage.column("output_source")]
+
+    stage.behave()
+    assert stage.run({"input.on_changed": "redo"})["complete"] and stage.column() == capitals(texts[::-1])
+
+
 def test_verify_finds_each_fault_and_run_mends_it(stage):
     texts = stage.write("a", rows(24))
     stage.run()
@@ -231,6 +247,19 @@ def test_a_retry_replaces_only_its_rows_survives_a_failure_and_is_respected_by_m
     (stage.out / "part-00000001.parquet").unlink()
     assert stage.run(job)["shards_computed"] == 1 and stage.column() == capitals(texts)
     assert [source["settings"] for source in stage.column("output_source")] == [0, 1] * 6
+
+
+def test_a_retry_in_a_moved_folder_reads_an_edited_file_from_its_staged_copy_or_leaves_its_rows(stage):
+    put(stage.folder / "in", {"a.md": "a long text", "b.md": "another long text"})
+    stage.run({"sampling.max_new_tokens": 3})
+    stage.out = stage.out.rename(stage.folder / "moved")
+    put(stage.folder / "in", {"a.md": "edited"})
+    assert stage.retry(stage.out, {"sampling.max_new_tokens": 6})["complete"]
+    assert stage.column() == ["A LONG", "ANOTHE"]
+
+    shutil.rmtree(stage.out / "_redraft" / "staged")
+    summary = stage.retry(stage.out, {"sampling.max_new_tokens": 99})
+    assert summary["complete"] and stage.column() == ["A LONG", "ANOTHER LONG TEXT"]
 
 
 class TestLimits:
