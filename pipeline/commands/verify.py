@@ -61,7 +61,7 @@ def verify(
     missing = set(range(len(manifest.shards))) - present
     stale = outdated(manifest, inventory.finished)
     parts = _PartChecker(folder, manifest, recompute)
-    largest = max((stats.part_bytes for stats in inventory.finished.values()), default=0)
+    largest = max((stats.part_bytes or 0 for stats in inventory.finished.values()), default=0)
     parts.read(sorted(present - stale), at_once=min(_PARTS_AT_ONCE, 1 + _BYTES_AT_ONCE // max(1, largest)))
     problems = [
         *(Problem("missing", part_name(shard), f"{folder.part(shard).url} is missing") for shard in sorted(missing)),
