@@ -58,6 +58,15 @@ def load_impatient(load, *arguments):
     return load(*arguments)
 
 
+def load_with_stuck_checks(load, mark, *arguments):
+    """The checks of the first worker that calls it never end."""
+    rewriter = load(*arguments)
+    if not mark.exists():
+        mark.touch()
+        rewriter.complete = lambda group: time.sleep(3600)
+    return rewriter
+
+
 class Shaky(AbstractFileSystem):
     """Local files. A file `_fail` beside a part holds an error number for each of the next writes of a part.
 

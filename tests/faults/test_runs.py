@@ -21,7 +21,7 @@ from pipeline.storage.listing import list_files
 from ..input.steps import put
 from ..tables import write_plain
 from .conftest import capitals, in_background, rows, wait_for
-from .doubles import Shaky, load_impatient
+from .doubles import Shaky, load_impatient, load_with_stuck_checks
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -71,6 +71,13 @@ def test_a_worker_with_slow_checks_is_left_alone(stage, monkeypatch, is_bisected
     workers = {"count": 1, "shard_rows": 20, "stall_seconds": 1.4}
     stage.run({"checks.forbidden": [r"(?s)(.{20,}).*\1"], "sampling.max_new_tokens": 6000, "workers": workers})
     assert stage.shards("attempts") == [1] and all("unchecked" in flags for flags in stage.column("output_flags"))
+
+
+def test_a_worker_whose_checks_never_end_is_replaced(stage):
+    texts = stage.write("a", rows(4))
+    stage.load = partial(load_with_stuck_checks, stage.load, stage.folder / "stuck")
+    stage.run({"workers.stall_seconds": 1.4})
+    assert stage.column() == capitals(texts) and stage.shards("attempts") == [2]
 
 
 def test_wide_kept_columns_arrive_whole(stage):
