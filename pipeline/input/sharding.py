@@ -17,7 +17,7 @@ _CPU_SHARD = (256, 128 << 10)
 _GPU_SHARD = (16384, 4 << 20)
 _SHARDS_FOR_EACH_WORKER = 4
 _FEWEST_ROWS = 8
-_KEPT_BYTES = 32 << 20  # in a shard; writing or reading its part takes a few times as much memory
+_KEPT_BYTES = 16 << 20  # in a shard; writing or reading its part takes a few times as much memory
 
 
 @dataclass(frozen=True)
