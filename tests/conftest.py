@@ -1,3 +1,4 @@
+import logging
 import os
 import uuid
 from functools import cache
@@ -74,3 +75,9 @@ def job_with(tmp_path, llama):
         "limits": {"max_cut_fraction": 1, "max_failed_fraction": 1},  # a random model never ends
     }
     return lambda overrides=None: Job.load(None, base | (overrides or {}))
+
+
+@pytest.fixture(autouse=True)
+def only_warnings_are_logged():
+    """A command that an earlier test ran in this process has lowered the level."""
+    logging.getLogger("pipeline").setLevel(logging.NOTSET)

@@ -56,6 +56,9 @@ class _Actor:
     def locate(self) -> tuple[str, str]:
         return ray.get_runtime_context().get_node_id(), ",".join(map(str, ray.get_gpu_ids()))
 
+    def ping(self) -> None:
+        return
+
     def start(
         self,
         build: Callable[[WorkerResources], Any],
@@ -141,8 +144,14 @@ class Pool:
         worker, method = self._calls.pop(reference)
         try:
             value = ray.get(reference)
+        except ray.exceptions.ActorUnavailableError:
+            # Ray doesn't know yet whether the process has died or its whole node. Ask until it does.
+            self._send(worker, "ping")
+            return None
         except ray.exceptions.RayError as error:
             return self._lose(worker, error)
+        if method == "ping":  # it lives, but the answer to its last call is lost
+            return self._lose(worker, ConnectionError("the connection to it broke"))
         if method == "locate":
             self._start(worker, *value)
             return None

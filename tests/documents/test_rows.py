@@ -150,7 +150,8 @@ def test_a_run_from_before_checks_goes_on_without_them(tmp_path, monkeypatch):
     folder = OutputFolder(str(stored / "run"))
     manifest = folder.read_manifest()
     revision = manifest.settings[0].decisive["model.revision"]
-    monkeypatch.setattr(config, "pin", lambda model, _: PinnedModel(model, revision))  # the weights aren't kept
+    # The weights aren't kept.
+    monkeypatch.setattr(config, "pin_for_backend", lambda job, _: PinnedModel(job.model, revision))
     values = manifest.job | {"input": {"paths": [stored / "input"]}, "output": {"path": stored / "run"}}
 
     assert plan_run(Job(**values)).resolve(manifest, 0).job.checks == NO_CHECKS

@@ -6,8 +6,11 @@ import subprocess
 import sys
 import time
 import urllib.request
+from contextlib import closing
+from types import SimpleNamespace
 
 import fsspec
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -15,6 +18,7 @@ import yaml
 
 from pipeline import Engine, JobError, RedraftError, status
 from pipeline.cluster.jobs import JobServer
+from pipeline.cluster.placement import WorkerLayout
 from pipeline.cluster.start import connect
 from pipeline.driver import bisect
 from testbed.loopback import Nodes
@@ -90,7 +94,7 @@ def test_a_submitted_job_finishes_although_a_node_goes_and_another_comes(
         80,
         1,
     ), log
-    assert "its node is gone" in log and status(out)["complete"]
+    assert "its node is gone" in log and status(out)["complete"], log
     table = pq.read_table(out.removeprefix("s3://"), filesystem=storage)
     engine = Engine(
         {"name": llama, "dtype": "bfloat16"},
@@ -178,3 +182,27 @@ class TestDriver:
         finally:
             hurry.touch()
         assert outcome()["rows_by_status"] == {"ok": 4000} and stage.column() == capitals(texts)
+
+    def test_a_worker_that_dies_before_ray_misses_its_node_is_still_lost_with_that_node(self, nodes, add_node):
+        from pipeline.cluster.pool import Answer, Lost, Pool, Ready
+
+        node = add_node()
+        with closing(
+            Pool(WorkerLayout(1, 1, 0, 1), {}, lambda _: SimpleNamespace(pid=os.getpid, rest=time.sleep))
+        ) as pool:
+
+            def next_event(kind):
+                while not (events := pool.events(timeout=1)):
+                    pass
+                assert [type(event) for event in events] == [kind]
+                return events[0]
+
+            pool.add_worker()
+            worker = next_event(Ready).worker
+            pool.call(worker, "pid")
+            process = psutil.Process(next_event(Answer).value)
+            pool.call(worker, "rest", 60)
+            process.parent().kill()  # the raylet, which would report the death
+            process.kill()
+            assert next_event(Lost).with_its_node
+        nodes.kill(node)
