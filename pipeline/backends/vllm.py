@@ -41,7 +41,7 @@ def start_vllm(
     resources: WorkerResources,
     cleanup: ExitStack,
 ) -> Server:
-    program = find_program(job.backend.command or ["vllm"], "Install it with `pip install vllm`.")
+    program = find_program(job.backend.command or ["vllm"], "Install vLLM, which pins its own version of torch.")
     batch_size = _BATCH_SIZE if job.workers.batch_size == "auto" else job.workers.batch_size
     command = [
         *program,
