@@ -28,6 +28,7 @@ REDRAFT = Path(sys.executable).with_name("redraft")
 def arguments(tmp_path, llama, monkeypatch):
     write(tmp_path / "in" / "a.parquet", text=sentences(160))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 1}')  # a worker with two threads crawls beside other tests
     settings = [
         "sampling.max_new_tokens=40",
         "sampling.temperature=1",
