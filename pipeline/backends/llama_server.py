@@ -29,8 +29,9 @@ _GPU_BATCH_SIZE = 32
 _TOKENS_FOR_EACH_ROW = 2048
 _LONG_ROW_TOKENS = 32_768
 _CACHE_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
-# llama.cpp has no `suffix`, so `auto` drafts with this. Its own default waits for a match of 12 tokens.
-_AUTO_LOOKUP = {"name": "ngram-simple", "ngram_size_n": 3, "ngram_size_m": 8}
+# llama.cpp has no `suffix`, so `auto` drafts with ngram-simple. Its own default waits for a match of 12 tokens.
+_AUTO_MATCH_TOKENS = 3
+_AUTO_DRAFT_TOKENS = 8
 _FINISH_REASONS = {"eos": FinishReason.END_TOKEN, "word": FinishReason.STOP_STRING, "limit": FinishReason.LIMIT}
 
 
@@ -126,9 +127,11 @@ def _strategies(job: Job, *, has_static_cache: bool) -> list[StrategySettings]:
             if part.name != "suffix":
                 strategies.append(part)
                 continue
-            length = {"ngram_size_m": entry.n_max} if entry.n_max else {}
-            given = {key: value for key, value in entry.given.items() if key == "n_max"}
-            strategies += Strategy.model_validate(_AUTO_LOOKUP | length | given).parts()
+            if entry.n_max != 0:
+                length = entry.n_max or _AUTO_DRAFT_TOKENS
+                strategies += Strategy(
+                    name="ngram-simple", ngram_size_n=_AUTO_MATCH_TOKENS, ngram_size_m=length
+                ).parts()
             if has_static_cache:
                 strategies += Strategy(name="ngram-cache").parts()
     return [part for part in strategies if part.n_max]
