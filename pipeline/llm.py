@@ -28,8 +28,8 @@ class Engine:
     """Loads a model in this process.
 
     `model` is a hub name or a folder and `prompt` the user prompt; either may also be its whole section of a job.
-    `sampling`, `speculation`, `chunking`, `checks` and `workers` are sections too. `fields` names what the prompt and
-    the checks may use, the text first.
+    `sampling`, `speculation`, `chunking`, `editing`, `checks` and `workers` are sections too. `fields` names what the
+    prompt and the checks may use, the text first.
     """
 
     def __init__(
@@ -40,6 +40,7 @@ class Engine:
         sampling: Mapping[str, Any] | None = None,
         speculation: Mapping[str, Any] | None = None,
         chunking: Mapping[str, Any] | None = None,
+        editing: Mapping[str, Any] | None = None,
         checks: Mapping[str, Any] | Literal[False] | None = None,
         workers: Mapping[str, Any] | None = None,
         fields: Sequence[str] = ("text",),
@@ -55,6 +56,7 @@ class Engine:
             sampling=sampling,
             speculation=speculation,
             chunking=chunking,
+            editing=editing,
             checks=checks,
             workers=workers,
         )

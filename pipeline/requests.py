@@ -33,6 +33,7 @@ class Request:
     max_new_tokens: int
     key: int = 0  # from `row_key`
     messages: Sequence[Message] = ()  # the same prompt, for a backend that applies the chat template itself
+    source: np.ndarray | None = None  # int32: the text to rewrite as a reply would spell it, for `editing.keep_bias`
 
 
 def row_key(seed: int, file: str, row: int, piece: int = 0) -> int:

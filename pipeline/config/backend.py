@@ -138,6 +138,8 @@ def _unsupported_by_several(job: "Job") -> Refusals:
     if job.backend.is_server:
         if job.model.quantize:
             yield "model.quantize", "remove it, and give the server a quantized checkpoint"
+        if job.editing.keep_bias not in ("auto", 0):
+            yield "editing.keep_bias", "a server can't follow the source. Remove it; editing.minimal works without it"
         if job.cache.lookup_dynamic:
             yield "cache.lookup_dynamic", "a server doesn't write that file. Remove it"
 

@@ -15,6 +15,7 @@ from .sections import (
     Cache,
     Checks,
     Chunking,
+    Editing,
     Input,
     Limits,
     Model,
@@ -43,6 +44,7 @@ class EngineSettings(Section):
     speculation: Speculation = Speculation()
     cache: Cache = Cache()
     chunking: Chunking = Chunking()
+    editing: Editing = Editing()
     checks: Checks = Checks()
     workers: Workers = Workers()
 

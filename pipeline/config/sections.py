@@ -6,7 +6,7 @@ A section's docstring would appear in `redraft schema`, so notes for developers 
 import codecs
 import re
 from collections.abc import Collection
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 import regex
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
@@ -15,6 +15,7 @@ from .fields import Template
 
 Format = Literal["parquet", "jsonl", "csv", "tsv", "text"]
 Block = Literal["code_fences", "front_matter"]
+Protected = Literal["code", "links", "html", "math", "placeholders"]
 
 # Keys that are read into others before validation, so that a run stores its prompt and not a path.
 PROMPT_FILES = {"user_file": "user", "system_file": "system"}
@@ -22,6 +23,7 @@ PROMPT_FILES = {"user_file": "user", "system_file": "system"}
 _REGEX_BRACES = re.compile(r"(?<=\\[pPN])\{[^{}]*\}|(?<!\{)\{[\d,]+\}")  # as in \p{Lu}, x{2,4}
 _FIELD = re.compile(r"(?<!\\[pPN])(?<!\\)\{[^\W\d][^{}\\]*\}")
 _DEFAULT_CHECKS = ("numbers", "dates", "urls", "emails", "preamble", "refusal")
+_AUTO_KEEP_BIAS = 2.0  # runs store `auto`, so another value would change the text of a resumed one
 
 
 def _reject_bool(value: Any) -> Any:
@@ -197,8 +199,8 @@ class Limits(Section):
     max_worker_hours: Annotated[Number, Field(gt=0)] | None = None
 
 
-def _sorted_set(blocks: tuple[Block, ...]) -> tuple[Block, ...]:
-    return tuple(sorted(set(blocks)))
+def _sorted_set(kinds: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(sorted(set(kinds)))
 
 
 class Chunking(Section):
@@ -222,6 +224,23 @@ def _compilable(patterns: tuple[str, ...]) -> tuple[str, ...]:
 
 
 Patterns = Annotated[Texts, AfterValidator(_compilable)]
+
+
+class Editing(Section):
+    minimal: bool = False
+    keep_bias: Auto | Annotated[Number, Field(ge=0, le=1000)] = "auto"
+    max_edit_words: Count = 3
+    protect: Annotated[tuple[Protected, ...], BeforeValidator(one_or_many), AfterValidator(_sorted_set)] = tuple(
+        sorted(get_args(Protected))
+    )
+    protect_patterns: Patterns = ()
+
+    @property
+    def bias(self) -> float:
+        """`keep_bias` as a number."""
+        if self.keep_bias != "auto":
+            return self.keep_bias
+        return _AUTO_KEEP_BIAS if self.minimal else 0.0
 
 
 class Checks(Section):

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_serializer, model_valid
 
 from ..checkpoints.resolve import PinnedModel, is_folder
 from ..config.job import Job, load_job
-from ..config.sections import Chunking
+from ..config.sections import Chunking, Editing
 from ..errors import JobError
 
 
@@ -18,6 +18,7 @@ def decisive_settings(job: Job, model: PinnedModel, dtype: str) -> dict[str, Any
         "prompt": job.prompt,
         "sampling": job.sampling,
         "chunking": job.chunking if job.chunking.max_tokens else Chunking(),
+        "editing": job.editing if job.editing.minimal else Editing(keep_bias=job.editing.bias),
         "checks": job.checks,
     }
     return {

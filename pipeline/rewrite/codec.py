@@ -123,7 +123,7 @@ class RowCodec:
             cause = f"the row filled the context of {context:,} tokens"
         else:
             cause = f"the output reached its limit of {counted(wanted, 'token')} (sampling.max_new_tokens)"
-        request = Request(next(self._request_ids), prompt, possible, key, piece.messages)
+        request = Request(next(self._request_ids), prompt, possible, key, piece.messages, piece.source_tokens)
         return PieceRequest(request, cause, is_short_of_memory=possible < allowed)
 
     def _piece_completion(self, piece: PieceRequest | Completion, group: RequestGroup) -> Completion:

@@ -29,6 +29,7 @@ class Piece(NamedTuple):
     wanted_tokens: int  # sampling.max_new_tokens, resolved
     is_shortened: bool
     refusal: Completion | None  # if it is too long to run
+    source_tokens: np.ndarray | None  # int32; only for `editing.keep_bias`
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,10 @@ class RowSplitter:
         prompted = [name for prompt in (templates.system, templates.user) if prompt for name in prompt.fields]
         self._text_field = templates.text_field
         self._needed = {self._text_field, *prompted}  # not those of the checks, which never stop a row
+        # Reasoning quotes the text, so a bias would pull it into the text, or end it early.
+        self._follows_source = bool(settings.editing.bias) and not encoder.expects_reasoning
+        if encoder.expects_reasoning and settings.editing.keep_bias not in ("auto", 0):
+            raise JobError("editing.keep_bias doesn't work with a model that reasons before it answers. Remove it.")
         most = self._chunking.max_tokens
         if encoder.overhead >= context:
             raise JobError(
@@ -144,7 +149,10 @@ class RowSplitter:
             refusal = _refusal(self._too_long(f"the prompt has {len(prompt):,} tokens", self._text_field))
         messages = self._encoder.messages({**fields, self._text_field: source})
         is_shortened = source != fields[self._text_field]
-        return Piece(source, np.array(prompt, np.int32), messages, wanted, is_shortened, refusal)
+        source_tokens = None
+        if self._follows_source and not refusal:
+            source_tokens = np.array(self._encoder.encode_text([source.strip()])[0], np.int32)
+        return Piece(source, np.array(prompt, np.int32), messages, wanted, is_shortened, refusal, source_tokens)
 
     def _most_prompt_tokens(self, fields: dict[str, str]) -> int:
         """The answer gets half of what the rest of the prompt leaves, or `max_new_tokens` if that is less."""
