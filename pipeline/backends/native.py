@@ -17,6 +17,7 @@ from ..drafting.protocol import DraftLimits, History
 from ..drafting.stack import Chain
 from ..engine.capacity import choose_capacity
 from ..engine.cost import probe_cost
+from ..engine.keep_bias import KeepBias
 from ..engine.loop import DecodeLoop
 from ..engine.sampling import Sampler
 from ..engine.speculator import Caches, Speculator
@@ -87,6 +88,8 @@ class NativeBackend(Backend):
         self._settings = settings
         self.speculator = speculator
         self.max_context = checkpoint.max_context
+        self._bias = settings.editing.bias if codec.splitter.follows_source else 0.0
+        self._end_token = checkpoint.tokenizer.eos_token_id or next(iter(checkpoint.end_tokens), 0)
 
         # The weights come first, since the KV cache takes the memory that they leave.
         slow_paths = SlowPaths.on(device, allow_on_gpu=settings.workers.allow_slow_paths)
@@ -162,12 +165,10 @@ class NativeBackend(Backend):
         least = _ROUNDING[torch.bfloat16 if self._settings.model.quantize else shape.dtype]
         rounding = _spacing(logits, shape.dtype).clamp_min(least)
         signs = torch.randint(2, (_TIE_TRIES, logits.shape[1]), generator=torch.Generator().manual_seed(0)) * 2 - 1
-        history = History(
-            tokens=np.array([known], np.int32),
-            lengths=np.array([len(known)], np.int32),
-            prompt_lengths=np.array([len(request.prompt)], np.int32),
-            source_starts=np.zeros(1, np.int32),
-        )
+        history = History.of_one_row(np.array(known), len(known), len(request.prompt))
+        if keep_bias := self._new_keep_bias(1):
+            keep_bias.begin(history, np.zeros(1, np.int32), [request])
+            keep_bias.apply_to_row(logits, 0)
         sampler = Sampler(self._settings.sampling, 1, self.model.vocabulary, shape.device)
         tokens = sampler.sample_like_target(
             history,
@@ -184,13 +185,19 @@ class NativeBackend(Backend):
         sampler = Sampler(self._settings.sampling, capacity.rows, self.model.vocabulary, self.model.shape.device)
         chain = chain or self.speculator.new_chain(speculation, capacity.rows)
         cost = copy.deepcopy(self.cost) if chain.names and speculation.budget == "auto" else None
-        return DecodeLoop(self.runner, capacity, sampler, self.stopping, chain, cost, self.prefix, self.max_context)
+        keep_bias = self._new_keep_bias(capacity.rows)
+        return DecodeLoop(
+            self.runner, capacity, sampler, self.stopping, chain, cost, self.prefix, self.max_context, keep_bias
+        )
+
+    def _new_keep_bias(self, rows: int) -> KeepBias | None:
+        return KeepBias(self._bias, self._end_token, rows) if self._bias else None
 
     def _warm_up(self, speculation: Speculation) -> None:
         """Run a short row, so that compiling the loop's kernels counts as loading."""
         loop = self.new_loop(speculation)
         prompt = np.zeros(min(4, loop.longest_row - 1), np.int32)
-        loop.add([Request(0, prompt, min(3, loop.longest_row - len(prompt)))])
+        loop.add([Request(0, prompt, min(3, loop.longest_row - len(prompt)), source=prompt)])
         while loop.busy:
             loop.step()
 

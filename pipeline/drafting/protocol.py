@@ -4,7 +4,7 @@ A row is a request in flight, and a slot is its fixed index in the batch's array
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 LEVELS = ("context", "dynamic", "static")  # the cache levels that a draft token can come from
 CONTEXT, DYNAMIC, STATIC = range(3)
 NO_LEVEL = -1
+NO_PLACE = -1
 
 
 class History(NamedTuple):
@@ -28,6 +29,12 @@ class History(NamedTuple):
     lengths: np.ndarray  # [slots] int32
     prompt_lengths: np.ndarray  # [slots] int32
     source_starts: np.ndarray  # [slots] int32: about where the document begins in the prompt
+    places: np.ndarray  # [slots] int32: where in the prompt the token that `keep_bias` favours stands, or NO_PLACE
+
+    @classmethod
+    def of_one_row(cls, tokens: np.ndarray, length: int, prompt_length: int, source_start: int = 0) -> Self:
+        numbers = (length, prompt_length, source_start, NO_PLACE)
+        return cls(np.array([tokens], np.int32), *(np.array([number], np.int32) for number in numbers))
 
 
 class Drafts(NamedTuple):

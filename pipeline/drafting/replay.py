@@ -31,12 +31,7 @@ def replay(chain: Chain, rows: Sequence[KnownRow], min_accept_prob: float) -> Re
     steps = 0
     for prompt, source_start, output in rows:
         tokens = np.concatenate([prompt, output], dtype=np.int32)
-        history = History(
-            tokens=tokens[None].copy(),
-            lengths=np.array([len(prompt)], np.int32),
-            prompt_lengths=np.array([len(prompt)], np.int32),
-            source_starts=np.array([source_start], np.int32),
-        )
+        history = History.of_one_row(tokens, len(prompt), len(prompt), source_start)
         chain.begin(history, slots)
         while (length := int(history.lengths[0])) < len(tokens):
             drafts, _ = chain.draft(history, slots, np.array([len(tokens) - length - 1], np.int32), prices)

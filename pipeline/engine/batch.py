@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..drafting.protocol import LEVELS, History
+from ..drafting.protocol import LEVELS, NO_PLACE, History
 from ..requests import FinishReason, Generation, Request
 
 PHASES = ("draft", "forward", "verify")
@@ -34,6 +34,7 @@ class RunningBatch:
             lengths=np.zeros(slots, np.int32),
             prompt_lengths=np.zeros(slots, np.int32),
             source_starts=np.zeros(slots, np.int32),
+            places=np.zeros(slots, np.int32),
         )
         self.limits = np.zeros(slots, np.int32)  # the length at which a row ends
         self.keys = np.zeros(slots, np.uint64)  # that seed each row's random draws
@@ -62,6 +63,7 @@ class RunningBatch:
         self.history.lengths[slots] = lengths
         self.history.prompt_lengths[slots] = lengths
         self.history.source_starts[slots] = np.minimum(source_start, lengths)
+        self.history.places[slots] = NO_PLACE
         for array in self.counters:
             array[slots] = 0
         self.counters.admitted_at[slots] = now

@@ -23,6 +23,7 @@ from .batch import RunningBatch
 from .budget import DraftBudget, prune
 from .capacity import Capacity
 from .cost import StepCost, step_size
+from .keep_bias import KeepBias
 from .planning import Plan, plan_step
 from .sampling import Sampler
 from .scheduler import Schedule, Scheduler
@@ -64,9 +65,11 @@ class DecodeLoop:
         cost: StepCost | None,
         prefix: Sequence[int],
         max_context: int,
+        keep_bias: KeepBias | None = None,
     ) -> None:
         self._target = target
         self._sampler = sampler
+        self._keep_bias = keep_bias
         self._stopping = stopping
         self._chain = chain
         self._cost = cost
@@ -129,10 +132,13 @@ class DecodeLoop:
     def _admit(self, now: float) -> None:
         count = min(len(self._waiting), min(self._max_rows, self._backoff.limit) - len(self._rows.live))
         if count > 0:
-            slots = self._rows.admit([self._waiting.popleft() for _ in range(count)], self.source_start, now)
+            requests = [self._waiting.popleft() for _ in range(count)]
+            slots = self._rows.admit(requests, self.source_start, now)
             self._scheduler.begin(self._rows.history, slots)
             self._chain.begin(self._rows.history, slots)
             self._sampler.begin(slots)
+            if self._keep_bias:
+                self._keep_bias.begin(self._rows.history, slots, requests)
 
     def _draft(self, schedule: Schedule) -> _Proposal:
         """Ask the strategies for drafts, and prune them to what the budget and the KV cache allow."""
@@ -168,6 +174,8 @@ class DecodeLoop:
             if schedule.copies.size:
                 self._target.copy_pages(*schedule.copies)
             logits = self._target.forward(plan.step)
+            if self._keep_bias:
+                self._keep_bias.apply(logits, plan, self._rows.history)
             drawn = self._sampler.sample(logits, plan, self._rows.history, self._rows.keys)
         except torch.OutOfMemoryError:
             if self._token_limit == 1:
@@ -197,6 +205,8 @@ class DecodeLoop:
             self._rows.counters,
             now,
         )
+        if self._keep_bias:
+            self._keep_bias.follow(history, schedule.slots)
         self._observe(schedule.slots, paths.counts, VerifiedPass(plan, schedule.chunks, paths, logits))
         return finish_reasons, paths.counts
 

@@ -56,7 +56,7 @@ class RowSplitter:
         self._text_field = templates.text_field
         self._needed = {self._text_field, *prompted}  # not those of the checks, which never stop a row
         # Reasoning quotes the text, so a bias would pull it into the text, or end it early.
-        self._follows_source = bool(settings.editing.bias) and not encoder.expects_reasoning
+        self.follows_source = bool(settings.editing.bias) and not encoder.expects_reasoning
         if encoder.expects_reasoning and settings.editing.keep_bias not in ("auto", 0):
             raise JobError("editing.keep_bias doesn't work with a model that reasons before it answers. Remove it.")
         most = self._chunking.max_tokens
@@ -150,7 +150,7 @@ class RowSplitter:
         messages = self._encoder.messages({**fields, self._text_field: source})
         is_shortened = source != fields[self._text_field]
         source_tokens = None
-        if self._follows_source and not refusal:
+        if self.follows_source and not refusal:
             source_tokens = np.array(self._encoder.encode_text([source.strip()])[0], np.int32)
         return Piece(source, np.array(prompt, np.int32), messages, wanted, is_shortened, refusal, source_tokens)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from pipeline import JobError
 from pipeline.config.fields import PromptTemplates
 from pipeline.config.job import EngineSettings
 from pipeline.requests import BackendInfo, FinishReason, Generation
@@ -50,9 +51,9 @@ def tokenizer_of(family):
     return tokenizer
 
 
-def started(family, *, thinking, document="x", sends_messages=False, **sampling):
+def started(family, *, thinking, document="x", sends_messages=False, editing=None, **sampling):
     prompt = {"user": "{text}", "thinking": thinking}
-    settings = EngineSettings(model={"name": "unused"}, prompt=prompt, sampling=sampling)
+    settings = EngineSettings(model={"name": "unused"}, prompt=prompt, sampling=sampling, editing=editing or {})
     templates = PromptTemplates.parse(None, "{text}", ["text"], "text")
     codec = RowCodec(
         settings, templates, tokenizer_of(family), 10**5, today=date.today(), sends_messages=sends_messages
@@ -147,3 +148,11 @@ def test_a_server_may_have_taken_the_reasoning_off_already():
 )
 def test_the_automatic_limit_leaves_room_where_the_model_will_reason(family, options, limit):
     assert started(family, **options)[1].requests[0].max_new_tokens == limit
+
+
+def test_reasoning_gets_no_bias_towards_the_source():
+    for thinking in True, False:
+        _, group = started(QWEN, thinking=thinking, editing={"minimal": True})
+        assert (group.requests[0].source is None) == thinking
+    with pytest.raises(JobError, match="keep_bias doesn't work with a model that reasons"):
+        started(QWEN, thinking=True, editing={"keep_bias": 1})

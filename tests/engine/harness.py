@@ -53,9 +53,10 @@ class Oracle:
         return [node for branch in branches for node in branch]
 
 
-def load(folder, *, workers=None, model=None, device="cpu", **sampling):
+def load(folder, *, workers=None, model=None, editing=None, device="cpu", **sampling):
+    sampling = {"stop_loops": False, **sampling}
     engine = Engine(
-        {"name": folder, **(model or {})}, sampling={"stop_loops": False, **sampling}, workers=workers, device=device
+        {"name": folder, **(model or {})}, sampling=sampling, editing=editing, workers=workers, device=device
     )
     return engine._rewriter
 

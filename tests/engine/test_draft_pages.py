@@ -16,7 +16,7 @@ def three_rows(pool_pages):
     tokens = np.ones((3, 4 * PAGE), np.int32)
     tokens[2, 5] = 9
     lengths = ints(2 * PAGE, 2 * PAGE, 2 * PAGE)
-    history = History(tokens, lengths, lengths, ints(0, 0, 0))
+    history = History(tokens, lengths, lengths, ints(0, 0, 0), ints(-1, -1, -1))
     pages = DraftPages(3, pool_pages, 4 * PAGE, [1] * (PAGE + 3))
     pages.begin(history, ints(0, 1, 2))
     return pages, history

@@ -94,7 +94,7 @@ def test_sampling_makes_one_transfer_to_the_host(settings):
     step = chain_step([[1, 2, 3]], [0], np.zeros((1, 1)))
     slots = np.zeros(3, np.int32)
     plan = Plan(step, slots[:1], np.array([0, 3], np.int32), slots)
-    history = History(np.ones((1, 9), np.int32), *np.ones((3, 1), np.int32))
+    history = History(np.ones((1, 9), np.int32), *np.ones((4, 1), np.int32))
     sampler = Sampler(Sampling(**settings), 1, 999, torch.device("meta"))
     with CountingTransfers() as counter:
         drawn = sampler.sample(torch.empty(3, 999, device="meta"), plan, history, np.zeros(1, np.uint64))

@@ -5,7 +5,7 @@ and the runner-up becomes a side branch. Three sources are the cache levels: con
 the trail, a position in the earlier output that the row last matched at length.
 
 A rewrite walks through its document, so each row also keeps a cursor in its prompt. Matches just past the cursor are
-preferred, which finds the place again after an edit.
+preferred, which finds the place again after an edit. With `editing.keep_bias`, the engine sets the cursor.
 """
 
 from typing import NamedTuple
@@ -28,7 +28,7 @@ from ...ngram.matches import (
 )
 from ...ngram.passages import DEPTH, write_pattern
 from ...ngram.static import find_in_static
-from ..protocol import CONTEXT, DYNAMIC, STATIC, DraftPrices, Drafts, History, Resources, TargetPass
+from ..protocol import CONTEXT, DYNAMIC, NO_PLACE, STATIC, DraftPrices, Drafts, History, Resources, TargetPass
 from .calibration import PROPOSED, SOURCES, hit_bin_of, is_first_to_propose, learn, new_calibration, predict
 from .candidates import NEAR, is_near, propose, rank_of
 
@@ -134,6 +134,8 @@ def _draft(
         length = history.lengths[slot]
         source_start = history.source_starts[slot]
         prompt_length = history.prompt_lengths[slot]
+        if history.places[slot] != NO_PLACE:
+            state.cursors[slot] = history.places[slot]
         _find_matches(search, state, slot, tokens[:length], source_start, prompt_length)
         cursor = address_of(tokens) + state.cursors[slot] * TOKEN
         prompt_end = address_of(tokens) + prompt_length * TOKEN
