@@ -47,6 +47,7 @@ _JOB_OPTIONS = (
     _short_form("--model", metavar="NAME", help="A hub name, a folder or a URL."),
     _short_form("--prompt", help=r"The prompt, with {text} for the document. A typed \n is a line break."),
     _short_form("--limit", type=int, metavar="N", help="Only the first N rows."),
+    click.option("--minimal-edits", is_flag=True, help="Take only the reply's small edits; all else stays as it is."),
     overrides_option,
 )
 
@@ -85,6 +86,7 @@ def takes_job_loader(command: Callable[..., None]) -> Callable[..., None]:
         model: str | None,
         prompt: str | None,
         limit: int | None,
+        minimal_edits: bool,
         overrides: dict[str, Any],
         **rest: Any,
     ) -> None:
@@ -94,6 +96,7 @@ def takes_job_loader(command: Callable[..., None]) -> Callable[..., None]:
             "model.name": model,
             "prompt.user": prompt and _with_line_breaks(prompt),
             "input.limit": limit,
+            "editing.minimal": minimal_edits or None,
         }
         given = {key: value for key, value in short_forms.items() if value is not None}
         for key, value in given.items():

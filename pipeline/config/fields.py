@@ -77,6 +77,7 @@ class PromptTemplates:
     user: Template
     text_field: str
     checked: tuple[str, ...] = ()  # the fields that the patterns of `checks` use
+    texts_are_files: bool = False  # each row is a whole text file, and not a table's cell
 
     @classmethod
     def parse(cls, system: str | None, user: str, columns: Collection[str], text_field: str) -> Self:

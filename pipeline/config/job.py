@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import PrivateAttr
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
 
 from .backend import Backend, unsupported_settings
 from .job_file import JobFile, read_job_file, resolve_paths, with_overrides
@@ -29,6 +29,7 @@ from .speculation import Speculation
 from .validation import InvalidKeys, with_line_numbers, without_empty_sections, wrap_validation_errors
 
 NOWHERE = "memory://nowhere"  # the path of an input or output that a command doesn't use
+_MINIMAL_PIECE_TOKENS = 256
 _PLACEHOLDERS: dict[str, dict[str, Any]] = {
     "input": {"paths": [NOWHERE]},
     "output": {"path": NOWHERE},
@@ -43,14 +44,22 @@ class EngineSettings(Section):
     sampling: Sampling = Sampling()
     speculation: Speculation = Speculation()
     cache: Cache = Cache()
-    chunking: Chunking = Chunking()
     editing: Editing = Editing()
+    chunking: Chunking = Field(Chunking(), validate_default=True)
     checks: Checks = Checks()
     workers: Workers = Workers()
 
     def __init__(self, /, **sections: Any) -> None:
         with wrap_validation_errors():
             super().__init__(**resolve_paths(without_empty_sections(sections), Path.cwd()))
+
+    @field_validator("chunking")
+    @classmethod
+    def _split_for_minimal_edits(cls, chunking: Chunking, info: ValidationInfo) -> Chunking:
+        """A small model loses its way in a long text."""
+        if info.data.get("editing", Editing()).minimal and "max_tokens" not in chunking.model_fields_set:
+            return chunking.model_copy(update={"max_tokens": _MINIMAL_PIECE_TOKENS})
+        return chunking
 
 
 @dataclass(frozen=True)

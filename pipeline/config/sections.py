@@ -23,6 +23,7 @@ PROMPT_FILES = {"user_file": "user", "system_file": "system"}
 _REGEX_BRACES = re.compile(r"(?<=\\[pPN])\{[^{}]*\}|(?<!\{)\{[\d,]+\}")  # as in \p{Lu}, x{2,4}
 _FIELD = re.compile(r"(?<!\\[pPN])(?<!\\)\{[^\W\d][^{}\\]*\}")
 _DEFAULT_CHECKS = ("numbers", "dates", "urls", "emails", "preamble", "refusal")
+_EDIT_WORDS = 3
 _AUTO_KEEP_BIAS = 2.0  # runs store `auto`, so another value would change the text of a resumed one
 
 
@@ -229,11 +230,18 @@ Patterns = Annotated[Texts, AfterValidator(_compilable)]
 class Editing(Section):
     minimal: bool = False
     keep_bias: Auto | Annotated[Number, Field(ge=0, le=1000)] = "auto"
-    max_edit_words: Count = 3
+    max_edit_words: Count = _EDIT_WORDS
     protect: Annotated[tuple[Protected, ...], BeforeValidator(one_or_many), AfterValidator(_sorted_set)] = tuple(
         sorted(get_args(Protected))
     )
     protect_patterns: Patterns = ()
+    reword: Auto | bool = "auto"
+    match_edges: bool = True
+
+    @property
+    def rewords(self) -> bool:
+        """`reword` as a truth value. No correction needs more words than the default, so a higher limit asks for it."""
+        return self.max_edit_words > _EDIT_WORDS if self.reword == "auto" else self.reword
 
     @property
     def bias(self) -> float:
@@ -258,6 +266,7 @@ class Checks(Section):
     required: Patterns = ()
     forbidden: Patterns = ()
     parses: Literal["python", "json"] | None = None
+    on_flag: Literal["mark", "keep_source"] = "mark"
 
     @model_validator(mode="before")
     @classmethod

@@ -55,7 +55,8 @@ def parse_prompts(job: Job, files: Sequence[InputFile], *, is_stored: bool = Fal
     for warning in lint_fields(job.prompt, job.checks, names, is_stored=is_stored):
         log.warning(warning)
     templates = PromptTemplates.parse(job.prompt.system, job.prompt.user, names, column)
-    templates = replace(templates, checked=job.checks.fields(names))
+    are_files = all(file.source and file.source.dialect.format == "text" for file in distinct)
+    templates = replace(templates, checked=job.checks.fields(names), texts_are_files=are_files)
     for file, own in zip(distinct, paths, strict=True):
         for name in templates.fields:
             if own and find_column(name, own) is None:
@@ -82,7 +83,8 @@ def kept_schema(job: Job, files: Sequence[InputFile]) -> pa.Schema:
                 )
             types[field.name] = merged
     # Spark and DuckDB ignore case in column names.
-    ours = {field.name.casefold() for field in result_fields(job.output.column, job.prompt.thinking)}
+    results = result_fields(job.output.column, job.prompt.thinking, job.editing.minimal)
+    ours = {field.name.casefold() for field in results}
     if clashes := [name for name in names if name.casefold() in ours]:
         raise JobError(
             f"The input already has a column '{clashes[0]}', which the output needs for itself. "

@@ -14,11 +14,12 @@ from ..errors import JobError
 
 def decisive_settings(job: Job, model: PinnedModel, dtype: str) -> dict[str, Any]:
     """By dotted key. A run that was stored before a key was added here reads as having its default."""
+    free_editing = Editing(keep_bias=job.editing.bias, match_edges=job.editing.match_edges)
     sections = {
         "prompt": job.prompt,
         "sampling": job.sampling,
         "chunking": job.chunking if job.chunking.max_tokens else Chunking(),
-        "editing": job.editing if job.editing.minimal else Editing(keep_bias=job.editing.bias),
+        "editing": job.editing if job.editing.minimal else free_editing,
         "checks": job.checks,
     }
     return {
@@ -45,8 +46,9 @@ def decisive_settings(job: Job, model: PinnedModel, dtype: str) -> dict[str, Any
 
 @cache
 def _before_the_key_existed() -> dict[str, Any]:
-    """Each key's default, and for a check, off. Keys that have no default are stored with every run."""
-    job = load_job(None, {"model.name": "any", "checks": False}, optional=["input", "output", "prompt"])
+    """Each key's default, but off for those that change older results. Keys without a default are always stored."""
+    off = {"checks": False, "editing.match_edges": False}
+    job = load_job(None, {"model.name": "any", **off}, optional=["input", "output", "prompt"])
     return decisive_settings(job, PinnedModel(job.model, revision=""), dtype="")
 
 
@@ -106,7 +108,9 @@ class Settings(BaseModel):
         return own.model_copy(update=shared)
 
     def without_later_checks(self, job: Job) -> Job:
-        """A run goes on without the default checks that came after it began, so that its flags mean one thing."""
+        """A run goes on without the defaults that came after it began, so that its text and flags mean one thing."""
+        if "editing.match_edges" in self.predates and "match_edges" not in job.editing.model_fields_set:
+            job = job.model_copy(update={"editing": job.editing.model_copy(update={"match_edges": False})})
         unset = type(job.checks).model_fields.keys() - job.checks.model_fields_set
         later = {key for key in unset if f"checks.{key}" in self.predates}
         stored = job.checks.model_validate({key: self.decisive[f"checks.{key}"] for key in later})

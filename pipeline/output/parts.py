@@ -14,12 +14,14 @@ FOOTER_KEY = b"redraft"
 _TIMES = ("first_token_seconds", "generation_seconds")
 
 
-def result_fields(column: str, thinking: bool) -> list[pa.Field]:
+def result_fields(column: str, thinking: bool, minimal: bool = False) -> list[pa.Field]:
+    edit = [("start", pa.int64()), ("end", pa.int64()), ("old", pa.string()), ("new", pa.string())]
     source = [("file", pa.string()), ("row", pa.int64()), ("settings", pa.int32())]
     stats = [*((name, pa.int64()) for name in COUNTS), *((name, pa.float64()) for name in _TIMES)]
     return [
         pa.field(column, pa.string()),
         *([pa.field(f"{column}_reasoning", pa.string())] if thinking else []),
+        *([pa.field(f"{column}_edits", pa.list_(pa.struct(edit)))] if minimal else []),
         pa.field(f"{column}_flags", pa.list_(pa.string())),
         pa.field(f"{column}_status", pa.string()),
         pa.field(f"{column}_error", pa.string()),
@@ -35,17 +37,20 @@ def with_results(
     column: str,
     thinking: bool,
     settings: int = 0,
+    *,
+    minimal: bool = False,
 ) -> pa.Table:
     values: dict[str, list[Any]] = {
         "": [completion.text for completion in completions],
         "_reasoning": [completion.reasoning for completion in completions],
+        "_edits": [completion.edits for completion in completions],
         "_flags": [completion.flags for completion in completions],
         "_status": [completion.status for completion in completions],
         "_error": [completion.error for completion in completions],
         "_source": [(file, row, settings) for file, row in sources],
         "_stats": [tuple(getattr(completion, name) for name in (*COUNTS, *_TIMES)) for completion in completions],
     }
-    fields = result_fields(column, thinking)
+    fields = result_fields(column, thinking, minimal)
     results = [pa.array(values[field.name.removeprefix(column)], field.type) for field in fields]
     return pa.Table.from_arrays([*kept.columns, *results], schema=pa.schema([*kept.schema, *fields]))
 

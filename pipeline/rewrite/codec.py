@@ -3,25 +3,22 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
-from itertools import chain, count
+from itertools import chain
 from typing import Any
 
 from .. import heartbeat
 from ..config.fields import PromptTemplates
 from ..config.job import EngineSettings
-from ..documents.checks import FLAGS, Checker
-from ..documents.splitting import SplitDocument
 from ..errors import counted
 from ..requests import BackendInfo, FinishReason, Generation, Request, row_key
-from .completion import Completion, add_up
+from .assembly import RowAssembler
+from .completion import Completion
 from .outputs import OutputDecoder
 from .pieces import Piece, RowSplitter, SplitRow
 from .prompts import PromptEncoder
 
 Row = Mapping[str, Any]  # the fields that the prompt and the checks use
 RowSource = tuple[str, int]  # a file's name and a row's number there, which seed the row's random draws
-
-_WORST_FIRST = ("error", "invalid_input", "too_long", "looping", "truncated")
 
 
 @dataclass(frozen=True)
@@ -85,8 +82,8 @@ class RowCodec:
         self.splitter = RowSplitter(self.encoder, settings, context, truncate=truncate)
         self.decoder = OutputDecoder(tokenizer, settings.sampling.stop, self.encoder.reasoning)
         self._settings = settings
-        self._checker = Checker(settings.checks, templates)
-        self._request_ids = count()
+        self._assembler = RowAssembler(settings, templates)
+        self._requests_made = 0
 
     def encode(self, rows: Sequence[Row], sources: Sequence[RowSource], backend: BackendInfo) -> RequestGroup:
         seed = self._settings.sampling.seed
@@ -102,7 +99,7 @@ class RowCodec:
         completions = []
         for row, pieces in zip(group.rows, group.pieces, strict=True):
             results = [self._piece_completion(piece, group) for piece in pieces]
-            completions.append(self._row_completion(row, results))
+            completions.append(self._assembler.assemble(row, results))
         return completions
 
     def _request(self, piece: Piece, key: int, backend: BackendInfo) -> PieceRequest | Completion:
@@ -123,7 +120,8 @@ class RowCodec:
             cause = f"the row filled the context of {context:,} tokens"
         else:
             cause = f"the output reached its limit of {counted(wanted, 'token')} (sampling.max_new_tokens)"
-        request = Request(next(self._request_ids), prompt, possible, key, piece.messages, piece.source_tokens)
+        request = Request(self._requests_made, prompt, possible, key, piece.messages, piece.source_tokens)
+        self._requests_made += 1
         return PieceRequest(request, cause, is_short_of_memory=possible < allowed)
 
     def _piece_completion(self, piece: PieceRequest | Completion, group: RequestGroup) -> Completion:
@@ -162,25 +160,6 @@ class RowCodec:
             seconds_by_phase=generation.seconds_by_phase,
         )
 
-    def _row_completion(self, row: SplitRow, results: Sequence[Completion]) -> Completion:
-        """The pieces' completions joined, with the flags that the checks raise."""
-        if row.refusal:
-            return row.refusal
-        if row.document:
-            completion = _joined(row.document, results, keep_source=self._settings.chunking.on_failure == "keep_source")
-        else:
-            [completion] = results
-        flags = set(completion.flags)
-        if row.is_shortened or any(piece.is_shortened for piece in row.pieces):
-            flags.add("input_truncated")
-        if completion.text is not None:
-            for piece, result in zip(row.pieces, results, strict=True):
-                is_in_output = result.status == "ok" or not row.document
-                if is_in_output:
-                    flags.update(self._checker.piece_flags(piece.source, result.text or "", row.fields))
-            flags.update(self._checker.document_flags(completion.text, row.fields))
-        return replace(completion, flags=tuple(sorted(flags, key=FLAGS.index))) if flags else completion
-
 
 def _short_of_memory(backend: BackendInfo) -> str:
     return f"the row alone outgrew the KV cache of {backend.max_request_tokens:,} tokens; {backend.how_to_get_room}"
@@ -204,36 +183,3 @@ def _status(piece: PieceRequest, generation: Generation, *, reasoning_is_open: b
     if reason == FinishReason.LOOP:
         return "looping", "the output repeated itself without end (sampling.stop_loops)"
     return "ok", None
-
-
-def _joined(document: SplitDocument, results: Sequence[Completion], *, keep_source: bool) -> Completion:
-    """A chunked document's completion. It takes the status of its worst piece."""
-    if not results:
-        return Completion(text=document.join([]), status="ok", flags=("passed_through",))
-    texts = [
-        (result.text or "") if result.status == "ok" else source
-        for source, result in zip(document.pieces, results, strict=True)
-    ]
-    whole = Completion(
-        text=document.join(texts),
-        status="ok",
-        reasoning="\n\n".join(result.reasoning for result in results if result.reasoning) or None,
-        tokens=tuple(chain.from_iterable(result.tokens for result in results)),
-        prompt_tokens=sum(result.prompt_tokens for result in results),
-        steps=sum(result.steps for result in results),
-        # Pieces run side by side, so their times don't add up.
-        first_token_seconds=min((result.first_token_seconds for result in results if result.steps), default=0.0),
-        generation_seconds=max(result.generation_seconds for result in results),
-        drafted_by_strategy=add_up(result.drafted_by_strategy for result in results),
-        accepted_by_strategy=add_up(result.accepted_by_strategy for result in results),
-        drafted_by_level=add_up(result.drafted_by_level for result in results),
-        accepted_by_level=add_up(result.accepted_by_level for result in results),
-        seconds_by_phase=add_up(result.seconds_by_phase for result in results),
-    )
-    failed = [at for at, result in enumerate(results) if result.status != "ok"]
-    if not failed:
-        return whole
-    worst = min(failed, key=lambda at: _WORST_FIRST.index(results[at].status))
-    error = f"{len(failed)} of {counted(len(results), 'piece')} failed; piece {worst + 1}: {results[worst].error}"
-    whole = replace(whole, status=results[worst].status, error=error)
-    return replace(whole, flags=("source_kept",)) if keep_source else replace(whole, text=None)

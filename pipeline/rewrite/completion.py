@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..documents.edits import Edit
+
 STATUSES = ("ok", "truncated", "looping", "empty_input", "too_long", "invalid_input", "error")
 FAILED = ("too_long", "invalid_input", "error")  # the input wasn't empty, but couldn't be rewritten
 CUT = ("truncated", "looping")  # its rewrite doesn't reach its end
@@ -18,6 +20,7 @@ class Completion:
     status: str
     error: str | None = None
     reasoning: str | None = None
+    edits: tuple[Edit, ...] | None = None  # only with `editing.minimal`, and a text
     flags: tuple[str, ...] = ()
     tokens: tuple[int, ...] = ()
     prompt_tokens: int = 0

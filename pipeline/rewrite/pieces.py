@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,9 +37,18 @@ class Piece(NamedTuple):
 class SplitRow:
     fields: dict[str, str] = field(default_factory=dict)
     document: SplitDocument | None = None  # None without chunking: the text is the one piece
+    text: str = ""  # whole, even where the prompt has only its start
     is_shortened: bool = False
     refusal: Completion | None = None  # if the row can't be used; it then has no pieces
     pieces: list[Piece] = field(default_factory=list)
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        """Where each piece starts and stops in the text."""
+        separators = self.document.separators if self.document else [""]
+        pieces = self.document.pieces if self.document else [self.pieces[0].source]
+        edges = list(accumulate(len(part) for pair in zip(separators, pieces, strict=False) for part in pair))
+        return list(zip(edges[::2], edges[1::2], strict=True))
 
 
 class RowSplitter:
@@ -107,8 +117,9 @@ class RowSplitter:
         text = fields[self._text_field]
         if most := self._chunking.max_tokens:
             document = split(text, partial(self._encoder.fitting, tokens=most), self._chunking.pass_through)
-            return SplitRow(fields, document)
-        return SplitRow({**fields, self._text_field: text[: self._longest]}, is_shortened=len(text) > self._longest)
+            return SplitRow(fields, document, text)
+        fields[self._text_field] = text[: self._longest]
+        return SplitRow(fields, text=text, is_shortened=len(text) > self._longest)
 
     def _field(self, name: str, value: Any) -> str | Unusable:
         is_text = name == self._text_field

@@ -33,8 +33,10 @@ class PartWriter:
     ) -> Receipt:
         """`stats` has what only the worker knows. `started` is when it began to prepare this part."""
         config, folder = self._config, self._folder
-        thinking = config.resolved.job.prompt.thinking
-        table = with_results(rows.kept, completions, rows.sources, self._column, thinking, config.settings_index)
+        thinking, minimal = config.resolved.job.prompt.thinking, config.resolved.job.editing.minimal
+        table = with_results(
+            rows.kept, completions, rows.sources, self._column, thinking, config.settings_index, minimal=minimal
+        )
         earlier = None
         if task.whole_part is not None:
             read_stats = partial(folder.read_stats, task.shard, config.run_id)

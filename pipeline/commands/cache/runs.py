@@ -126,7 +126,8 @@ def written_rows(shard: ShardOfRun) -> list[WrittenRow]:
     """The rows that neither looped nor failed, and were made with the run's first settings rather than a retry's."""
     table = OutputFolder(shard.url).read_part(shard.number)
     column = shard.settings.column
-    names = [field.name for field in result_fields(column, shard.settings.decisive["prompt.thinking"])]
+    decisive = shard.settings.decisive
+    names = [field.name for field in result_fields(column, decisive["prompt.thinking"], decisive["editing.minimal"])]
     # The result columns are keyed by their suffix, so the text's key is empty.
     results = table.select(names).rename_columns([name.removeprefix(column) for name in names]).to_pylist()
     inputs = _prompt_fields(shard, table.drop_columns(names)) or [{} for _ in results]
