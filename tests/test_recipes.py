@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 from pipeline.cli.main import main
 from pipeline.cluster.start import connect
+from pipeline.documents.lines import in_form_of
 
 from .conftest import SMOL
 from .tiny import save_model
@@ -87,6 +88,10 @@ def rewrites(output):
     return {name: row["output"] for name, row in rows_by_file(output).items()}
 
 
+def as_files(output):
+    return {name: in_form_of(row["text"], row["output"]) for name, row in rows_by_file(output).items()}
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """Its weights are random. With these end-of-text tokens, half of the notes end and half reach their limit."""
@@ -124,7 +129,7 @@ def test_every_recipe_has_a_test():
 def test_a_folder_comes_back_under_the_same_names(first_recipe):
     exported = read_files(first_recipe / "notes-proofread")
     assert exported.keys() == NOTES.keys()
-    assert exported == rewrites(first_recipe / "out/notes")
+    assert exported == as_files(first_recipe / "out/notes")
     assert read_files(first_recipe / "notes") == NOTES
 
 
@@ -172,7 +177,7 @@ def test_a_document_longer_than_the_context_is_rewritten_around_its_code(follow)
 
     [row] = rows_by_file("out/handbook").values()
     assert row["output_status"] == "ok" and row["output_stats"]["prompt_tokens"] > 4096
-    assert read_files("handbook-proofread") == {"rules.md": row["output"]}
+    assert read_files("handbook-proofread") == as_files("out/handbook")
     assert row["output"].startswith(front_matter) and code in row["output"] and "writting" not in row["output"]
 
 
@@ -225,7 +230,7 @@ def test_only_new_and_edited_files_are_rewritten(follow):
     after = rows_by_file("out/notes")
     assert {name: row["text"] for name, row in after.items()} == NOTES | changes
     assert {name for name in after if after[name] != before.get(name)} == changes.keys()  # timings included
-    assert read_files("notes-proofread") == rewrites("out/notes")
+    assert read_files("notes-proofread") == as_files("out/notes")
 
 
 @recipe("Keep a cache for a domain")

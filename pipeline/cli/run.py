@@ -1,5 +1,6 @@
 """The commands that start, check and follow a run, and a run's summary as text."""
 
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -43,6 +44,9 @@ def run_command(job: Job, address: str | None, dry_run: bool, restart: bool, yes
     with progress_display() as show:
         summary = describe_plan(plan, address) if dry_run else execute(plan, address, show_progress=show)
     print_result(summary, as_json, describe_run)
+    if not as_json and not dry_run and summary["rows"] and all(file.format == "text" for file in plan.input.files):
+        export = escape_controls(shlex.join(["redraft", "export", job.output.path]))
+        click.echo(f"Next, read the changes:  {export} --to edits.patch\nOr write them back:      {export} --in-place")
 
 
 @click.command("retry")

@@ -15,6 +15,7 @@ from ..documents.checks import FLAGS
 from ..driver.cache_hooks import with_cache_version
 from ..driver.driver import Driver, ShowProgress, show_nothing
 from ..errors import JobError, known_names, listing
+from ..input.applied import applied_at
 from ..input.columns import parse_prompts
 from ..input.discovery import InputFile
 from ..input.sharding import InputPlan, match_stored_input
@@ -148,10 +149,14 @@ def _select(
     statuses: Collection[str],
     flags: Collection[str],
 ) -> dict[int, tuple[Span, ...]]:
-    """By shard, the rows with any of these statuses or flags whose input can still be read."""
+    """By shard, the rows with any of these statuses or flags whose input can still be read.
+
+    A document that has taken its rewrite keeps it. Beside another one, it would count as edited.
+    """
+    applied = applied_at({at: input_plan.files[at].url for at in input_plan.frozen}, folder, manifest)
     column = manifest.settings[0].column
     selected = {}
-    unreadable = set()
+    matching = set()  # files
     for shard, stats in sorted(finished.items()):
         may_have_flag = any(stats.rows_by_flag is None or flag in stats.rows_by_flag for flag in flags)
         if not may_have_flag and not stats.rows_with(statuses):
@@ -163,10 +168,12 @@ def _select(
             for row, (status, own_flags) in zip(rows_of(manifest.shards[shard]), results, strict=False)
             if status in statuses or any(flag in flags for flag in own_flags)
         ]
-        unreadable |= {file for file, _ in chosen if not input_plan.is_readable(file)}
-        if spans := spans_of((file, row) for file, row in chosen if input_plan.is_readable(file)):
+        matching |= {file for file, _ in chosen}
+        if spans := spans_of(row for row in chosen if input_plan.is_readable(row[0]) and row[0] not in applied):
             selected[shard] = spans
-    if unreadable:
-        names = listing((manifest.files[file].url for file in sorted(unreadable)), 5)
-        log.warning(f"Left the rows of {names} as they are, since that input has changed or vanished.")
+    unreadable = {file for file in matching - applied if not input_plan.is_readable(file)}
+    for files, cause in (unreadable, "has changed or vanished"), (matching & applied, "already holds its rewrite"):
+        if files:
+            names = listing((manifest.files[file].url for file in sorted(files)), 5)
+            log.warning(f"Left the rows of {names} as they are, since that input {cause}.")
     return selected

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from ..config.job import Job
 from ..errors import JobError, RedraftError, Unfinished, listing, wrap_errors
+from ..input.applied import applied_at
 from ..input.discovery import discover_input
 from ..input.sharding import pair_files
 from ..output.folder import OutputFolder, UnsoundPart, open_run, part_name, stats_in_footer
@@ -68,7 +69,7 @@ def verify(
         *(Problem(error.kind, part_name(shard), str(error)) for shard, error in parts.unsound.items()),
         *(Problem("outdated", part_name(shard), f"{folder.part(shard).url} is of earlier input") for shard in stale),
         *(_stray(folder, name, manifest.run_id) for name in inventory.strays),
-        *_changed_input(job, manifest),
+        *_changed_input(job, folder, manifest),
     ]
     work = pending_work(manifest.shards, manifest.amendments, inventory.finished)
     if awaiting := sum(1 for shard, pending in work.items() if pending.amends and shard not in stale):
@@ -175,8 +176,8 @@ def _stray(folder: OutputFolder, name: str, run_id: str) -> Problem:
     return Problem("foreign", name, f"{file.url} was not written by this run")
 
 
-def _changed_input(job: Job, manifest: Manifest) -> Iterator[Problem]:
-    """Input that is gone is no fault of the output's."""
+def _changed_input(job: Job, folder: OutputFolder, manifest: Manifest) -> Iterator[Problem]:
+    """Input that is gone, or has taken its rewrite, is no fault of the output's."""
     try:
         known, new, stale = pair_files(manifest.files, discover_input(job, manifest.files))
     except JobError as error:
@@ -187,4 +188,6 @@ def _changed_input(job: Job, manifest: Manifest) -> Iterator[Problem]:
     if gone := [manifest.files[at].url for at in stale if known[at] is None]:
         log.warning(f"The input no longer has {listing(gone, 5)}.")
     if job.input.on_changed != "keep":
-        yield from (Problem("changed", manifest.files[at].name, cause) for at, cause in stale.items() if known[at])
+        changed = {at: now.url for at in stale if (now := known[at])}
+        applied = applied_at(changed, folder, manifest)
+        yield from (Problem("changed", manifest.files[at].name, stale[at]) for at in changed if at not in applied)

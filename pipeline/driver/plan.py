@@ -13,6 +13,7 @@ from ..cluster.placement import WorkerLayout
 from ..config.job import Job
 from ..config.lint import lint_speculation
 from ..errors import JobError, listing
+from ..input.applied import applied_among
 from ..input.columns import kept_schema, parse_prompts, require_exact_values
 from ..input.discovery import InputFile, discover_input
 from ..input.sharding import InputPlan, auto_shards, cut_shards, match_input
@@ -111,7 +112,7 @@ def plan_run(job: Job, *, restart: bool = False) -> RunPlan:
     found = discover_input(job, resumed.files if resumed else ())
     if earlier is None:
         folder.require_unused()
-    input_plan = match_input(job, resumed, found)
+    input_plan = match_input(job, resumed, found, applied_among(found, folder, resumed) if resumed else ())
     files = input_plan.current(found)
     templates = parse_prompts(job, files, is_stored=resumed is not None)
     kept = resumed.kept if resumed else kept_schema(job, files)

@@ -1,7 +1,7 @@
 """The shard plan: matching it to today's input, and cutting new shards. A shard never gains rows."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..config.job import Job
@@ -52,12 +52,16 @@ class InputPlan:
             )
 
 
-def match_input(job: Job, stored: Manifest | None, found: Sequence[InputFile]) -> InputPlan:
+def match_input(
+    job: Job, stored: Manifest | None, found: Sequence[InputFile], applied: Collection[int] = ()
+) -> InputPlan:
+    """The `applied` files have changed only by taking their own rewrites, so their rows stay as they are."""
     planned = stored.files if stored else ()
     known, new, stale = pair_files(planned, found)
-    _refuse_unwanted(job, stale, new if stored else [])
+    changed = {at: cause for at, cause in stale.items() if at not in applied}
+    _refuse_unwanted(job, changed, new if stored else [])
     new = [] if stored and job.input.on_new == "ignore" else new
-    redone = set(stale) if job.input.on_changed == "redo" else set()
+    redone = set(changed) if job.input.on_changed == "redo" else set()
     unfitted = [
         now
         for at, now in enumerate(known)
@@ -138,7 +142,7 @@ def _planned(file: InputFile, name: str) -> PlannedFile:
 
 def _replanned(earlier: PlannedFile, now: InputFile | None, is_stale: bool, is_redone: bool) -> PlannedFile:
     if is_stale and not is_redone:
-        return earlier
+        return earlier.model_copy(update={"url": now.url}) if now else earlier
     if now is None:
         return earlier.model_copy(update={"rows": 0, "planned_rows": 0, "staged": None})
     kept = {

@@ -6,7 +6,8 @@ import io
 import lzma
 import sys
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -26,21 +27,33 @@ def _open_zstd(stream: Any) -> Any:
     return zstd.ZstdFile(stream, options={window: window.bounds()[1]})
 
 
-_DECOMPRESSORS: dict[tuple[bytes, ...], Callable[[Any], Any]] = {
-    (b"\x1f\x8b",): gzip.open,
-    tuple(b"BZh%d%s" % (level, start) for level in range(1, 10) for start in (b"1AY&SY", b"\x17rE8P")): bz2.open,
-    (b"\xfd7zXZ\x00",): lzma.open,
-    (b"\x28\xb5\x2f\xfd",): _open_zstd,
-    (b"\x04\x22\x4d\x18",): lambda stream: pa.CompressedInputStream(stream, "lz4"),
-}
+class Codec(NamedTuple):
+    magics: tuple[bytes, ...]
+    open: Callable[[Any], Any]
+    compress: Callable[[bytes], bytes]
 
 
-def decompressed(raw: Any) -> io.BufferedReader:
+_BZIP2_MAGICS = tuple(b"BZh%d%s" % (level, start) for level in range(1, 10) for start in (b"1AY&SY", b"\x17rE8P"))
+_CODECS = (
+    Codec((b"\x1f\x8b",), gzip.open, partial(gzip.compress, mtime=0)),
+    Codec(_BZIP2_MAGICS, bz2.open, bz2.compress),
+    Codec((b"\xfd7zXZ\x00",), lzma.open, lzma.compress),
+    Codec((b"\x28\xb5\x2f\xfd",), _open_zstd, zstd.compress),
+    Codec(
+        (b"\x04\x22\x4d\x18",),
+        partial(pa.CompressedInputStream, compression="lz4"),
+        partial(pa.compress, codec="lz4", asbytes=True),
+    ),
+)
+
+
+def decompressed(raw: Any) -> tuple[io.BufferedReader, Codec | None]:
+    """And the codec, if it was compressed."""
     stream = io.BufferedReader(raw, _BUFFER_BYTES)
     while stream.peek().startswith(_SKIPPABLE):
         stream.read(int.from_bytes(stream.read(8)[4:], "little"))
     start = stream.peek()
-    for magics, decompress in _DECOMPRESSORS.items():
-        if start.startswith(magics):
-            return io.BufferedReader(decompress(stream), _BUFFER_BYTES)
-    return stream
+    for codec in _CODECS:
+        if start.startswith(codec.magics):
+            return io.BufferedReader(codec.open(stream), _BUFFER_BYTES), codec
+    return stream, None

@@ -51,6 +51,10 @@ class Location(NamedTuple):
         return isinstance(self.fs, LocalFileSystem)
 
     @property
+    def is_in_object_store(self) -> bool:
+        return fsspec.core.split_protocol(self.url)[0] in _EXTRAS
+
+    @property
     def url(self) -> str:
         if self.origin:
             return self.origin[0] + self.path.removeprefix(self.origin[1])
@@ -128,8 +132,7 @@ class Location(NamedTuple):
             with _atomic_local_file(self.path, exclusive=exclusive) as file:
                 file.write(data)
             return
-        scheme, _ = fsspec.core.split_protocol(self.url)
-        if scheme not in _EXTRAS:  # on an object store, `makedirs` would create a mistyped bucket
+        if not self.is_in_object_store:  # there, `makedirs` would create a mistyped bucket
             self.fs.makedirs(self.path.rpartition("/")[0], exist_ok=True)
         self.fs.pipe_file(self.path, data, mode="create" if exclusive else "overwrite")
 

@@ -1,5 +1,6 @@
 """The formats of input files: which a name stands for, and how such a file is to be read."""
 
+import codecs
 import re
 from typing import NamedTuple
 
@@ -15,6 +16,15 @@ _BY_SUFFIX: dict[str, Format] = {
     "txt": "text",
     "md": "text",
     "markdown": "text",
+    "mdx": "text",
+}
+# The longer ones first: UTF-32's starts with UTF-16's.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
 }
 
 
@@ -45,6 +55,12 @@ def format_of(name: str, *, named: bool = False) -> Format | None:
     if named and suffix == "json":
         return "jsonl"
     return _BY_SUFFIX.get(suffix)
+
+
+def encoding_of(start: bytes, named: str) -> tuple[bytes, str]:
+    """The byte order mark that a file starts with, and its encoding. A mark overrules the one that the job `named`."""
+    marked = ((mark, encoding) for mark, encoding in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
+    return next(marked, (b"", named.removesuffix("-sig")))
 
 
 def uncompressed(name: str) -> str:

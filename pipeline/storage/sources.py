@@ -3,7 +3,6 @@
 Such a file is read twice: `scan` infers its schema, and `read_batches` converts its rows to that schema.
 """
 
-import codecs
 import hashlib
 import io
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -18,7 +17,7 @@ from ..config.fields import Unusable
 from .compression import decompressed
 from .delimited import DelimitedParser
 from .files import Location
-from .formats import Dialect, Malformed
+from .formats import Dialect, Malformed, encoding_of
 from .jsonl import JsonLinesParser
 from .records import TEXT_COLUMN, Piece, Record, Row, read_document, read_table
 from .schemas import conform, storable_schema
@@ -70,6 +69,10 @@ def scan(file: Location, dialect: Dialect) -> Scan:
 def digest_of(file: Location) -> str:
     with _open_hashing(file) as stream:
         return stream.digest()
+
+
+def digest_of_bytes(data: bytes) -> str:
+    return _HashingReader(io.BytesIO(data)).digest()
 
 
 def staged_schema(schema: pa.Schema) -> pa.Schema:
@@ -135,18 +138,12 @@ def _open_hashing(file: Location) -> Iterator[_HashingReader]:
 
 def _pieces(raw: _Reader, dialect: Dialect, schema: Callable[[], pa.Schema]) -> Iterator[tuple[Piece, int]]:
     """Blocks of rows and single records, each with its approximate size. `schema` gives the types known so far."""
-    stream = decompressed(raw)
+    stream, _ = decompressed(raw)
     start = stream.peek()
     if start.startswith(b"PK\x03\x04"):
         raise Malformed("it is a zip archive or a workbook. Unpack it, or save the sheet as CSV")
-    encoding = dialect.encoding.removesuffix("-sig")
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif start.startswith(codecs.BOM_UTF8):
-        encoding = "utf-8"
-        stream.read(len(codecs.BOM_UTF8))
+    mark, encoding = encoding_of(start, dialect.encoding)
+    stream.read(len(mark))
     text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline="")
 
     def read_utf8(size: int) -> bytes:
