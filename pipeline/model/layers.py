@@ -16,21 +16,31 @@ LinearMaker = Callable[[torch.Tensor, torch.Tensor | None], nn.Module]
 _FUSABLE_LAYERS = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
 
 
+class HeadNorm(NamedTuple):
+    """An RMS norm of each attention head, as in Qwen3."""
+
+    weight: torch.Tensor  # [heads, head_dim]
+    epsilon: float
+
+
 class Elementwise(NamedTuple):
-    """The parts of a Llama-style layer other than attention and matrix products."""
+    """The parts of a Llama-style layer other than attention and matrix products. The plain ones below define them."""
 
     rms_norm: Callable[[torch.Tensor, torch.Tensor, float], torch.Tensor]
-    rotate: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+    rotate: Callable[..., torch.Tensor]
     gated_silu: Callable[[torch.Tensor], torch.Tensor]
+    add_linear: Callable[[torch.Tensor, nn.Module, torch.Tensor], torch.Tensor]
 
 
 def rms_norm(hidden: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
     # The weight is applied after rounding to the model's dtype, as in the stock layer.
-    return weight * F.rms_norm(hidden, weight.shape, None, epsilon)
+    return weight * F.rms_norm(hidden, weight.shape[-1:], None, epsilon)
 
 
-def rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    """Rotary embedding of [tokens, heads, head_dim], with `cos` and `sin` [tokens, head_dim]."""
+def rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, norm: HeadNorm | None = None) -> torch.Tensor:
+    """Rotary embedding of [tokens, heads, head_dim] after their `norm`, with `cos` and `sin` [tokens, head_dim]."""
+    if norm:
+        heads = rms_norm(heads, *norm)
     first, second = heads.chunk(2, -1)
     return heads * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
 
@@ -40,7 +50,12 @@ def gated_silu(gate_and_up: torch.Tensor) -> torch.Tensor:
     return F.silu(gate) * up
 
 
-PLAIN = Elementwise(rms_norm, rotate, gated_silu)
+def add_linear(residual: torch.Tensor, linear: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
+    """`residual + linear(inputs)`. Other versions may write it over `residual`."""
+    return linear.forward(inputs).add_(residual)
+
+
+PLAIN = Elementwise(rms_norm, rotate, gated_silu, add_linear)
 
 
 class PlainLinear(nn.Module):
@@ -126,14 +141,15 @@ class FusedLayer(nn.Module):
         )
         self._input_norm = stock.input_layernorm.weight.data
         self._post_attention_norm = stock.post_attention_layernorm.weight.data
-        self._head_norms = None
-        if hasattr(attention, "q_norm"):
-            self._head_norms = attention.q_norm.weight.data, attention.k_norm.weight.data
         self._elementwise = kernels.elementwise
         self._epsilon = float(stock.input_layernorm.variance_epsilon)
         self._head_dim = attention.head_dim
         self._heads = attention.q_proj.out_features // attention.head_dim
         self._kv_heads = attention.k_proj.out_features // attention.head_dim
+        self._head_norm = None
+        if hasattr(attention, "q_norm"):
+            weights = [attention.q_norm.weight.data] * self._heads + [attention.k_norm.weight.data] * self._kv_heads
+            self._head_norm = HeadNorm(torch.stack(weights), self._epsilon)
         self._index = attention.layer_idx
         self._scoring = scoring
         self._is_last = is_last
@@ -148,34 +164,26 @@ class FusedLayer(nn.Module):
         kept_tokens: torch.Tensor,
         **unused: Any,
     ) -> torch.Tensor:
-        qkv, out, gate_up, down = (projection.forward for projection in self._projections)
-        rms_norm, _, gated_silu = self._elementwise
+        qkv, out, gate_up, down = self._projections
+        rms_norm, _, gated_silu, add_linear = self._elementwise
         hidden = hidden_states[0]  # [tokens, width]
 
         normed = rms_norm(hidden, self._input_norm, self._epsilon)
-        query, key, value = self._split_and_rotate(qkv(normed), *position_embeddings)
+        query, key, value = self._split_and_rotate(qkv.forward(normed), *position_embeddings)
         attended = paged.attend(self._index, query, key, value, self._scoring).flatten(1)
         if self._is_last:
             hidden = hidden[kept_tokens]
             attended = attended[kept_tokens]
-        hidden = out(attended).add_(hidden)
+        hidden = add_linear(hidden, out, attended)
 
         normed = rms_norm(hidden, self._post_attention_norm, self._epsilon)
-        return down(gated_silu(gate_up(normed))).add_(hidden)[None]
+        return add_linear(hidden, down, gated_silu(gate_up.forward(normed)))[None]
 
     def _split_and_rotate(
         self, qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The query, key and value. The first two stay side by side, so that one call rotates both."""
-        rms_norm, rotate, _ = self._elementwise
+        """The query, key and value. The first two stay side by side, so that one call norms and rotates both."""
         heads = qkv.view(len(qkv), -1, self._head_dim)
         rotated_heads = self._heads + self._kv_heads
-        query_key = heads[:, :rotated_heads]
-        value = heads[:, rotated_heads:]
-        if self._head_norms:
-            query_norm, key_norm = self._head_norms
-            query = rms_norm(query_key[:, : self._heads], query_norm, self._epsilon)
-            key = rms_norm(query_key[:, self._heads :], key_norm, self._epsilon)
-            query_key = torch.cat([query, key], 1)
-        query_key = rotate(query_key, cos[0], sin[0])
-        return query_key[:, : self._heads], query_key[:, self._heads :], value
+        query_key = self._elementwise.rotate(heads[:, :rotated_heads], cos[0], sin[0], self._head_norm)
+        return query_key[:, : self._heads], query_key[:, self._heads :], heads[:, rotated_heads:]

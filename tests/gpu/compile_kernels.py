@@ -46,5 +46,7 @@ for dtype, head_dim, queries, softcap in [
     build(attention.attend_kernel, dtype, constants, attention.launch_options(cache.shape))
 build(attention.store_kernel, torch.bfloat16, attention.store_constants(cache))
 build(elementwise.rms_norm_kernel, torch.bfloat16, {"WIDTH": 576, "LANES": 1024})
-build(elementwise.rotate_kernel, torch.bfloat16, {"HEADS": 40, "HALF": 64, "HEAD_LANES": 64, "HALF_LANES": 64})
+heads = {"HEADS": 40, "HALF": 64, "HEAD_LANES": 64, "HALF_LANES": 64}
+build(elementwise.rotate_kernel, torch.bfloat16, heads)
+build(elementwise.rotate_kernel, torch.bfloat16, heads | {"norm_weight": None})
 build(elementwise.gated_silu_kernel, torch.bfloat16, {"WIDTH": 14336, "LANES": 1024})

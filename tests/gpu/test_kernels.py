@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from pipeline.model.attention import Scoring
 from pipeline.model.kv_cache import KVShape
-from pipeline.model.layers import PLAIN
+from pipeline.model.layers import PLAIN, HeadNorm, PlainLinear
 
 from ..steps import ROWS, SCORINGS, assert_attends_like_the_reference
 from .conftest import DEVICE, DTYPES
@@ -37,10 +37,20 @@ def test_elementwise_kernels_equal_plain_torch(dtype, tokens, count, half):
     torch.manual_seed(0)
     heads = torch.randn(tokens, count + 1, 2 * half).to(DEVICE, dtype)[:, 1:]
     angles = torch.randn(tokens, half).repeat(1, 2).to(DEVICE, dtype)
-    inputs = (heads, heads[0, 0], 1e-2), (heads, angles.cos(), angles.sin()), (heads.flatten(1),)
+    weights = heads[0].contiguous()
+    calls = [
+        ("rms_norm", heads, weights[0], 1e-2),
+        ("rotate", heads, angles.cos(), angles.sin()),
+        ("rotate", heads, angles.cos(), angles.sin(), HeadNorm(weights, 1e-2)),
+        ("gated_silu", heads.flatten(1)),
+        ("add_linear", heads[:, :, 0].clone(), PlainLinear(weights / half, None), heads[:, 0]),
+        ("add_linear", heads[:, :, 0].clone(), PlainLinear(weights / half, weights[:, 0]), heads[:, 0]),
+    ]
     tolerance = 20 * torch.finfo(dtype).eps
-    for kernel, plain, arguments in zip(elementwise.KERNELS, PLAIN, inputs, strict=True):
-        torch.testing.assert_close(kernel(*arguments), plain(*arguments), atol=tolerance, rtol=tolerance)
+    for name, *arguments in calls:
+        expected = getattr(PLAIN, name)(*arguments)
+        actual = getattr(elementwise.KERNELS, name)(*arguments)
+        torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -50,4 +60,4 @@ def test_the_kernels_compile(capability, tmp_path):
     result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     shared_bytes = [int(line.split()[-1]) for line in result.stdout.splitlines()]
-    assert len(shared_bytes) == 9 and max(shared_bytes) <= 99 * 1024
+    assert len(shared_bytes) == 10 and max(shared_bytes) <= 99 * 1024

@@ -4,16 +4,20 @@ import numba
 import numpy as np
 import torch
 
-from ..layers import Elementwise
+from ..layers import Elementwise, HeadNorm, add_linear
 from .simd import FAST_MATH, exp
 
 
 def rms_norm(hidden: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
-    output = _rms_norm(np.ascontiguousarray(hidden.numpy()).reshape(-1, len(weight)), weight.numpy(), epsilon)
+    width = weight.shape[-1]
+    rows = np.ascontiguousarray(hidden.numpy()).reshape(-1, width)
+    output = _rms_norm(rows, weight.numpy().reshape(-1, width), epsilon)
     return torch.from_numpy(output.reshape(hidden.shape))
 
 
-def rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+def rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, norm: HeadNorm | None = None) -> torch.Tensor:
+    if norm:
+        heads = rms_norm(heads, *norm)
     return torch.from_numpy(_rotate(*(np.ascontiguousarray(tensor.numpy()) for tensor in (heads, cos, sin))))
 
 
@@ -21,15 +25,17 @@ def gated_silu(gate_and_up: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(_gated_silu(np.ascontiguousarray(gate_and_up.numpy())))
 
 
-KERNELS = Elementwise(rms_norm, rotate, gated_silu)
+KERNELS = Elementwise(rms_norm, rotate, gated_silu, add_linear)
 
 
 @numba.njit(cache=True, parallel=True, nogil=True, fastmath=FAST_MATH, error_model="numpy")
-def _rms_norm(hidden: np.ndarray, weight: np.ndarray, epsilon: float) -> np.ndarray:
+def _rms_norm(hidden: np.ndarray, weights: np.ndarray, epsilon: float) -> np.ndarray:
+    """The rows of `hidden` take those of `weights` in turn."""
     output = np.empty_like(hidden)
     for token in numba.prange(len(hidden)):
         source = hidden[token]
         target = output[token]
+        weight = weights[np.int64(token) % len(weights)]
         squares = np.float32(0)
         for at in range(len(source)):
             squares += source[at] * source[at]

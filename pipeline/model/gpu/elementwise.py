@@ -1,10 +1,11 @@
-"""RMS norm, rotary embedding and gated SiLU on a GPU, each as one Triton kernel."""
+"""RMS norm, rotary embedding and gated SiLU on a GPU, each as one Triton kernel. Residual sums need none."""
 
 import torch
 import triton
 import triton.language as tl
+from torch import nn
 
-from ..layers import Elementwise
+from ..layers import PLAIN, Elementwise, HeadNorm, PlainLinear
 
 _SILU_LANES = 1024
 
@@ -17,13 +18,14 @@ def rms_norm(hidden: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torc
     return output
 
 
-def rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+def rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, norm: HeadNorm | None = None) -> torch.Tensor:
     tokens, count, head_dim = heads.shape
     output = heads.new_empty(heads.shape)
     rotate_kernel[(tokens,)](
         heads,
         cos.contiguous(),
         sin.contiguous(),
+        *(norm or (None, 0.0)),
         output,
         heads.stride(0),
         heads.stride(1),
@@ -43,7 +45,13 @@ def gated_silu(gate_and_up: torch.Tensor) -> torch.Tensor:
     return output
 
 
-KERNELS = Elementwise(rms_norm, rotate, gated_silu)
+def add_linear(residual: torch.Tensor, linear: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
+    if isinstance(linear, PlainLinear) and linear.bias is None:
+        return residual.addmm_(inputs, linear.weight.T)  # in place, or torch would copy the residual first
+    return PLAIN.add_linear(residual, linear, inputs)
+
+
+KERNELS = Elementwise(rms_norm, rotate, gated_silu, add_linear)
 
 
 @triton.jit
@@ -62,6 +70,8 @@ def rotate_kernel(
     heads: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
+    norm_weight: tl.tensor,  # or None
+    epsilon: float,
     output: tl.tensor,
     token_stride: int,
     head_stride: int,
@@ -75,8 +85,13 @@ def rotate_kernel(
     dim = tl.arange(0, HALF_LANES)[None, :]
     inside = (head < HEADS) & (dim < HALF)
     source = heads + token * token_stride + head * head_stride + dim
-    first = tl.load(source, inside).to(tl.float32)
-    second = tl.load(source + HALF, inside).to(tl.float32)
+    first = tl.load(source, inside, 0.0).to(tl.float32)
+    second = tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    if norm_weight is not None:
+        scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + epsilon)[:, None]
+        weight = norm_weight + head * 2 * HALF + dim
+        first *= scale * tl.load(weight, inside).to(tl.float32)
+        second *= scale * tl.load(weight + HALF, inside).to(tl.float32)
     c = tl.load(cos + token * 2 * HALF + dim, dim < HALF).to(tl.float32)  # the second halves repeat the first
     s = tl.load(sin + token * 2 * HALF + dim, dim < HALF).to(tl.float32)
     target = output + (token * HEADS + head) * 2 * HALF + dim
