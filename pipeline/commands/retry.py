@@ -34,7 +34,7 @@ from ..worker.loading import load_rewriter
 
 log = logging.getLogger(__name__)
 
-_SHAPE_THE_PARTS = ("input.text_column", "output.column", "output.keep_columns", "prompt.thinking")
+_SHAPE_THE_PARTS = ("input.text_column", "output.column", "output.keep_columns", "prompt.thinking", "editing.minimal")
 
 
 def retry(

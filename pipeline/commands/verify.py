@@ -117,7 +117,7 @@ class _PartChecker:
         self._column = first["output.column"]
         self._names = [
             *manifest.kept.names,
-            *(field.name for field in result_fields(self._column, first["prompt.thinking"])),
+            *(field.name for field in result_fields(self._column, first["prompt.thinking"], first["editing.minimal"])),
         ]
         self._drawn: list[tuple[float, StoredRow]] = []
         self.rows = 0
