@@ -77,6 +77,18 @@ def test_recompute(job):
     assert list(recompute_rows(job, start(job), rows, None, load_stand_in).values()) == ["equal", "different"]
 
 
+@pytest.mark.parametrize(("ties", "verdict"), [(set(), "different"), ({1}, "near_tie")])
+def test_recompute_seeks_a_tie_in_a_reply_that_minimal_edits_have_discarded(job, job_with, ties, verdict):
+    class Tied(StandIn):
+        def near_ties(self, request, output):
+            return {0} | ties
+
+    job = job_with({"model.name": job.model.name, "prompt.user": "{text}", "editing.minimal": True})
+    rows = [StoredRow(0, 0, 0, 0, "one", None), StoredRow(0, 0, 1, 0, "too 2", None)]
+    verdicts = recompute_rows(job, start(job), rows, None, lambda *given: load_stand_in(*given, Tied))
+    assert list(verdicts.values()) == ["equal", verdict]
+
+
 def test_bench_times_a_backend_that_can_be_reconfigured_and_refuses_another(job, sample):
     sizes = []
 

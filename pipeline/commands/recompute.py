@@ -23,6 +23,7 @@ from ..worker.loading import load_rewriter
 Verdict = Literal["equal", "near_tie", "different"]
 
 _LOOK_BACK = 3  # two texts may have parted some tokens before one stops being the start of the other
+_AROUND = 2  # tokens on each side of one, which show whether a text has that one in its place
 
 
 class StoredRow(NamedTuple):
@@ -65,17 +66,23 @@ def _judge(
 ) -> list[Verdict]:
     read = read_fields(ranges, resolved.templates.fields)
     rewriter = load(resolved, resources)
+    takes_replies = not resolved.job.editing.minimal and resolved.job.checks.on_flag == "mark"
     verdicts: list[Verdict] = []
     with closing(rewriter.backend):
         group = rewriter.prepare(read.fields, read.sources)
         for at, (stored, fresh) in enumerate(zip(rows, rewriter.run_alone(group), strict=True)):
             if (fresh.text, fresh.reasoning) == (stored.text, stored.reasoning):
                 verdicts.append("equal")
-            elif TieCheck(rewriter, stored.text, stored.reasoning).explains(group, at):
-                verdicts.append("near_tie")
-            else:
-                verdicts.append("different")
+                continue
+            ties = TieCheck(rewriter, stored.text, stored.reasoning)
+            is_reply = takes_replies and TieCheck(rewriter, fresh.text, fresh.reasoning).holds(group, at)
+            is_explained = ties.explains(group, at) if is_reply else ties.may_explain(group, at)
+            verdicts.append("near_tie" if is_explained else "different")
     return verdicts
+
+
+def _replies(group: RequestGroup, row: int) -> list[tuple[Request, list[int]]]:
+    return [(request, group.generations[request.id].tokens.tolist()) for request in group.requests_of(row)]
 
 
 class TieCheck:
@@ -87,10 +94,26 @@ class TieCheck:
         self._text = text or ""
         self._reasoning = reasoning
 
+    def holds(self, group: RequestGroup, row: int) -> bool:
+        """Whether the text holds this row's replies as they were written."""
+        is_chunked = group.rows[row].document is not None
+        return all(self._is_stored(tokens, is_chunked) for _, tokens in _replies(group, row))
+
+    def may_explain(self, group: RequestGroup, row: int) -> bool:
+        """For a text that took only some of the replies. The rest is lost, so a tie at any difference must do."""
+        stored = " ".join(self._text.split())
+        for request, tokens in _replies(group, row):
+            for at, token in enumerate(tokens):
+                near = self._rewriter.codec.decoder.text_of(tokens[max(0, at - _AROUND) : at + _AROUND + 1])
+                is_stored = " ".join(near.strip("\ufffd").split()) in stored
+                if not is_stored and self._rewriter.backend.near_ties(request, tokens[:at]) - {token}:
+                    return True
+        return False
+
     def explains(self, group: RequestGroup, row: int) -> bool:
         """For each piece of this row of `group` that differs."""
         is_chunked = group.rows[row].document is not None
-        pieces = [(request, group.generations[request.id].tokens.tolist()) for request in group.requests_of(row)]
+        pieces = _replies(group, row)
         differing = [(request, tokens) for request, tokens in pieces if not self._is_stored(tokens, is_chunked)]
         if differing:
             return all(self._parts_at_a_tie(request, tokens, is_chunked) for request, tokens in differing)

@@ -35,7 +35,8 @@ def store_run(job, answer, finish_reason=FinishReason.END_TOKEN):
             seen[tuple(request.prompt)] = tuple(tokens)
             work.record(Generation(request.id, np.array(tokens), finish_reason, steps=1))
         completions = rewriter.complete(work)
-        table = with_results(rows.kept, completions, rows.sources, "output", job.prompt.thinking)
+        thinking, minimal = job.prompt.thinking, job.editing.minimal
+        table = with_results(rows.kept, completions, rows.sources, "output", thinking, minimal=minimal)
         store_part(folder, manifest, table, ShardStats(shard=shard).with_rows(completions))
     return seen
 
@@ -63,6 +64,13 @@ def test_pieces_that_cannot_be_told_apart_are_left_out_with_a_warning(tmp_path, 
     [(prompt, output)] = rows.items()
     assert seen[prompt][: len(output)] == output != seen[prompt]
     assert left_out == len(seen) - 1 == 2 and "where they begin (2)" in caplog.text
+
+
+def test_minimal_edits_are_taught_only_where_they_are_the_reply(tmp_path, job_with, caplog):
+    write(tmp_path / "in" / "a.parquet", text=["Here is teh boat.", "Here is teh seat."])
+    job = job_with({"editing.minimal": True})
+    seen = store_run(job, lambda source: source.replace("teh", "the").replace("seat.", "seat. Anything else?"))
+    assert taught(job) == (dict([next(iter(seen.items()))]), 1) and "not what the model wrote (1)" in caplog.text
 
 
 def test_a_run_with_nothing_to_teach_says_why(tmp_path, job_with):

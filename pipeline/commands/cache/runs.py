@@ -105,7 +105,10 @@ def tokenize_shard(shard: ShardOfRun, model: PinnedModel) -> Passages:
 
 
 def known_rows(shard: ShardOfRun, model: PinnedModel) -> list[KnownRow]:
-    """Tokenize a shard's rows again, which nearly always gives the model's tokens. A split document is taken whole."""
+    """Tokenize a shard's rows again, which nearly always gives the model's tokens. A split document is taken whole.
+
+    Minimal edits aren't the reply, but they are close to it, and a draft is only a guess.
+    """
     tokenizer = cached_tokenizer(model)
     encoder = shard.prompt_encoder(tokenizer)
     rows = [row for row in written_rows(shard) if "source_kept" not in row.flags]

@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 _NO_FIELDS = "rows whose prompt's columns are neither in the output nor in the input any more"
 _NO_PROMPT = "rows whose prompts can't be made again as the model saw them"
 _NO_BORDERS = "pieces of split documents, since the joined output doesn't show where they begin"
-_SOURCE_KEPT = "split documents in which a piece was cut or failed, and kept its source"
+_SOURCE_KEPT = "rows in which a piece was cut, failed or was flagged, and kept its source"
+_NOT_THE_REPLY = "rows with minimal edits, whose output is not what the model wrote"
 _NO_REASONING = "rows whose reasoning can't be put back as the model wrote it"
 
 
@@ -70,6 +71,7 @@ class _RowRebuilder:
         self._shard = shard
         self._tokenizer = checkpoint.tokenizer
         self._left_out = left_out
+        self._is_minimal = shard.settings.decisive["editing.minimal"]
         sections = {name: shard.section(name) for name in ("prompt", "sampling", "chunking")}
         settings = EngineSettings(model={"name": checkpoint.name}, **sections)
         context = shard.settings.decisive["model.max_context"]
@@ -109,6 +111,9 @@ class _RowRebuilder:
         outputs = [self._tokenize(text, result.reasoning) if text else [] for text in texts]
         if result.reasoning and [len(output) for output in outputs] != [result.stats["output_tokens"]]:
             self._left_out[_NO_REASONING] += 1
+            return []
+        if self._is_minimal and sum(map(len, outputs)) != result.stats["output_tokens"]:
+            self._left_out[_NOT_THE_REPLY] += 1
             return []
         self._left_out[_NO_BORDERS] += texts.count(None)
         return [
