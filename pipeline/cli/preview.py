@@ -1,20 +1,15 @@
-"""`redraft preview`, and its diffs and estimate as text."""
+"""`redraft preview`, and its estimate as text."""
 
 from typing import Any
 
 import click
 from rich.console import Console
-from rich.text import Text
 
-from ..commands.report.wording import duration, escape_controls
+from ..commands.report.wording import duration
 from ..config.job import Job
 from ..errors import counted
 from .options import address_option, json_option, takes_job
 from .terminal import escape_unprintable, print_result, tally
-
-_MAX_DIFF_CHARACTERS = 6000
-_SOURCE_CHARACTERS = 300  # shown of a row that has no rewrite
-_MARGIN = "  │ "  # so that no line of a document can be mistaken for the command's own output
 
 
 @click.command("preview")
@@ -31,54 +26,13 @@ def preview_command(job: Job, as_json: bool, **options: Any) -> None:
     Nothing is written, and the job needs no output.
     """
     from ..commands.preview import preview_job
+    from .rewrites import show_rows
 
     result = preview_job(job, **options)
     if not as_json:
         escape_unprintable()
         show_rows(result["rows"], Console(soft_wrap=True))
     print_result(result, as_json, lambda result: describe_estimate(result["estimate"]))
-
-
-def show_rows(rows: list[dict[str, Any]], console: Console) -> None:
-    in_colour = bool(console.color_system and not console.no_color)
-    for row in rows:
-        verdict = ", ".join([row["status"], *row["flags"]])
-        heading = Text.assemble((escape_controls(f"{row['file']}, row {row['row']}: "), "bold"))
-        console.print(heading.append(verdict, "green" if verdict == "ok" else "yellow"))
-        if row["error"]:
-            console.print(Text(f"  {escape_controls(row['error'])}"))
-        blocks = [("prompt", Text(escape_controls(prompt), "dim")) for prompt in row.get("prompts", ())]
-        if row["reasoning"]:
-            blocks.append(("reasoning", Text(escape_controls(row["reasoning"]), "dim")))
-        if row["output"] is not None:
-            blocks.append(("changes", _diff(row, in_colour=in_colour)))
-        elif row["source"].strip():
-            blocks.append(("source begins", Text(escape_controls(row["source"][:_SOURCE_CHARACTERS]), "dim")))
-        for title, text in blocks:
-            if len(blocks) > 1 or title != "changes":
-                console.print(Text(f"  {title}"))
-            for line in text.split(allow_blank=True):
-                console.print(Text(_MARGIN) + line)
-        console.print()
-
-
-def _diff(row: dict[str, Any], *, in_colour: bool) -> Text:
-    from ..commands.report.diffs import short_diff, show_line_breaks
-
-    text = Text()
-    for kind, before, after in short_diff(row["source"], row["output"], _MAX_DIFF_CHARACTERS):
-        if kind == "changed":
-            if before:
-                removed = escape_controls(show_line_breaks(before))
-                text.append(removed if in_colour else f"[-{removed}-]", "red strike")
-            if after:
-                added = escape_controls(show_line_breaks(after))
-                text.append(added if in_colour else f"{{+{added}+}}", "green underline")
-        elif kind == "gap":
-            text.append(f"\n[… {before} …]\n", "dim")
-        else:
-            text.append(escape_controls(before))
-    return text
 
 
 def describe_estimate(estimate: dict[str, Any]) -> str:

@@ -180,6 +180,7 @@ def _shown(
             "row": row.source[1],
             "source": as_text(row.fields[text_field]),
             "output": done.text,
+            **({} if done.edits is None else {"edits": [edit._asdict() for edit in done.edits]}),
             "reasoning": done.reasoning,
             "status": done.status,
             "error": done.error,

@@ -139,12 +139,12 @@ class OutputFolder:
     def part(self, shard: int) -> Location:
         return self.root.join(part_name(shard))
 
-    def read_part(self, shard: int) -> pa.Table:
+    def read_part(self, shard: int, columns: list[str] | None = None) -> pa.Table:
         part = self.part(shard)
         with wrap_errors(RedraftError, f"read {part.url}"):
             data = part.read()
         with wrap_errors(UnsoundPart, f"read {part.url}"):
-            return pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read()
+            return pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read(columns)
 
     def read_stats(self, shard: int, run_id: str) -> ShardStats:
         """The statistics in a part's footer. Raises UnsoundPart."""

@@ -1,9 +1,12 @@
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
 import pytest
 
 from pipeline.cluster.placement import WorkerLayout
+from pipeline.documents.edits import Edit, apply_edits
 from pipeline.driver.plan import plan_run
 from pipeline.output.parts import with_results
 from pipeline.output.stats import ShardStats
@@ -32,6 +35,16 @@ def completion_of(row, text):
     )
 
 
+def with_edits(completion, row, text):
+    """As minimal edits give it. The rows of the last shard get none."""
+    if completion.text is None:
+        return completion
+    new = {"shall": "must", "<script>": "<img src=x>"}
+    found = re.finditer("|".join(new), text) if row < 30 else ()
+    edits = tuple(Edit(*match.span(), match[0], new[match[0]]) for match in found)
+    return replace(completion, text=apply_edits(text, edits), edits=edits)
+
+
 class StoredRun:
     """40 rows in 4 shards, planned as any run is. Its parts are stored on request, with rewrites that are known."""
 
@@ -44,13 +57,17 @@ class StoredRun:
         self.folder, self.manifest = run_plan.folder, run_plan.manifest(WorkerLayout(2, 1, 0, 1))
         self.folder.write_manifest(self.manifest)
         self.url = self.folder.url
+        self.is_minimal = job.editing.minimal
 
     def store(self, *shards):
         for shard in shards:
             rows = range(10 * shard, 10 * shard + 10)
             kept = pa.table({"id": rows, "text": [self.texts[row] for row in rows]}).select(self.manifest.kept.names)
             completions = [completion_of(row, self.texts[row]) for row in rows]
-            table = with_results(kept, completions, [(self.input.name, row) for row in rows], "new", False)
+            if self.is_minimal:
+                completions = [with_edits(completions[row % 10], row, self.texts[row]) for row in rows]
+            sources = [(self.input.name, row) for row in rows]
+            table = with_results(kept, completions, sources, "new", False, minimal=self.is_minimal)
             stats = ShardStats(
                 shard=shard,
                 worker=f"worker-{shard % 2}",

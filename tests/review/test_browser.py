@@ -54,7 +54,7 @@ def test_the_page_shows_the_run(browser, run):
     assert "<i>Fix:</i> {text}" in texts(browser, "#settings dd")
     bars = [bar.rect for bar in find(browser, "#timeline rect")]
     assert len({bar["y"] for bar in bars}) == 2 and len({bar["x"] for bar in bars}) == 4
-    assert [column.rect["height"] > 50 for column in find(browser, "#speed .chart rect")] == [True] * 8
+    assert [column.rect["height"] > 50 for column in find(browser, "#speed .chart:not(.lanes) rect")] == [True] * 8
 
     find(browser, "#by-flag a")[1].click()
     [removed], [added] = find(browser, ":target del"), find(browser, ":target ins")
@@ -73,3 +73,15 @@ def test_documents_stay_text_and_nothing_is_fetched(browser, run):
 def test_the_page_fits_a_narrow_window(browser, run):
     browser.set_window_size(500, 800)
     assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth && innerWidth") == 500
+
+
+def test_the_commonest_edits_come_first_stay_text_and_fit_a_narrow_window(browser, planned, tmp_path):
+    write_report(planned({"editing.minimal": True}).store(0, 1, 2, 3).url, tmp_path / "r.html")
+    browser.set_window_size(500, 800)
+    browser.get((tmp_path / "r.html").as_uri())
+    assert texts(browser, "#edits .times") == ["29 \u00d7", "1 \u00d7"]
+    assert texts(browser, "#edits th *") == ["shall", "must", "<script>", "<img src=x>"]
+    assert not find(browser, "script, img, [src]")
+    sections = sorted(find(browser, "section"), key=lambda section: section.rect["y"])
+    assert [section.get_attribute("id") for section in sections] == ["rows", "edits", "examples", "speed", "settings"]
+    assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")

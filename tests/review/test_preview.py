@@ -11,7 +11,8 @@ from rich.console import Console
 
 from pipeline import JobError
 from pipeline.cli.main import main
-from pipeline.cli.preview import describe_estimate, show_rows
+from pipeline.cli.preview import describe_estimate
+from pipeline.cli.rewrites import show_rows
 from pipeline.cluster.placement import WorkerResources
 from pipeline.commands.estimate import (
     Findings,
@@ -22,7 +23,8 @@ from pipeline.commands.estimate import (
     scaled_output,
     steady_pace,
 )
-from pipeline.commands.preview import PreviewTask, PreviewWorker, SampledRow, preview_job
+from pipeline.commands.preview import PreviewTask, PreviewWorker, SampledRow, _shown, preview_job
+from pipeline.documents.edits import Edit
 from pipeline.input.sample import take_sample
 from pipeline.rewrite.completion import Completion
 from pipeline.worker.config import resolve_job
@@ -127,6 +129,28 @@ def test_documents_stay_text_in_the_terminal(colours):
     printed = console.file.getvalue()
     assert printed.count("[red]a[/red] ␛[2J<U+009B><U+202E>") == 5 and "\x1b[2J" not in printed
     assert ("\x1b[9;31mold" if colours else "  │ [-old-]{+new+}\n  │ end") in printed
+
+
+def test_a_row_with_minimal_edits_lists_them():
+    task = PreviewTask([SampledRow({"text": "See teh end."}, ("a.md", 0))], 1, 0)
+    done = Completion(text="See the end.", status="ok", edits=(Edit(4, 7, "teh", "the"),))
+    [row] = _shown([task], [Findings("cpu", [], [done], [[]], Pace(0, 0, 0), [])], "text", False)
+    assert row["edits"] == [{"start": 4, "end": 7, "old": "teh", "new": "the"}]
+
+
+def test_a_long_document_shows_only_its_changes_with_their_lines():
+    source = "".join(f"Paragraph {number} is fine.\n\n" for number in range(9000)) + "The\nend is neer.\n"
+    row = {"file": "a.md", "row": 0, "status": "ok", "flags": [], "error": None, "reasoning": None, "source": source}
+    console = Console(file=io.StringIO(), color_system=None, soft_wrap=True)
+
+    show_rows([row | {"output": source.replace("neer", "near")}], console)
+
+    assert console.file.getvalue().splitlines()[1:-1] == [
+        "  1 change",
+        "        ⋮ 205,890 unchanged characters",
+        "  18001 │ The",
+        "        │ end is [-neer-]{+near+}.",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def examples_of(run, count=5):
 
 
 def source_of(example):
-    return "".join(part.before for part in example.diff)
+    return "".join(span.before for passage in example.diff for span in passage.spans)
 
 
 def test_each_flag_and_status_has_its_rows(planned):
@@ -32,6 +32,15 @@ def test_each_flag_and_status_has_its_rows(planned):
     sample = rows.pop("ok")
     assert rows == {"length": [33], "numbers": [5, 33], "too_long": [7]}
     assert len(sample) == 5 and {row // 10 for row in sample} == {0, 1, 2, 3} and not {5, 7, 33} & set(sample)
+
+
+def test_a_row_with_several_flags_is_shown_once(planned, tmp_path):
+    result = write_report(planned().store(0, 1, 2, 3).url, tmp_path / "r.html")
+    page = (tmp_path / "r.html").read_text()
+    assert page.count("<article") == result["examples"] == 8
+    assert page.count('id="row-3-3"') == page.count('href="#row-3-3"') == 1
+    assert page.count("Party 33 ") == 2  # its source and its rewrite
+    assert page.index("<article") < page.index('class="chart')
 
 
 def test_only_the_parts_with_examples_are_read(planned):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...config.fields import normalize_name
 from ...errors import RedraftError, wrap_errors
@@ -15,11 +16,11 @@ from ...output.manifest import Manifest
 from ...output.stats import ShardStats
 from ...rewrite.completion import STATUSES
 from ...storage.schemas import field_paths, values_at
-from .diffs import DiffSpan, short_diff
+from .diffs import Diff, beginning, describe_changes, short_diff
 
 T = TypeVar("T")
 
-_MAX_CHARACTERS = 3000
+_MAX_CHARACTERS = 5000
 
 
 class Topic(NamedTuple):
@@ -29,24 +30,39 @@ class Topic(NamedTuple):
     name: str
 
 
+SAMPLE = Topic("status", "ok")
+
+
 @dataclass(frozen=True)
 class Example:
+    anchor: str  # the same under each of its topics
     file: str
     row: int
     status: str
     error: str | None
     flags: list[str]
     has_rewrite: bool
-    diff: list[DiffSpan]
+    diff: Diff
+    changes: str | None  # how many, in words
     source_problem: str | None  # why the source can't be shown
 
 
 def choose_examples(
-    folder: OutputFolder, manifest: Manifest, shards: Mapping[int, ShardStats], count: int
+    folder: OutputFolder,
+    manifest: Manifest,
+    shards: Mapping[int, ShardStats],
+    count: int,
+    shards_edited: Sequence[int] = (),
 ) -> dict[Topic, list[Example]]:
-    """Up to `count` rows from across the run for each flag and status: flags first, and `ok` last."""
+    """Up to `count` rows from across the run for each flag and status: flags first, and `ok` last.
+
+    Minimal edits leave most rows as they were. Given the shards with edits, the `ok` rows are ones that have some.
+    """
+    shards_by_topic = _shards_by_topic(shards)
+    if shards_edited:
+        shards_by_topic[SAMPLE] = sorted(set(shards_by_topic.get(SAMPLE, ())).intersection(shards_edited))
     quotas: dict[int, dict[Topic, int]] = defaultdict(dict)  # the rows to take, by shard and topic
-    for topic, topic_shards in _shards_by_topic(shards).items():
+    for topic, topic_shards in shards_by_topic.items():
         chosen = pick_evenly(topic_shards, count)
         for shard in chosen:
             quotas[shard][topic] = -(-count // len(chosen))
@@ -56,15 +72,15 @@ def choose_examples(
     for shard in sorted(quotas):  # so that the input is read in ascending order too
         part = folder.read_part(shard)
         wanted = {}
-        for topic, rows in reader.rows_by_topic(part).items():
+        for topic, rows in reader.rows_by_topic(part, only_edited=bool(shards_edited)).items():
             # Flags that a shard's statistics don't count have no quota, so they are taken wherever they turn up.
             is_uncounted = topic.kind == "flag" and shards[shard].rows_by_flag is None
             wanted[topic] = pick_evenly(rows, quotas[shard].get(topic, count if is_uncounted else 0))
         wanted_rows = sorted({row for rows in wanted.values() for row in rows})
-        examples = {row: reader.read(part, row) for row in wanted_rows}
+        examples = {row: reader.read(shard, part, row) for row in wanted_rows}
         for topic, rows in wanted.items():
             found[topic] += [examples[row] for row in rows]
-    order = sorted(found, key=lambda topic: (topic == ("status", "ok"), topic))
+    order = sorted(found, key=lambda topic: (topic == SAMPLE, topic))
     return {topic: pick_evenly(found[topic], count) for topic in order if found[topic]}
 
 
@@ -98,7 +114,7 @@ class _ExampleReader:
         self._files = {file.name: file for file in manifest.files}
         self._input = ShardReader(pa.schema([]), [self._text])
 
-    def rows_by_topic(self, part: pa.Table) -> dict[Topic, list[int]]:
+    def rows_by_topic(self, part: pa.Table, *, only_edited: bool) -> dict[Topic, list[int]]:
         """A flagged row that is `ok` is listed only under its flags."""
         rows = defaultdict(list)
         statuses = part[f"{self._column}_status"].to_pylist()
@@ -108,9 +124,12 @@ class _ExampleReader:
                 rows[Topic("flag", flag)].append(row)
             if status != "ok" or not flags:
                 rows[Topic("status", status)].append(row)
+        if only_edited:
+            edits = pc.list_value_length(part[f"{self._column}_edits"]).to_pylist()
+            rows[SAMPLE] = [row for row in rows[SAMPLE] if edits[row]]
         return rows
 
-    def read(self, part: pa.Table, row: int) -> Example:
+    def read(self, shard: int, part: pa.Table, row: int) -> Example:
         [batch] = [batch for batch in part.slice(row, 1).to_batches() if len(batch)]
 
         def result(suffix: str) -> Any:
@@ -124,14 +143,18 @@ class _ExampleReader:
         except RedraftError as failure:
             source = rewrite or ""
             problem = str(failure)
+        is_compared = rewrite is not None and problem is None
+        diff = short_diff(source, rewrite, _MAX_CHARACTERS) if is_compared else beginning(source)
         return Example(
+            anchor=f"row-{shard}-{row}",
             file=origin["file"],
             row=origin["row"],
             status=result("_status"),
             error=result("_error"),
             flags=result("_flags") or [],
             has_rewrite=rewrite is not None,
-            diff=short_diff(source, source if rewrite is None else rewrite, _MAX_CHARACTERS),
+            diff=diff,
+            changes=describe_changes(source, rewrite, diff) if is_compared else None,
             source_problem=problem,
         )
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -17,8 +17,9 @@ from ...output.status import finished_statistics, summarise
 from ...rewrite.completion import CUT, add_up
 from ...storage.files import Location, locate
 from .charts import by_shard, timeline
-from .diffs import show_line_breaks
-from .examples import Example, Topic, choose_examples
+from .diffs import Fold, show_line_breaks
+from .edits import CommonEdit, EditTally, commonest_edits, count_edits
+from .examples import SAMPLE, Example, Topic, choose_examples
 from .wording import duration, escape_controls, share
 
 _MAX_EXAMPLES = 100
@@ -37,11 +38,14 @@ def write_report(output: str | os.PathLike[str], html: str | os.PathLike[str], *
     _require_safe_target(target, locate(folder.url))
     shards = finished_statistics(folder, manifest)
     summary = summarise(folder, manifest, shards)
-    chosen = choose_examples(folder, manifest, shards, examples)
-    page = render(summary, manifest, shards, chosen).encode()
+    settings = manifest.settings[0]
+    tally = count_edits(folder, settings.column, sorted(shards)) if settings.decisive["editing.minimal"] else None
+    commonest = commonest_edits(folder, settings.column, tally) if tally and examples else []
+    chosen = choose_examples(folder, manifest, shards, examples, tally.shards_edited if tally else ())
+    page = render(summary, manifest, shards, chosen, tally, commonest).encode()
     with wrap_errors(JobError, f"write the report to {target.url}"):
         target.publish(page)
-    return {**summary, "html": target.url, "html_bytes": len(page), "examples": sum(map(len, chosen.values()))}
+    return {**summary, "html": target.url, "html_bytes": len(page), "examples": len(_first_topics(chosen))}
 
 
 def _require_safe_target(target: Location, output: Location) -> None:
@@ -60,11 +64,13 @@ def render(
     manifest: Manifest,
     shards: Mapping[int, ShardStats],
     examples: Mapping[Topic, list[Example]],
+    tally: EditTally | None = None,
+    commonest: Sequence[CommonEdit] = (),
 ) -> str:
     every = shards.values()
     planned = len(manifest.shards)
     ended = max((stats.finished_at for stats in every), default=None)
-    return _template().render(
+    return _template(manifest).render(
         run=summary,
         name=summary["output"].rstrip("/").rpartition("/")[2],
         model=manifest.job["model"]["name"],
@@ -78,10 +84,18 @@ def render(
         phases={phase: sum(stats.seconds_by_phase.get(phase, 0.0) for stats in every) for phase in PHASES},
         settings=_settings_tables(manifest),
         examples=examples,
+        first_topics=_first_topics(examples),
+        tally=tally,
+        commonest=commonest,
     )
 
 
-def _template() -> jinja2.Template:
+def _first_topics(examples: Mapping[Topic, list[Example]]) -> dict[str, Topic]:
+    """By a row's anchor, the topic under which it is shown. Its other topics link there."""
+    return {row.anchor: topic for topic in reversed(list(examples)) for row in examples[topic]}
+
+
+def _template(manifest: Manifest) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -90,7 +104,9 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
         finalize=_escape_value,
     )
-    environment.globals["cut_statuses"] = CUT
+    documents = {file.name for file in manifest.files if file.format == "text"}
+    environment.globals |= {"cut_statuses": CUT, "sample": SAMPLE, "documents": documents}
+    environment.tests["fold"] = lambda part: isinstance(part, Fold)
     environment.filters |= {
         "brief": lambda count: f"{count:,}" if count < 10**7 else f"{count / 10**6:,.0f} M",
         "counted": counted,
