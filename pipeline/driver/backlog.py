@@ -1,19 +1,25 @@
 """The shards that wait for a worker, and who holds the others. Bookkeeping only: no Ray and no I/O."""
 
+import heapq
 import random
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
+from ..input.sizes import longest_first
 from .bisect import Bisection
+
+_MOST_SHARE = 1.25  # of an even share of the rows that are left, in one deal
 
 
 class Backlog:
-    def __init__(self, rows: Mapping[int, int]) -> None:
-        """`rows` has the number of rows to compute, by shard."""
+    def __init__(self, rows: Mapping[int, int], sizes: Mapping[int, float] | None = None) -> None:
+        """By shard: the number of rows to compute, and their size. Without `sizes`, shards are dealt in order."""
         self._rows = rows
-        self._queue = deque(sorted(rows))
+        self._sizes: Mapping[int, float] = sizes or rows
+        self._queue = deque(longest_first(sizes) if sizes else sorted(rows))
         self._to_bisect: deque[int] = deque()
         self._waiting_rows = sum(rows.values())
+        self._waiting_size = sum(self._sizes.values())
         self._bisections: dict[int, Bisection] = {}
         self.held: dict[str, dict[int, int]] = {}  # by ready worker: the rows left in each of its shards
         self.attempts: Counter[int] = Counter()
@@ -40,26 +46,25 @@ class Backlog:
         self.held[worker] = {shard: self._rows[shard] - done for shard, done in rows_done.items()}
 
     def deal(self, worker: str, wanted_rows: int, workers: int, *, bisect_first: bool) -> list[int]:
-        """The worker's next shards: in order, but no more than a fair share of what is left, as others may be loading.
+        """The worker's next shards: the first in the queue while much is left, and then only its own share.
 
-        A shard that is being bisected has its worker to itself.
+        `workers` counts those that are still loading too. A shard that is being bisected has its worker to itself.
         """
         held = self.held[worker]
         if not held and self._to_bisect and (bisect_first or not self._queue):
-            return [self._take(self._to_bisect, held)]
+            return [self._take(self._to_bisect[0], self._to_bisect, held)]
         if not self._queue or not wanted_rows or any(map(self.is_bisected, held)):
             return []
-        share_left = self.rows_left / workers - sum(held.values())
-        is_busy = any(held.values())
-        dealt: list[int] = []
-        while self._queue and wanted_rows > 0:
-            rows = self._rows[self._queue[0]]
-            if (is_busy or dealt) and rows / 2 > share_left:
-                break
-            dealt.append(self._take(self._queue, held))
-            wanted_rows -= max(1, rows)
-            share_left -= rows
-        return dealt
+        # A size may mislead, as that of a row which turns out too long to run. The worker can soon ask again.
+        wanted_rows = min(wanted_rows, 1 + int(_MOST_SHARE * self.rows_left / workers))
+        loads = {name: self._load(own) for name, own in self.held.items()}
+        share_left = (self._waiting_size + sum(loads.values())) / workers - loads[worker]
+        dealt = self._enough(self._queue, wanted_rows)
+        if sum(self._sizes[shard] for shard in dealt) > share_left / 2:
+            others = [load for name, load in loads.items() if name != worker] + [0.0] * (workers - len(loads))
+            own = self._share(loads[worker], others)
+            dealt = self._enough((shard for shard in self._queue if shard in own), wanted_rows)
+        return [self._take(shard, self._queue, held) for shard in dealt]
 
     def take_back(self, worker: str) -> None:
         """The worker's shards go to the front of the queue."""
@@ -67,6 +72,7 @@ class Backlog:
             queue = self._to_bisect if self.is_bisected(shard) else self._queue
             queue.appendleft(shard)
             self._waiting_rows += self._rows[shard]
+            self._waiting_size += self._sizes[shard]
 
     def bisection(self, shard: int) -> Bisection:
         return self._bisections.setdefault(shard, Bisection(self._rows[shard]))
@@ -80,9 +86,35 @@ class Backlog:
             self.shuffled = set(self._queue)
             self._queue = deque(random.Random(0).sample(sorted(self.shuffled), len(self.shuffled)))
 
-    def _take(self, queue: deque[int], held: dict[int, int]) -> int:
-        shard = queue.popleft()
+    def _load(self, held: Mapping[int, int]) -> float:
+        """The size of the rows that a worker has left."""
+        return sum(self._sizes[shard] * left / self._rows[shard] for shard, left in held.items() if left)
+
+    def _enough(self, shards: Iterable[int], wanted_rows: int) -> list[int]:
+        enough = []
+        for shard in shards:
+            enough.append(shard)
+            wanted_rows -= max(1, self._rows[shard])
+            if wanted_rows <= 0:
+                break
+        return enough
+
+    def _share(self, load: float, others_loads: list[float]) -> set[int]:
+        """What a worker would get if each waiting shard, the longest first, went to whoever has the least to do."""
+        heapq.heapify(others_loads)
+        own = set()
+        for shard in self._queue if self.shuffled else sorted(self._queue, key=lambda shard: -self._sizes[shard]):
+            if not others_loads or load <= others_loads[0]:
+                own.add(shard)
+                load += self._sizes[shard]
+            else:
+                heapq.heapreplace(others_loads, others_loads[0] + self._sizes[shard])
+        return own
+
+    def _take(self, shard: int, queue: deque[int], held: dict[int, int]) -> int:
+        queue.remove(shard)
         held[shard] = self._rows[shard]
         self._waiting_rows -= self._rows[shard]
+        self._waiting_size -= self._sizes[shard]
         self.attempts[shard] += 1
         return shard

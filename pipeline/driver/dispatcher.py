@@ -26,6 +26,7 @@ class Dispatcher:
         request: ResourceRequest,
         manifest: Manifest,
         work: Mapping[int, PendingWork],
+        backlog: Backlog,
         lease: Lease,
         stall_seconds: float | str,
     ) -> None:
@@ -34,7 +35,7 @@ class Dispatcher:
         self._metrics = Metrics(manifest.run_id)
         self._exchange = TokenExchange()
         self._warned: set[str] = set()
-        self.backlog = Backlog({shard: pending.rows for shard, pending in work.items()})
+        self.backlog = backlog
         self.supervisor = WorkerSupervisor(pool, request, self.backlog, lease, stall_seconds, self._metrics)
         self.has_had_worker = False
         self.output_tokens = 0

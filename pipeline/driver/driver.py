@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..cluster.placement import ResourceRequest
 from ..config.job import Job
 from ..errors import Unfinished
+from ..input.sizes import RowSizes
 from ..output.folder import OutputFolder
 from ..output.lease import Lease
 from ..output.manifest import Manifest
@@ -18,6 +19,7 @@ from ..output.status import Inventory, summarise
 from ..storage.retries import with_retries
 from ..worker.config import WorkerConfig
 from ..worker.worker import Worker
+from .backlog import Backlog
 from .limits import RowLimits
 
 if TYPE_CHECKING:
@@ -105,8 +107,10 @@ class Driver:
         return WorkGroup(settings, {shard: pending for shard, pending in work.items() if pending.settings == settings})
 
     @contextmanager
-    def start_workers(self, group: WorkGroup, request: ResourceRequest, config: WorkerConfig) -> Iterator["Dispatcher"]:
-        """The workers end with the block."""
+    def start_workers(
+        self, group: WorkGroup, request: ResourceRequest, config: WorkerConfig, sizes: RowSizes | None = None
+    ) -> Iterator["Dispatcher"]:
+        """The workers end with the block. Without `sizes`, shards are dealt in order."""
         # These import Ray, which must wait until `connect` has prepared its environment.
         from ..cluster.pool import Pool
         from .dispatcher import Dispatcher
@@ -115,8 +119,12 @@ class Driver:
         self._limits = RowLimits(self._job.limits, self._rows, standing)
         self._may_stop_early = not self._only_amendments and group.settings_index == 0
         stall_seconds = self._job.workers.stall_seconds
+        backlog = Backlog(
+            {shard: pending.rows for shard, pending in group.work.items()},
+            {shard: sizes.total(pending.spans) for shard, pending in group.work.items()} if sizes else None,
+        )
         with closing(Pool(request.layout, request.cluster.worker_environment, partial(Worker, config))) as pool:
-            dispatcher = Dispatcher(pool, request, self._manifest, group.work, self._lease, stall_seconds)
+            dispatcher = Dispatcher(pool, request, self._manifest, group.work, backlog, self._lease, stall_seconds)
             yield dispatcher
             self._earlier_worker_seconds += dispatcher.supervisor.worker_seconds
 

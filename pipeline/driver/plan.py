@@ -17,6 +17,7 @@ from ..input.applied import applied_among
 from ..input.columns import kept_schema, parse_prompts, require_exact_values
 from ..input.discovery import InputFile, discover_input
 from ..input.sharding import InputPlan, auto_shards, cut_shards, match_input
+from ..input.sizes import RowSizes, measure_rows
 from ..input.staging import with_packs
 from ..output.folder import OutputFolder
 from ..output.identity import Settings, decisive_settings, require_same_job
@@ -68,18 +69,16 @@ class RunPlan:
         if layout:
             size = self.job.workers.shard_rows
             if size == "auto":
-                shards += tuple(auto_shards(self.input, layout.count, on_gpu=on_gpu))
+                shards += tuple(auto_shards(self.input, layout.count, self.row_sizes(layout), on_gpu=on_gpu))
             else:
                 shards += tuple(cut_shards(self.input.new_spans, size))
-        pending_spans = [span for pending in self.pending.values() for span in pending.spans]
-        files_to_read = {span.file for span in (*self.input.new_spans, *pending_spans)}
         return Manifest(
             run_id=self.resumed.run_id if self.resumed else uuid.uuid4().hex,
             job=self.job.model_dump(mode="json", exclude_unset=True),
             settings=self._settings(dtype),
             fields=tuple(self.resolved.templates.fields),
             kept_columns=encode_schema(self.kept),
-            files=with_packs(self.input.files, files_to_read, self.folder.staged),
+            files=with_packs(self.input.files, self._files_to_read, self.folder.staged),
             shards=shards or ((),),  # an input without rows still gets one part, so that readers find the schema
             amendments=self.input.amendments,
         )
@@ -90,6 +89,19 @@ class RunPlan:
         if index == 0:
             return self.resolved.as_stored(settings)
         return resolve_stored_job(settings.job_within(self.job), settings, self.files)
+
+    def row_sizes(self, layout: WorkerLayout) -> RowSizes | None:
+        """None for a lone worker, which has no other to end together with."""
+        return self._row_sizes if layout.count > 1 else None
+
+    @cached_property
+    def _row_sizes(self) -> RowSizes:
+        return measure_rows(self.input.files, self._files_to_read, self.files, self.resolved.templates.text_field)
+
+    @property
+    def _files_to_read(self) -> set[int]:
+        pending_spans = [span for pending in self.pending.values() for span in pending.spans]
+        return {span.file for span in (*self.input.new_spans, *pending_spans)}
 
     def _settings(self, dtype: str) -> tuple[Settings, ...]:
         model = self.resolved.model

@@ -86,7 +86,7 @@ def _run_on_workers(
             config = WorkerConfig(
                 resolved, load, manifest.run_id, group.settings_index, manifest.kept, lease, shares_tokens
             )
-            with driver.start_workers(group, request, config) as dispatcher:
+            with driver.start_workers(group, request, config, plan.row_sizes(request.layout)) as dispatcher:
                 driver.wait_for_worker(dispatcher)
                 if plan.discards_earlier:  # a new run goes round this loop only once
                     store_plan(plan, manifest, lease, new_packs=packs)

@@ -11,6 +11,7 @@ from ..output.pending import count_rows
 from ..storage.files import locate
 from .columns import require_fit
 from .discovery import InputFile, discover_input
+from .sizes import RowSizes, even_out
 
 # A few minutes of work for one worker: at most this many rows, and about this many bytes of text.
 _CPU_SHARD = (256, 128 << 10)
@@ -171,13 +172,19 @@ def _amended(
     return tuple(shards), (*stored.amendments, Amendment(cause="input", settings=0, rows=rows))
 
 
-def auto_shards(plan: InputPlan, workers: int, *, on_gpu: bool) -> Iterator[tuple[Span, ...]]:
-    """The new rows in shards of a few minutes' work, and in smaller ones where their kept columns are wide."""
+def auto_shards(
+    plan: InputPlan, workers: int, sizes: RowSizes | None = None, *, on_gpu: bool
+) -> Iterator[tuple[Span, ...]]:
+    """The new rows in shards of a few minutes' work, and in smaller ones where their kept columns are wide.
+
+    With `sizes`, they are also smaller where rows are long, and at the end of the run.
+    """
     most_rows, most_bytes = _GPU_SHARD if on_gpu else _CPU_SHARD
     by_size = most_bytes * plan.new_rows / max(1.0, plan.text_bytes)
     spread = max(plan.new_rows / (_SHARDS_FOR_EACH_WORKER * workers), min(_FEWEST_ROWS, plan.new_rows / workers))
     shard_rows = max(1, math.ceil(min(most_rows, by_size, spread)))
-    return _cut(_by_row_group(plan), shard_rows)
+    shards = _cut(_by_row_group(plan), shard_rows)
+    return even_out(list(shards), sizes, workers, shard_rows) if sizes else shards
 
 
 def cut_shards(spans: Sequence[Span], shard_rows: int) -> Iterator[tuple[Span, ...]]:
