@@ -1,5 +1,6 @@
 """What a rewrite must not lose or invent: URLs, e-mail addresses, dates and numbers, however they are spelled."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
@@ -8,12 +9,14 @@ from itertools import takewhile
 from typing import NamedTuple
 
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_SHORT_SCALES = {"k": 10**3, "m": 10**6, "b": 10**9, "bn": 10**9}  # each may also be a unit, as in 5m
+_SCALES |= {f"{word}{plural}": value for word, value in (("lakh", 10**5), ("crore", 10**7)) for plural in ("", "s")}
+_SHORT_SCALES = {"k": 10**3, "m": 10**6, "b": 10**9, "bn": 10**9, "cr": 10**7}  # each may also be a unit, as in 5m
 _NUMBER = re.compile(
     r"(?P<label>(?:\b(?:section|clause|article|version|figure|table)s?|§|\bv) ?)?"
     r"(?P<minus>(?<![\w)\]%.-])(?<!\d )[-\u2212]|\bminus )?"
     r"(?P<digits>(?:(?<![^\s$])\.)?(?:\d{1,3}(?:[ '\u2019\xa0\u202f]\d{3}(?!\d))++|\d++)(?:[.,]\d++)*+)"
-    rf"(?:\s(?P<scale>{'|'.join(_SCALES)})\b|(?P<short>{'|'.join(_SHORT_SCALES)})\b)?",
+    rf"(?:(?P<scales>(?:[\s-]?(?:{'|'.join(_SCALES)})\b){{1,2}})"
+    rf"|(?: (?=bn|cr))?(?P<short>{'|'.join(_SHORT_SCALES)})\b)?",
 )
 # With a decimal point, and with a decimal comma.
 _NOTATIONS = [
@@ -45,6 +48,7 @@ _MONTHS = {name[:3]: number for number, name in enumerate(_MONTH_NAMES.split(), 
 _MONTH = rf"(?!may\b(?![\s\d,a-z]{{0,7}}\d{{4}}))(?i:{'|'.join([*_MONTH_NAMES.split(), 'sept', *_MONTHS])})"
 _DAY = r"(?:[12]\d|3[01]|0?[1-9])(?:st|nd|rd|th)?\b"
 _GAP = r"(?:\s{1,3}|-)"
+_DAY_WITH_POINT = rf"{_DAY}\. ?(?!{_MONTH}\.?{_GAP}{_DAY})"  # 4. April, but not in "see 4. April 5 is next"
 _COMMA = r"\.?(?:\s?,\s{0,3}|\s{1,3}(?:of\s)?|-)"
 
 _DIGIT = re.compile(r"\d")
@@ -56,11 +60,11 @@ _URL = re.compile(rf"(?i:https?://|s?ftp://|(?<![\w@])www\.){_URL_REST}++")
 _BARE_URL = re.compile(rf"(?<![\w.-])(?:[\w-]++\.){{1,8}}(?:com|org|gov|edu)\b(?:/{_URL_REST}*+)?", re.ASCII)
 _EMAIL = re.compile(r"(?<![\w.%+\xc0-\u024f-])[\w.%+\xc0-\u024f-]++@[\w-]++(?:\.[\w-]++)+", re.ASCII)
 _DATE_IN_DIGITS = re.compile(
-    r"\d(?<![\d.]\d)(?:\d{3}([-/.])\d\d?\1\d\d?|\d?([-/.])\d\d?\2\d{4}|\d?/\d\d?/\d\d|\d{3}年\d\d?月\d\d?)(?!\d)"
+    r"\d(?<![\d.]\d)(?:\d{3}([-/.])\d\d?\1\d\d?|\d?([-/]|\. ?)\d\d?\2\d{4}|\d?/\d\d?/\d\d|\d{3}年\d\d?月\d\d?)(?!\d)"
 )
 _DATE_IN_WORDS = re.compile(
-    rf"\b(?:(?:{_DAY}(?: day)?(?: of)?{_GAP}{_MONTH}\b|{_MONTH}\.?{_GAP}(?:the )?{_DAY})(?:{_COMMA}\d{{4}}\b)?"
-    rf"|{_MONTH}{_COMMA}\d{{4}}\b)"
+    rf"\b(?:(?:(?:{_DAY}(?: day)?(?: of)?{_GAP}|{_DAY_WITH_POINT}){_MONTH}\b|{_MONTH}\.?{_GAP}(?:the )?{_DAY})"
+    rf"(?:{_COMMA}\d{{4}}\b)?|{_MONTH}{_COMMA}\d{{4}}\b)"
 )
 
 
@@ -162,19 +166,22 @@ def _with_ascii_digits(text: str) -> str:
 
 
 def _number(match: re.Match[str]) -> Fact:
-    label, minus, digits, scale, short_scale = match.groups()
+    label, minus, digits, scales, short_scale = match.groups()
     is_grouped = re.fullmatch(r"\d{1,3}(,\d{3})+", digits)
     parts = tuple(re.split("[, ]", digits)) if (" " in digits or "," in digits) and not is_grouped else ()
-    is_name = label and not (scale or short_scale or is_grouped)
-    is_bare = not (minus or scale or short_scale)
+    is_name = label and not (scales or short_scale or is_grouped)
+    is_bare = not (minus or scales or short_scale)
     if is_name or len(digits) > 24 or (is_bare and digits.isdigit()):
         return Fact((digits,), parts)  # section 1.10 isn't section 1.1, and 007 isn't 7
     value = _decimal(digits)
     if value is None:
         return Fact((digits,), parts)
 
-    value *= _SCALES.get(scale, 1)
     values = [value]
+    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", digits) and not (scales or short_scale):
+        values.append(value * 1000)  # much of the world writes 12,500 as 12.500
+    if scales:
+        values = [value * math.prod(_SCALES[word] for word in re.findall(r"\w+", scales))]
     if short_scale:
         scaled = value * _SHORT_SCALES[short_scale]
         is_money = match.string.endswith(("$", "€", "£"), 0, match.start("digits"))
