@@ -43,6 +43,7 @@ _JOB_OPTIONS = (
     click.option(
         "--input", "inputs", multiple=True, metavar="PATH", help="Files, a folder or a glob; may be repeated."
     ),
+    click.option("--exclude", multiple=True, metavar="GLOB", help="Files or folders to leave out; may be repeated."),
     _short_form("--output", metavar="PATH", help="The output folder."),
     _short_form("--model", metavar="NAME", help="A hub name, a folder or a URL."),
     _short_form("--prompt", help=r"The prompt, with {text} for the document. A typed \n is a line break."),
@@ -82,6 +83,7 @@ def takes_job_loader(command: Callable[..., None]) -> Callable[..., None]:
     def with_loader(
         job_file: str | None,
         inputs: tuple[str, ...],
+        exclude: tuple[str, ...],
         output: str | None,
         model: str | None,
         prompt: str | None,
@@ -92,6 +94,7 @@ def takes_job_loader(command: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         short_forms = {
             "input.paths": list(inputs) or None,
+            "input.exclude": list(exclude) or None,
             "output.path": output,
             "model.name": model,
             "prompt.user": prompt and _with_line_breaks(prompt),

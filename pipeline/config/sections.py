@@ -81,8 +81,15 @@ def _delimiter(typed: str) -> str:
     return delimiter
 
 
+def _globs(globs: tuple[str, ...]) -> tuple[str, ...]:
+    if any("**" in part and part != "**" for glob in globs for part in glob.split("/")):
+        raise ValueError("must be globs in which ** stands alone between slashes, as in api/**/*.md")
+    return globs
+
+
 class Input(Section):
     paths: Annotated[Texts, Field(min_length=1)]
+    exclude: Annotated[Texts, AfterValidator(_globs)] = ()
     format: Auto | Format = "auto"
     encoding: Annotated[Text, AfterValidator(_encoding)] = "utf-8"
     delimiter: Annotated[Text, AfterValidator(_delimiter)] | None = None

@@ -25,6 +25,7 @@ from ..storage.listing import Listed, is_underscored, list_files, partitions_of,
 from ..storage.parquet import NotParquet, is_all_null, read_footer
 from ..storage.records import is_valid_unicode
 from ..storage.sources import scan
+from .exclusion import excluding
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,8 @@ def discover_input(job: Job, planned: Sequence[PlannedFile] = ()) -> list[InputF
     fix = "To read other files, name them in input.paths and their format in input.format."
     if not files:
         raise JobError(
-            f"There are no parquet, JSON Lines, CSV, TSV, .txt or .md files to read in {listing(job.input.paths)}."
+            f"There are no parquet, JSON Lines, CSV, TSV, .txt or .md files to read in {listing(job.input.paths)}"
+            + (" that input.exclude leaves in." if job.input.exclude else ".")
             + (f" It has {listing(others, 5)}. {fix}" if others else "")
         )
     empty = [file.name for file in files if file.source and not file.rows]
@@ -95,7 +97,7 @@ def would_read(settings: Input, so_far: Format, path: Location, files: Sequence[
     """
     if settings.on_new == "ignore":
         return []
-    listed = list(would_list(path, files, partial(_is_document, settings)))
+    listed = excluding(settings.exclude, would_list(path, files, partial(_is_document, settings)))
     formats = _choose_formats(settings, listed, {file.name: so_far for file in listed}, has_parquet=lambda: False)
     return [file.location for file, format in zip(listed, formats, strict=True) if format not in (None, "parquet")]
 
@@ -204,7 +206,7 @@ def _list_input(job: Job) -> list[Listed]:
             raise
         except Exception as error:  # each storage driver has its own
             raise JobError(f"Can't list the input {path}: {brief(error)}") from error
-        for file in files:
+        for file in excluding(job.input.exclude, files):
             if not is_within(file.location, output):
                 by_url.setdefault(file.location.url, file)
     files = [by_url[url] for url in sorted(by_url)]

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pipeline import JobError
 from pipeline.storage.compression import zstd
 
 from ..documents.test_prompts import codec_for, encoded
@@ -142,3 +143,27 @@ def test_an_underscore_hides_no_document_and_nothing_in_silence(
     assert [name for name, _ in rows.sources] == expected
     assert warned_of in caplog.text if warned_of else not caplog.text
     assert "_SUCCESS" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("exclude", "left_out"),
+    [
+        ("requirements.txt", "api/requirements.txt requirements.txt"),
+        (["*.txt", "api/*.md"], "api/a.md api/requirements.txt requirements.txt"),
+        ("./api/", "api/a.md api/requirements.txt api/v1/b.md"),
+        ("in/api/**/*.md", "api/a.md api/v1/b.md"),
+        ("**/v1/**", "api/v1/b.md"),
+        (["in", "**/in/**", "age.md"], ""),  # the input's own folder, and part of a name
+    ],
+)
+def test_exclude_leaves_files_out_without_a_warning(rows_of, caplog, exclude, left_out):
+    names = ["api/a.md", "api/requirements.txt", "api/v1/b.md", "page.md", "requirements.txt"]
+    rows = rows_of(dict.fromkeys(names, "x"), {"input.exclude": exclude})
+    assert [name for name, _ in rows.sources] == [name for name in names if name not in left_out.split()]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("exclude", "cause"), [("*", "that input.exclude leaves in"), ("**.md", "stands alone")])
+def test_an_exclude_that_cannot_work_is_refused(rows_of, exclude, cause):
+    with pytest.raises(JobError, match=cause):
+        rows_of({"a.md": "x"}, {"input.exclude": exclude})
