@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from .fields import Template
 
 Format = Literal["parquet", "jsonl", "csv", "tsv", "text"]
-Block = Literal["code_fences", "front_matter"]
+Block = Literal["code_fences", "front_matter", "indented_code", "markup"]
 Protected = Literal["code", "links", "html", "math", "placeholders"]
 
 # Keys that are read into others before validation, so that a run stores its prompt and not a path.
@@ -22,7 +22,6 @@ PROMPT_FILES = {"user_file": "user", "system_file": "system"}
 
 _REGEX_BRACES = re.compile(r"(?<=\\[pPN])\{[^{}]*\}|(?<!\{)\{[\d,]+\}")  # as in \p{Lu}, x{2,4}
 _FIELD = re.compile(r"(?<!\\[pPN])(?<!\\)\{[^\W\d][^{}\\]*\}")
-_DEFAULT_CHECKS = ("numbers", "dates", "urls", "emails", "preamble", "refusal")
 _EDIT_WORDS = 3
 _AUTO_KEEP_BIAS = 2.0  # runs store `auto`, so another value would change the text of a resumed one
 
@@ -214,10 +213,10 @@ def _sorted_set(kinds: tuple[str, ...]) -> tuple[str, ...]:
 class Chunking(Section):
     max_tokens: Count | None = None
     on_failure: Literal["keep_source", "fail"] = "keep_source"
-    pass_through: Annotated[tuple[Block, ...], BeforeValidator(one_or_many), AfterValidator(_sorted_set)] = (
-        "code_fences",
-        "front_matter",
+    pass_through: Annotated[tuple[Block, ...], BeforeValidator(one_or_many), AfterValidator(_sorted_set)] = get_args(
+        Block
     )
+    markdown: bool = True
 
 
 def _compilable(patterns: tuple[str, ...]) -> tuple[str, ...]:
@@ -265,6 +264,11 @@ class Checks(Section):
     dates: bool = True
     urls: bool = True
     emails: bool = True
+    code: bool = True
+    links: bool = True
+    placeholders: bool = True
+    structure: bool = True
+    characters: bool = True
     preamble: bool = True
     refusal: bool = True
     negation: bool = False
@@ -279,7 +283,8 @@ class Checks(Section):
     @classmethod
     def _off_disables_all(cls, values: Any) -> Any:
         if values is False or values == "off":
-            return {"min_length_ratio": None, "max_length_ratio": None, **dict.fromkeys(_DEFAULT_CHECKS, False)}
+            off = {key: False for key, field in cls.model_fields.items() if field.default is True}
+            return {"min_length_ratio": None, "max_length_ratio": None, **off}
         return values
 
     def patterns(self, key: Literal["required", "forbidden"], columns: Collection[str]) -> list[Template]:

@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_left
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from markdown_it import MarkdownIt, rules_block
@@ -11,6 +12,7 @@ from mdit_py_plugins.deflist import deflist_plugin
 from mdit_py_plugins.footnote import footnote_plugin
 
 from .. import heartbeat
+from .fences import FRONT_MATTER
 from .plain import indents_prose, is_program
 from .syntax import TAG
 
@@ -19,10 +21,6 @@ _MOST_LEVELS = 60
 _STEPS_PER_LINE = 50  # a step is a look at one line; some hostile texts would take quadratic time
 _SPARE_STEPS = 20_000
 _LONGEST_MATCH = 20_000  # characters of a block that is found by a pattern
-
-# `---` starts front matter only if a key, a TOML table or a JSON object follows it, perhaps below comments.
-_FIRST_KEY = r"""\n(?:#[^\n]*+\n\s*+)*+[ \t]*+(?:[^\n:=]{1,80}+[:=]|[\[{])"""
-_FRONT_MATTER = re.compile(rf"\s*+(---|\+\+\+)[ \t]*+(?={_FIRST_KEY}).*?\n(?:\1|\.\.\.)[ \t]*+(?=\n|\Z)", re.DOTALL)
 
 # By type of block: how it starts, and the rest, up to the end of a line.
 _DELIMITED = [
@@ -53,16 +51,19 @@ _MARKER = re.compile(
 
 
 class Block(NamedTuple):
-    """One of the parser's tokens. Containers open and close, and only the blocks in them have offsets."""
+    """One of the parser's tokens. Of those that open or close something, only an outermost heading has offsets."""
 
     type: str
     tag: str = ""
     start: int = 0
     stop: int = 0
-    content: str = ""  # of `inline` and `html_block`, text[start:stop] with spaces for the containers' marks
+    content: str = ""  # of `inline` and `html_block`: text[start:stop], with spaces for the containers' marks
 
 
-class TooComplex(Exception):
+_bare = cache(Block)  # a long text has millions of these, of a few kinds
+
+
+class _TooComplex(Exception):
     """Parsing on would take too much time or memory."""
 
 
@@ -79,7 +80,7 @@ class Source:
         self.blocks: list[Block] = []
         try:
             self._parse()
-        except TooComplex:
+        except _TooComplex:
             done = max((block.stop for block in self.blocks), default=0)
             self.blocks.append(Block("unparsed", "", done, len(self.text)))
 
@@ -92,11 +93,11 @@ class Source:
 
     def _parse(self) -> None:
         first_line = 0
-        if front_matter := _FRONT_MATTER.match(self.text):
+        if front_matter := FRONT_MATTER.match(self.text):
             self.blocks.append(Block("front_matter", "", 0, front_matter.end()))
             first_line = front_matter[0].count("\n") + 1
         if self.text.count("\n") > _MOST_LINES:
-            raise TooComplex
+            raise _TooComplex
         state = _State(self)
         _PARSER.block.tokenize(state, first_line, state.lineMax)
         state.take_tokens()
@@ -118,7 +119,7 @@ class _State(StateBlock):
         heartbeat.beat()
         self._steps_left -= steps
         if self._steps_left < 0 or self.level >= _MOST_LEVELS:
-            raise TooComplex
+            raise _TooComplex
 
     def line_start(self, line: int) -> int:
         return self.eMarks[line - 1] + 1 if line else 0
@@ -159,9 +160,12 @@ class _State(StateBlock):
             self._cell_start = self.text_start(token.map[0])
         elif token.type == "tr_close":
             self._cell_start = None
-            heartbeat.beat()
+            self.spend(0)
+        if token.type == "heading_open" and token.map and not token.level:
+            start, stop = self.line_start(token.map[0]), self.eMarks[token.map[1] - 1]
+            return Block(token.type, token.tag, start, stop)
         if token.nesting or not token.map:
-            return Block(token.type, token.tag)
+            return _bare(token.type, token.tag)
         first, end = token.map
         if token.type == "inline":
             start, content = self._located(token.content, first)
@@ -180,6 +184,7 @@ class _State(StateBlock):
             content = content.replace("|", "\\|")  # the parser has taken these escapes off
             start = self.src.index(content, self._cell_start)
             self._cell_start = start + len(content)
+            self._steps_left -= not content  # the parser fills short rows up, however wide the header is
             return start, content
         first = content.partition("\n")[0]
         start = self.src.rindex(first, self.line_start(line), self.eMarks[line])

@@ -14,7 +14,8 @@ from .. import heartbeat
 from ..config.fields import PromptTemplates, Template
 from ..config.sections import Checks
 from .facts import Fact, differences, facts_in, missing, numbers_in_words
-from .markdown import code_fences
+from .fences import code_fences
+from .markup_checks import MARKUP_CHECKS, markup_flags
 from .preamble import has_preamble, has_refusal
 
 Flags = Iterator[str]
@@ -26,6 +27,8 @@ FLAGS = (
     *("input_truncated", "source_kept", "passed_through"),
     *("much_shorter", "much_longer"),
     *(f"{kind}_{fault}" for kind in _FACT_KINDS for fault in ("lost", "invented")),
+    *(check.flag for check in MARKUP_CHECKS),
+    "character_lost",
     *("preamble", "refusal", "negation_lost", "negation_added", "unchanged", "much_changed"),
     *("required_missing", "forbidden_found", "invalid_python", "invalid_json", "unchecked"),
 )
@@ -33,6 +36,7 @@ FLAGS = (
 _LENGTH_SLACK = 20  # characters; a ratio says little about a few words
 _PATTERN_SECONDS = 2.0
 
+_UNCOMMON = re.compile(r"[^ -~\t\n\r\xa0\ufeff]")
 _NEGATION = re.compile(
     r"\b(?:no(?!\. ?\d)|not(?! only)|never|none|nothing|nobody|nowhere|neither|nor|cannot|without)\b|n['\u2019]t\b"
     r"|\b(?:ca|wo|do|does|did|is|are|was|were|has|have|had|could|should|would)nt\b"
@@ -44,8 +48,13 @@ _WORD = regex.compile(r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{K
 class Checker:
     """Runs the checks that a job's `checks` section turns on."""
 
-    def __init__(self, settings: Checks, templates: PromptTemplates) -> None:
+    def __init__(
+        self, settings: Checks, templates: PromptTemplates, can_express: Callable[[str], bool] = lambda character: True
+    ) -> None:
+        """`can_express` says whether a character survives the model's tokenizer."""
         self._settings = settings
+        self._can_express = can_express
+        self._markup_checks = [check for check in MARKUP_CHECKS if getattr(settings, check.key)]
         self._text_field = templates.text_field
         self._fact_kinds = [kind for kind in _FACT_KINDS if getattr(settings, f"{kind}s")]
         self._prompt = [piece for prompt in (templates.system, templates.user) if prompt for piece in prompt.pieces]
@@ -65,6 +74,10 @@ class Checker:
         yield from check_length(source, rewrite, settings.min_length_ratio, settings.max_length_ratio)
         if self._fact_kinds:
             yield from check_facts(source, rewrite, self._fact_kinds, self._instruction(fields))
+        if self._markup_checks and not settings.parses:
+            yield from markup_flags(source, rewrite, self._markup_checks, fields.get(self._text_field, source))
+        if settings.characters:
+            yield from check_characters(source, rewrite, self._can_express)
         if settings.preamble:
             yield from check_preamble(source, rewrite)
         if settings.refusal:
@@ -108,6 +121,13 @@ def check_facts(source: str, rewrite: str, kinds: Collection[str], instruction: 
             yield f"{kind}_lost"
         if _any_absent(invented[kind], kind, source):
             yield f"{kind}_invented"
+
+
+def check_characters(source: str, rewrite: str, can_express: Callable[[str], bool]) -> Flags:
+    """A tokenizer may drop some of a character's bytes, which leaves U+FFFD, or all of them, which leaves nothing."""
+    lost = (character for character in set(_UNCOMMON.findall(source)) if character not in rewrite)
+    if rewrite.count("\ufffd") > source.count("\ufffd") or not all(map(can_express, lost)):
+        yield "character_lost"
 
 
 def check_preamble(source: str, rewrite: str) -> Flags:

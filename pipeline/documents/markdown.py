@@ -1,80 +1,60 @@
-"""The parts of a Markdown document that aren't prose: fenced code and front matter."""
+"""Which parts of a Markdown document are prose. The others needn't go to the model."""
 
 import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ..config.sections import Block
+from .blocks import Source
+from .markup import Markup, Span, blanked, merged
 
-# A fence may stand in a quotation or a list.
-_FENCE = re.compile(r"^(\ufeff?[ \t>]*+(?:(?:[-*+]|\d{1,9}[.)]) ++)?)(`{3,}+|~{3,}+)(.*)", re.MULTILINE)
-# `---` starts front matter only if a key, a TOML table or a JSON object follows it, perhaps below comments.
-_FIRST_KEY = r"""\n(?:#[^\n]*+\n\s*+)*+[ \t]*+(?:[^\n:=]{1,80}+[:=]|[\[{])"""
-_FRONT_MATTER = re.compile(
-    rf"\ufeff?\s*+(---|\+\+\+)[ \t\r]*+(?={_FIRST_KEY}).*?\n(?:\1|\.\.\.)[ \t\r]*+(?=\n|\Z)", re.DOTALL
-)
+LETTER_OR_DIGIT = re.compile(r"[^\W_]")
 
-
-class Fence(NamedTuple):
-    """A fenced block, as offsets into the text. `code` leaves out the fence lines."""
-
-    start: int
-    stop: int
-    code: slice
+_CODE: dict[str, Block] = {"front_matter": "front_matter", "fence": "code_fences", "code_block": "indented_code"}
+_MARKUP = ("definition", "esm", "math_block", "shortcode_block")
+_IMAGE_TEXT = re.compile(r"!\[[^\[\]\0]++(?=\0)")
 
 
-def prose_spans(text: str, leaving_out: Collection[Block]) -> Iterator[tuple[int, int]]:
-    """The start and stop of each stretch of text between the blocks that are left out."""
-    start = 1 if text.startswith("\ufeff") else 0
-    front_matter = _FRONT_MATTER.match(text)
-    if front_matter and "front_matter" in leaving_out:
-        start = front_matter.end()
-    if "code_fences" in leaving_out:
-        for fence in code_fences(text, front_matter.end() if front_matter else 0):
-            yield start, fence.start
-            start = fence.stop
-    yield start, len(text)
+class Prose(NamedTuple):
+    spans: list[Span]  # the stretches between the blocks that pass through
+    words: str  # the document, with NUL in place of markup that is no reason to send a piece
+    is_markdown: bool = False
 
 
-def code_fences(text: str, start: int = 0, characters: str = "`~") -> Iterator[Fence]:
-    opening = None
-    quote_depth = 0
-    for line in _FENCE.finditer(text, start):
-        if opening is None:
-            if line[2][0] in characters and _opens(line):
-                opening = line
-                quote_depth = line[1].count(">")
-        elif _closes(line, opening, quote_depth):
-            yield Fence(opening.start(), line.end(), slice(opening.end() + 1, line.start()))
-            opening = None
-    # An open fence runs to the end. But a lone line of tildes is more often a horizontal rule.
-    if opening and opening[2][0] == "`":
-        yield Fence(opening.start(), len(text), slice(opening.end() + 1, len(text)))
-    elif opening:
-        yield from code_fences(text, opening.end(), "`")
+def prose_of(text: str, pass_through: Collection[Block]) -> Prose:
+    markup = Markup(text)
+    source = markup.source
+    kinds = set(pass_through) - ({"markup"} if source.is_program else set())
+    words = _without_markup(text, markup) if "markup" in kinds else text
+    spans = []
+    done = int(text.startswith("\ufeff"))
+    for kind, (start, stop) in _other_blocks(source, words):
+        if kind in kinds:
+            spans.append((done, max(done, start)))
+            done = stop
+    return Prose([*spans, (done, len(text))], words, is_markdown=not source.is_program)
 
 
-def _opens(line: re.Match[str]) -> bool:
-    _, marks, rest = line.groups()
-    if marks[0] == "`":
-        return "`" not in rest
-    # Tildes may instead underline a title on the line before, as in reStructuredText.
-    text = line.string
-    end = max(0, line.start() - 1)
-    title = text[text.rfind("\n", 0, end) + 1 : end].strip()
-    is_title = len(title) > 3 and title[0] != "~" and title[-1] not in ":."
-    is_underline = is_title and 0 <= len(marks) - len(title) <= 2 and not rest.strip()
-    return not is_underline
+def _without_markup(text: str, markup: Markup) -> str:
+    """Blocks of code stay: a job that doesn't pass them through wants them rewritten."""
+    code = {(block.start, block.stop) for block in markup.source.blocks if block.type in _CODE}
+    spans = merged(span for spans in markup.spans.values() for span in spans if span not in code)
+    words = blanked(text, (markup.source.original_span(*span) for span in spans))
+    return _IMAGE_TEXT.sub(lambda image: "\0" * len(image[0]), words)
 
 
-def _closes(line: re.Match[str], opening: re.Match[str], quote_depth: int) -> bool:
-    """A fence that is nested deeper than the opening one, in a list or a quotation, is part of the code."""
-    indent, marks, rest = line.groups()
-    is_level = not indent.strip(" \t>") and indent.count(">") <= quote_depth and len(indent) < _width(opening, 1) + 4
-    is_alike = marks[0] == opening.string[opening.start(2)] and len(marks) >= _width(opening, 2)
-    return is_level and is_alike and not rest.strip()
-
-
-def _width(match: re.Match[str], group: int) -> int:
-    """A group's length. It may be long, so it isn't copied for each later line."""
-    return match.end(group) - match.start(group)
+def _other_blocks(source: Source, words: str) -> Iterator[tuple[Block, Span]]:
+    """The blocks that may pass through, as whole lines."""
+    lists = 0  # how many are open: an item of markup alone stays, or its list would fall into lone lines
+    previous = ""
+    for block in source.blocks:
+        lists += (block.type == "list_item_open") - (block.type == "list_item_close")
+        is_paragraph = previous == "paragraph_open" and not lists
+        if block.type in _CODE or block.type in _MARKUP:
+            yield _CODE.get(block.type, "markup"), source.original_span(block.start, block.stop)
+        elif block.type == "html_block" or is_paragraph or previous == "marker":  # the last is a container's title
+            line_start, stop = source.original_span(source.text.rfind("\n", 0, block.start) + 1, block.stop)
+            start, _ = source.original_span(block.start, block.stop)  # past the marks of a list
+            if "\0" in words[line_start:stop] and not LETTER_OR_DIGIT.search(words, start, stop):
+                yield "markup", (line_start, stop)
+        previous = block.type

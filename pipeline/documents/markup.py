@@ -2,21 +2,21 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 from markdown_it import MarkdownIt, rules_inline
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
 from .. import heartbeat
-from .blocks import Block, Source, TooComplex
+from ..config.sections import Protected
+from .blocks import Block, Source
 from .syntax import PATTERNS
 
-Kind = Literal["code", "links", "html", "math", "placeholders"]
 Span = tuple[int, int]
 InlineRule = Callable[[StateInline, bool], bool]
 
-KINDS: tuple[Kind, ...] = get_args(Kind)
+KINDS: tuple[Protected, ...] = get_args(Protected)
 
 _KIND_OF_BLOCK = {
     **dict.fromkeys(("front_matter", "fence", "code_block", "shortcode_block", "esm"), "code"),
@@ -24,7 +24,8 @@ _KIND_OF_BLOCK = {
     "marker": "html",
     "math_block": "math",
 }
-_MOST_STEPS = 500_000  # in one paragraph, each of which may leave a token in memory
+# The parser's time can be quadratic in a paragraph's length. So a huge one is read in parts, of whole lines or words.
+_PART = re.compile(r".{1,10000}\Z|.{5000,10000}\n|.{5000,10000} |.{10000}", re.DOTALL)
 _INLINE_SIGN = re.compile(r"[\\`*_~\[\]!<&]|\n(?<=  \n)")
 _TAG_NAME = re.compile(r"</?[\w!?]*")
 # A block of HTML with no prose in it, though the patterns for tags and comments won't say so.
@@ -40,35 +41,35 @@ class Markup:
         self.source = Source(text)
         self.spans: dict[str, list[Span]] = {kind: [] for kind in KINDS}
         self.structure: list[str] = []
+        self.inline_code: list[str] = []  # as it reads, without backticks
+        self._unparsed: list[Span] = []
         for block in self.source.blocks:
             self._read(block)
         self._search()
 
     def spans_of(self, kinds: Collection[str]) -> list[Span]:
-        return _merged(span for kind in kinds for span in self.spans[kind])
+        """With what couldn't be parsed, which may be anything."""
+        return merged([*self._unparsed, *(span for kind in kinds for span in self.spans[kind])])
 
     def _read(self, block: Block) -> None:
+        heartbeat.beat()
         self.structure.append(f"{block.type} {block.tag}".rstrip())
         if kind := _KIND_OF_BLOCK.get(block.type):
             self.spans[kind].append((block.start, block.stop))
         elif block.type == "unparsed":
-            self._give_up(block)
+            self._unparsed.append((block.start, block.stop))
         elif block.type == "html_block" and _NEVER_CLOSED.match(block.content):
             self.spans["html"].append((block.start, block.stop))
-        elif _INLINE_SIGN.search(block.content):
-            env = self.source.env | {"spans": self.spans, "offset": block.start, "steps": [0]}
-            try:
-                self._outline(_PARSER.inline.parse(block.content, _PARSER, env, []))
-            except TooComplex:
-                self._give_up(block)
-
-    def _give_up(self, block: Block) -> None:
-        """What isn't understood may be anything."""
-        for spans in self.spans.values():
-            spans.append((block.start, block.stop))
+        elif block.type in ("inline", "html_block") and _INLINE_SIGN.search(block.content):
+            for part in _PART.finditer(block.content):
+                heartbeat.beat()
+                env = self.source.env | {"spans": self.spans, "offset": block.start + part.start()}
+                self._outline(_PARSER.inline.parse(part[0], _PARSER, env, []))
 
     def _outline(self, tokens: list[Token]) -> None:
         for token in tokens:
+            if token.type == "code_inline":
+                self.inline_code.append(token.content)
             if token.type == "html_inline":
                 self.structure += _TAG_NAME.findall(token.content)[:1]
             elif token.type not in ("text", "text_special", "softbreak"):
@@ -110,31 +111,23 @@ def blanked(text: str, spans: Iterable[Span]) -> str:
     return "".join([*parts, text[done:]])
 
 
-def _merged(spans: Iterable[Span]) -> list[Span]:
-    merged: list[Span] = []
+def merged(spans: Iterable[Span]) -> list[Span]:
+    """In order, with those that overlap joined."""
+    joined: list[Span] = []
     for start, stop in sorted(spans):
-        if merged and start < merged[-1][1]:
-            merged[-1] = (merged[-1][0], max(stop, merged[-1][1]))
+        if joined and start < joined[-1][1]:
+            joined[-1] = (joined[-1][0], max(stop, joined[-1][1]))
         elif start < stop:
-            merged.append((start, stop))
-    return merged
+            joined.append((start, stop))
+    return joined
 
 
-def _count_step(state: StateInline, silent: bool) -> bool:
-    heartbeat.beat()
-    steps = state.env["steps"]
-    steps[0] += 1
-    if steps[0] > _MOST_STEPS:
-        raise TooComplex
-    return False
-
-
-def _record(state: StateInline, kind: Kind, start: int) -> None:
+def _record(state: StateInline, kind: Protected, start: int) -> None:
     offset = state.env["offset"]
     state.env["spans"][kind].append((offset + start, offset + state.pos))
 
 
-def _recording(rule: InlineRule, kind: Kind, token_type: str) -> InlineRule:
+def _recording(rule: InlineRule, kind: Protected, token_type: str) -> InlineRule:
     """The parser's tokens have no offsets, so its rules are watched."""
 
     def recorded(state: StateInline, silent: bool) -> bool:
@@ -171,7 +164,6 @@ def _make_parser() -> MarkdownIt:
     parser.validateLink = lambda url: True  # type: ignore[method-assign]  # nothing is rendered
     parser.inline.terminator_re = _INLINE_SIGN  # fewer than its own, so that prose is skipped in long strides
     ruler: Any = parser.inline.ruler
-    ruler.before("text", "count_step", _count_step)
     ruler.at("backticks", _recording(rules_inline.backtick, "code", "code_inline"))
     ruler.at("autolink", _recording(rules_inline.autolink, "links", "link_close"))
     ruler.at("html_inline", _recording(rules_inline.html_inline, "html", "html_inline"))

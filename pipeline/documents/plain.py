@@ -1,5 +1,7 @@
 """Tells texts that only look like Markdown from those that are. A row has no file name to say so."""
 
+import textwrap
+
 import regex
 
 _SAMPLE = 1 << 16  # characters; a text's start shows what it is
@@ -20,10 +22,11 @@ _INDENTED_SENTENCE = regex.compile(
     r"""(?mx)
     (?(DEFINE)(?P<word>["'(\p{Pi}]?[\p{L}\d$€£][\p{L}\p{M}\d'\u2019-]*+(?:[.,]\d++)*+["')\p{Pf}%]?[,;:]?))
     ^(?:\ {4}|\ {0,3}\t)[ \t]*+
-    (?: (?P<number>(?:\(?\w{1,4}[.)]|\d[\d.]*+|[-*•])[ \t]++)?
+    (?: (?:(?:\(?\w{1,4}[.)]|\d[\d.]*+|[-*•])[ \t]++)?
         (?: (?=["\p{Pi}]?\p{Lu}\P{Lu}|\p{Lo}) (?:(?&word)\.?\ ++){2} (?&word) (?:[.!?]|\ ++(?&word))
           | (?:(?&word)\ ++){3,}+ (?&word) (?:[.!?]|(?<=[,;]))\ *+$
           | (?:(?&word)\ ++){8} )
+      | \p{Lu}\p{Ll}++,?(?:\ (?&word))++[.!?]?\ *+$
       | \(\w{1,4}\)[ \t]++(?&word)\ (?&word)
       | [\p{Lo}\p{Lm}\p{M}\d\u3001\uff0c]{6,}+\p{STerm} )
     """
@@ -35,7 +38,7 @@ def is_program(text: str) -> bool:
     sample = text[:_SAMPLE]
     if sample.startswith("#!"):
         return True
-    lines = _MARGIN_LINE.findall(sample)
+    lines = _MARGIN_LINE.findall(sample) or _MARGIN_LINE.findall(textwrap.dedent(sample))
     statements = sum(1 for line in lines if _STATEMENT.match(line[:200].rstrip()))
     return 3 * statements >= len(lines) and statements > 0 and not _MARKDOWN_ONLY.search(sample)
 

@@ -3,13 +3,15 @@
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain, pairwise, takewhile
 
 import regex
 
 from .. import heartbeat
 from ..config.sections import Block
-from .markdown import prose_spans
+from .fences import prose_spans
+from .headings import mended
+from .markdown import LETTER_OR_DIGIT, Prose, prose_of
 
 Fit = Callable[[str], int]  # how many of a text's first characters fit one piece
 
@@ -44,13 +46,20 @@ _BOUNDARIES = [
 _SPACE = regex.compile(r"\s*")
 _NOT_SPACE = re.compile(r"\S")
 _BARE_LINE_FEED = re.compile(r"(?<!\r)\n")
-_LETTER_OR_DIGIT = re.compile(r"[^\W_]")
 
 
 @dataclass(frozen=True)
 class SplitDocument:
     pieces: tuple[str, ...]  # none starts or ends with white space
     separators: tuple[str, ...]  # around and between the pieces: white space, and all that passes through
+    is_markdown: bool = False
+
+    def mended(self, piece: str, rewrite: str) -> str | None:
+        """A piece's rewrite with the headings that it dropped, or None if the piece is better left as it was."""
+        if not self.is_markdown:
+            return rewrite
+        is_whole = len(self.pieces) == 1 and not any(map(str.strip, self.separators))
+        return mended(piece, rewrite.strip(), lacks_context=not is_whole)
 
     def join(self, rewrites: Sequence[str]) -> str:
         """The document with `rewrites` in its pieces' places. White space around each comes from the source."""
@@ -62,18 +71,18 @@ class SplitDocument:
         return _BARE_LINE_FEED.sub("\r\n", joined) if is_windows else joined
 
 
-def split(text: str, fit: Fit, pass_through: Collection[Block] = ()) -> SplitDocument:
+def split(text: str, fit: Fit, pass_through: Collection[Block] = (), *, markdown: bool = True) -> SplitDocument:
     """Blocks of the kinds in `pass_through` go into the separators, so the model never sees them."""
-    pieces = []
-    separators = []
-    done = 0
-    for prose in prose_spans(text, pass_through):
-        for start, stop in _piece_spans(text, *prose, fit):
-            if _LETTER_OR_DIGIT.search(text, start, stop):  # a rule or a lone bracket has nothing to rewrite
-                separators.append(text[done:start])
-                pieces.append(text[start:stop])
-                done = stop
-    return SplitDocument(tuple(pieces), (*separators, text[done:]))
+    prose = prose_of(text, pass_through) if markdown else Prose(list(prose_spans(text, pass_through)), text)
+    spans = [
+        span
+        for stretch in prose.spans
+        for span in _piece_spans(text, *stretch, fit)
+        if LETTER_OR_DIGIT.search(prose.words, *span)  # a rule, a lone bracket or a tag has nothing to rewrite
+    ]
+    edges = [0, *chain.from_iterable(spans), len(text)]
+    parts = [text[start:stop] for start, stop in pairwise(edges)]
+    return SplitDocument(pieces=tuple(parts[1::2]), separators=tuple(parts[::2]), is_markdown=prose.is_markdown)
 
 
 def _piece_spans(text: str, start: int, stop: int, fit: Fit) -> Iterator[tuple[int, int]]:

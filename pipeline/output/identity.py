@@ -8,17 +8,17 @@ from pydantic import BaseModel, ConfigDict, Field, field_serializer, model_valid
 
 from ..checkpoints.resolve import PinnedModel, is_folder
 from ..config.job import Job, load_job
-from ..config.sections import Chunking, Editing
+from ..config.sections import Editing
 from ..errors import JobError
 
 
 def decisive_settings(job: Job, model: PinnedModel, dtype: str) -> dict[str, Any]:
-    """By dotted key. A run that was stored before a key was added here reads as having its default."""
+    """By dotted key. A run that was stored before a key was added here reads as in `_earlier_defaults`."""
     free_editing = Editing(keep_bias=job.editing.bias, match_edges=job.editing.match_edges)
     sections = {
         "prompt": job.prompt,
         "sampling": job.sampling,
-        "chunking": job.chunking if job.chunking.max_tokens else Chunking(),
+        "chunking": job.chunking if job.chunking.max_tokens else _earlier_defaults().chunking,
         "editing": job.editing if job.editing.minimal else free_editing,
         "checks": job.checks,
     }
@@ -45,10 +45,21 @@ def decisive_settings(job: Job, model: PinnedModel, dtype: str) -> dict[str, Any
 
 
 @cache
+def _earlier_defaults() -> Job:
+    """The defaults, without what has changed the text or the flags since the first runs were stored."""
+    earlier = {
+        "checks": False,
+        "editing.match_edges": False,
+        "chunking.markdown": False,
+        "chunking.pass_through": ["code_fences", "front_matter"],
+    }
+    return load_job(None, {"model.name": "any", **earlier}, optional=["input", "output", "prompt"])
+
+
+@cache
 def _before_the_key_existed() -> dict[str, Any]:
-    """Each key's default, but off for those that change older results. Keys without a default are always stored."""
-    off = {"checks": False, "editing.match_edges": False}
-    job = load_job(None, {"model.name": "any", **off}, optional=["input", "output", "prompt"])
+    """Keys without a default are always stored."""
+    job = _earlier_defaults()
     return decisive_settings(job, PinnedModel(job.model, revision=""), dtype="")
 
 
@@ -109,13 +120,15 @@ class Settings(BaseModel):
 
     def without_later_checks(self, job: Job) -> Job:
         """A run goes on without the defaults that came after it began, so that its text and flags mean one thing."""
-        if "editing.match_edges" in self.predates and "match_edges" not in job.editing.model_fields_set:
-            job = job.model_copy(update={"editing": job.editing.model_copy(update={"match_edges": False})})
-        unset = type(job.checks).model_fields.keys() - job.checks.model_fields_set
-        later = {key for key in unset if f"checks.{key}" in self.predates}
-        stored = job.checks.model_validate({key: self.decisive[f"checks.{key}"] for key in later})
-        checks = job.checks.model_copy(update={key: getattr(stored, key) for key in later})
-        return job.model_copy(update={"checks": checks})
+        later = set(self.predates)
+        if "chunking.markdown" in later:  # the parser brought more kinds of block
+            later.add("chunking.pass_through")
+        sections = {}
+        for name in "chunking", "editing", "checks":
+            section, earlier = getattr(job, name), getattr(_earlier_defaults(), name)
+            unset = {key: value for key, value in earlier if key not in section.model_fields_set}
+            sections[name] = section.model_copy(update={key: unset[key] for key in unset if f"{name}.{key}" in later})
+        return job.model_copy(update=sections)
 
 
 def require_same_job(job: Job, model: PinnedModel, stored: Settings) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -24,9 +24,11 @@ _WORST_FIRST = ("error", "invalid_input", "too_long", "looping", "truncated")
 class RowAssembler:
     """On the way, a piece is a `Completion` too. Where its `text` is None, the output has the piece's source."""
 
-    def __init__(self, settings: EngineSettings, templates: PromptTemplates) -> None:
+    def __init__(
+        self, settings: EngineSettings, templates: PromptTemplates, can_express: Callable[[str], bool]
+    ) -> None:
         self._editing = settings.editing
-        self._checker = Checker(settings.checks, templates)
+        self._checker = Checker(settings.checks, templates, can_express)
         self._keeps_flagged = settings.checks.on_flag == "keep_source"
         self._keeps_failed = settings.chunking.on_failure == "keep_source"
         self._restores_edges = settings.editing.match_edges and templates.texts_are_files
@@ -53,6 +55,8 @@ class RowAssembler:
         whole = self._outcome(row, pieces)
         if whole.text is None:
             return whole
+        if None in texts:
+            whole = _flagged(whole, ["source_kept"])
         sources = row.document.pieces if row.document else [row.text]
         texts = [source if piece.text is None else piece.text for source, piece in zip(sources, pieces, strict=True)]
         return replace(whole, text=row.document.join(texts) if row.document else texts[0])
@@ -63,7 +67,9 @@ class RowAssembler:
         text = reply.text or ""
         if self._unwraps:
             text = unwrapped(text, row.pieces[at].source)
-        return with_edges_of(row.text, text) if self._restores_edges and not row.document else text
+        if row.document:
+            return row.document.mended(row.pieces[at].source, text)
+        return with_edges_of(row.text, text) if self._restores_edges else text
 
     def _edited(self, row: SplitRow, replies: Sequence[Completion]) -> Completion:
         """The source stays, and takes the replies' small corrections. The checks judge that, and not the replies."""

@@ -82,7 +82,7 @@ class RowCodec:
         self.splitter = RowSplitter(self.encoder, settings, context, truncate=truncate)
         self.decoder = OutputDecoder(tokenizer, settings.sampling.stop, self.encoder.reasoning)
         self._settings = settings
-        self._assembler = RowAssembler(settings, templates)
+        self._assembler = RowAssembler(settings, templates, self.decoder.can_express)
         self._requests_made = 0
 
     def encode(self, rows: Sequence[Row], sources: Sequence[RowSource], backend: BackendInfo) -> RequestGroup:

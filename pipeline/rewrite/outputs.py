@@ -65,5 +65,9 @@ class OutputDecoder:
         tail = self.text_of(tokens[-self._stop_window :].tolist())
         return any(stop in tail for stop in self._stop) and self.decode(tokens.tolist()).stopped
 
+    def can_express(self, character: str) -> bool:
+        """Whether it survives the tokenizer."""
+        return character in self.text_of(self._backend.encode(character, add_special_tokens=False).ids)
+
     def text_of(self, tokens: Sequence[int]) -> str:
         return self._backend.decode([token for token in tokens if token not in self._hidden], skip_special_tokens=False)

@@ -116,7 +116,8 @@ class RowSplitter:
                 return SplitRow(refusal=_refusal(value))
         text = fields[self._text_field]
         if most := self._chunking.max_tokens:
-            document = split(text, partial(self._encoder.fitting, tokens=most), self._chunking.pass_through)
+            fit = partial(self._encoder.fitting, tokens=most)
+            document = split(text, fit, self._chunking.pass_through, markdown=self._chunking.markdown)
             return SplitRow(fields, document, text)
         fields[self._text_field] = text[: self._longest]
         return SplitRow(fields, text=text, is_shortened=len(text) > self._longest)

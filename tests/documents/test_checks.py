@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from pipeline import JobError
 from pipeline.config.fields import PromptTemplates
 from pipeline.config.job import EngineSettings
-from pipeline.documents import checks
+from pipeline.config.sections import Checks
+from pipeline.documents import checks, markup_checks
 from pipeline.documents.checks import FLAGS, Checker
 
 from ..tiny import TEXTS
@@ -82,6 +83,46 @@ def flags(source, rewrite, settings=None, prompt="{text}", **fields):
         ("Teh end.", "The end.\n\nLet me know if you need more!", "preamble"),
         ("Teh end.", "Unfortunately, I am unable to complete this.", "refusal"),
         ("I cannot help it, she siad.", "I cannot help it, she said.", ""),
+        ("We open on 9. June 2032.", "We open on June 9, 2032.", ""),
+        ("We open on 9. 6. 2032.", "We open on 9 June 2032.", ""),
+        ("We open on 9. June 2032.", "We open on 9. July 2032.", "date_lost date_invented"),
+        ("See step 9. June 3 is next.", "See step 9, and June 3 is next.", ""),
+        ("It cost 7 lakh.", "It cost 7 crore.", "number_lost number_invented"),
+        ("It cost 7 lakhs, then 1.2 crore.", "It cost 7,00,000, then 12 million.", ""),
+        ("It cost two lakh.", "It cost 200,000.", ""),
+        ("We sold 48.250 or 1.200.000 tins.", "We sold 48,250 or 1,200,000 tins.", ""),
+        ("Add 0.250 litres.", "Add 250 litres.", "number_lost number_invented"),
+        ("Use `colour_mpa` here.", "Use `colour_map` here.", "code_changed"),
+        ("Use `tidy` here.", "Use tidy here.", "code_changed"),
+        ("Use `tidy`, as `tidy` sorts.", "Use `tidy`, as it sorts.", ""),
+        ("Use `tidy`, as `tidy` sorts.", "Use `tidy`, as `tiny` sorts.", "code_changed"),
+        ("Use `git\nadd` on teh list.", "Use ``git add`` on the `list`.", ""),
+        ("Run:\n```\nmkdri a\n```", "Run:\n```\nmkdir a\n```", "code_changed"),
+        ("So $a+b$ holds.", "So $a-b$ holds.", "code_changed"),
+        ("See [this](../setpu.md).", "See [this](../setup.md).", "link_changed"),
+        ("See ![a map](img/mpa.png).", "See ![a map](img/map.png).", "link_changed"),
+        ("See [this](#teh-end).", "See [this](#the-end).", "link_changed"),
+        ("See [this][teh end].", "See [this][the end].", "link_changed"),
+        ('See <a href="teh.html">this</a>.', 'See <a href="the.html">this</a>.', "link_changed"),
+        ("See the end.", "See [the end](end.md).", "link_changed"),
+        ('See [teh end](a.md "Teh end") or [b](b.md).', 'See [b](b.md) or [the end](a.md "The end").', ""),
+        ("Hello {frist_name}.", "Hello {first_name}.", "placeholder_changed"),
+        ("Hello {{ user.nmae }}.", "Hello {{ user.name }}.", "placeholder_changed"),
+        ("Saved %s.", "Saved it.", "placeholder_changed"),
+        ("Saved %d files to %s.", "In %s are %d files.", "placeholder_changed"),
+        ("Saved %(n)d to ${HOME}.", "Saved %(n)d to ${home}.", "placeholder_changed"),
+        ("From {{a}} to {b}.", "To {b} from {{ a }}.", ""),
+        ("A 5% share, 10%s of it, costs $5 or $6.", "A share of 5%, or 10% of it, costs $6 or $5.", ""),
+        ("## Rent\n\nPay it.", "Rent\n\nPay it.", "structure_changed"),
+        ("## Rent\n\nPay it.", "# Rent\n\nPay it.", "structure_changed"),
+        ("- Pay\n- Leave", "Pay and leave.", "structure_changed"),
+        ("| a | b |\n|-|-|\n| c | d |\n| e | f |", "| a | b |\n|-|-|\n| c | d |", "structure_changed"),
+        ("<Tip>Pay **now**.</Tip>", "Pay **now**.", "structure_changed"),
+        ("Rent\n----\n* Pay _it_\n* Leave", "## Rent\n\n- Pay *it*.\n- Leave.", ""),
+        ("Pay and\nleave.", "## Steps\n\n- **Pay**\n- Leave", ""),
+        ("# Greet\ndef f(a):\n    print(f'{a}')", "def f(b):\n    print(f'{b}')", ""),
+        ("The sign \U00041234 waves.", "The sign \ufffd waves.", "character_lost"),
+        ("Teh sign \ufffd waves.", "The sign \ufffd waves.", ""),
     ],
 )
 def test_the_default_checks(source, rewrite, expected):
@@ -118,6 +159,19 @@ def test_the_default_checks(source, rewrite, expected):
 )
 def test_checks_with_settings(settings, source, rewrite, expected):
     assert flags(source, rewrite, settings, old="a.b") == expected
+
+
+def test_a_character_is_lost_only_if_the_tokenizer_cannot_express_it():
+    checker = Checker(
+        Checks(), PromptTemplates.parse(None, "{text}", COLUMNS, "text"), lambda character: character != "☃"
+    )
+    assert list(checker.piece_flags("A ☃ — cold.", "A — cold.", {})) == ["character_lost"]
+    assert list(checker.piece_flags("A ☃ — cold.", "A ☃, cold.", {})) == []
+
+
+def test_plain_text_is_not_parsed(monkeypatch):
+    monkeypatch.setattr(markup_checks, "Markup", None)
+    assert flags("Pay $1,500 (or 5%) by teh end.\nThen go!", "Pay $1,500 (or 5%) by the end.\nThen go!") == ""
 
 
 def test_what_the_prompt_gives_is_not_invented():

@@ -11,9 +11,10 @@ import pytest
 from pipeline import Engine, Job, JobError, run, status
 from pipeline.checkpoints.resolve import PinnedModel
 from pipeline.config.fields import MOST_ROW_BYTES
-from pipeline.config.sections import NO_CHECKS
+from pipeline.config.sections import NO_CHECKS, Checks, Chunking
 from pipeline.driver.plan import plan_run
 from pipeline.output.folder import OutputFolder
+from pipeline.output.identity import Settings, require_same_job
 from pipeline.output.status import finished_statistics
 from pipeline.requests import FinishReason, Generation, row_key
 from pipeline.worker import config
@@ -80,9 +81,16 @@ def test_a_failed_piece_shows_in_the_rows_status(llama, on_failure, text, flags)
     assert done.error.startswith("2 of 3 pieces failed; piece 3: the output repeated")
 
 
-def test_a_document_that_is_all_code_passes_through(engine):
-    [done] = engine.generate([CODE])
-    assert (done.text, done.status, done.flags, done.prompt_tokens) == (CODE, "ok", ("passed_through",), 0)
+def test_a_dropped_heading_comes_back_and_a_lost_line_keeps_its_source(engine):
+    replies = {"## Teh rent": "The rent", "Or:": ""}
+    done = answered(engine, f"## Teh rent\n{CODE}\nOr:", lambda source: (replies[source], FinishReason.STOP_STRING))
+    assert (done.text, done.status, done.flags) == (f"## The rent\n{CODE}\nOr:", "ok", ("source_kept",))
+
+
+@pytest.mark.parametrize("text", [CODE, "    make all", f"<Tabs>\n\n{CODE}\n\n</Tabs>\n"])
+def test_a_document_that_is_all_code_or_markup_passes_through(engine, text):
+    [done] = engine.generate([text])
+    assert (done.text, done.status, done.flags, done.prompt_tokens) == (text, "ok", ("passed_through",), 0)
 
 
 def test_pieces_run_as_rows_would_with_draws_of_their_own(llama):
@@ -160,3 +168,19 @@ def test_a_run_from_before_checks_goes_on_without_them(tmp_path, monkeypatch):
             plan_run(Job(**values | section))
     folder.write_stats_table(manifest.run_id, finished_statistics(folder, manifest).values())
     assert status(stored / "run").items() >= {"rows_flagged": 0, "rows_by_flag": {}}.items()
+
+
+def test_a_run_from_before_the_parser_goes_on_with_its_pieces_and_checks():
+    manifest = OutputFolder(str(Path(__file__).parents[1] / "stored" / "format-2" / "run")).read_manifest()
+    stored = manifest.settings[0].model_dump()
+    stored["decisive"] |= {"chunking.max_tokens": 45, "model.name": "a/b"}
+    settings = Settings(**stored)
+    values = manifest.job | {"chunking": CHUNKING, "model": {"name": "a/b"}}
+    model = PinnedModel(Job(**values).model, settings.revision)
+
+    require_same_job(Job(**values), model, settings)
+    job = settings.without_later_checks(Job(**values))
+    assert job.chunking == Chunking(**CHUNKING, markdown=False, pass_through=["code_fences", "front_matter"])
+    assert job.checks == Checks(code=False, links=False, placeholders=False, structure=False, characters=False)
+    with pytest.raises(JobError, match=r"chunking\.markdown: was False"):
+        require_same_job(Job(**values | {"chunking": CHUNKING | {"markdown": True}}), model, settings)

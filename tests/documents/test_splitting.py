@@ -2,19 +2,20 @@
 
 from datetime import date
 from functools import partial
+from typing import get_args
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.config.fields import PromptTemplates
-from pipeline.config.sections import Chunking, Prompt
+from pipeline.config.sections import Block, Prompt
 from pipeline.documents.splitting import split
 from pipeline.rewrite.prompts import PromptEncoder
 
 from ..tiny import TEXTS, make_tokenizer
 
-BOTH = Chunking().pass_through
+ALL = get_args(Block)
 TABLE = "| Item | Price |\n| --- | --- |\n| Tea. Hot | 2 |\n| Cake | 3 |"
 MARKUP = [
     "\n",
@@ -37,8 +38,8 @@ MARKUP = [
 DOCUMENTS = st.lists(st.sampled_from([*MARKUP, TABLE, *TEXTS]) | st.text(max_size=8), max_size=25).map("".join)
 
 
-def pieces(text, characters, pass_through=BOTH):
-    return list(split(text, lambda piece: min(len(piece), characters), pass_through).pieces)
+def pieces(text, characters, pass_through=ALL, **options):
+    return list(split(text, lambda piece: min(len(piece), characters), pass_through, **options).pieces)
 
 
 @pytest.mark.parametrize("kind", ["bytes", "spaces"])
@@ -46,9 +47,9 @@ def test_pieces_fit_and_join_to_the_document_byte_for_byte(kind):
     templates = PromptTemplates.parse(None, "{text}", ["text"], "text")
     encoder = PromptEncoder(make_tokenizer(pieces=kind), Prompt(user="{text}"), templates, date.today())
 
-    @given(DOCUMENTS, st.integers(1, 60), st.sets(st.sampled_from(BOTH)))
-    def check(text, most, pass_through):
-        document = split(text, partial(encoder.fitting, tokens=most), pass_through)
+    @given(DOCUMENTS, st.integers(1, 60), st.sets(st.sampled_from(ALL)), st.booleans())
+    def check(text, most, pass_through, markdown):
+        document = split(text, partial(encoder.fitting, tokens=most), pass_through, markdown=markdown)
         assert document.join(document.pieces) == text
         assert document.join([f"\n {piece}\n\n" for piece in document.pieces]) == text
         for piece, tokens in zip(document.pieces, encoder.encode_text(document.pieces), strict=True):
@@ -105,8 +106,103 @@ def test_a_piece_ends_at_the_best_boundary(most, joint, expected):
     ],
 )
 def test_code_and_front_matter_pass_through(text, expected):
-    assert pieces(text, 1000) == expected
+    assert pieces(text, 1000) == pieces(text, 1000, markdown=False) == expected
     assert pieces(text, 1000, ()) == [text.removeprefix("\ufeff").strip()]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("- 1. > ```\n     > x\n     > ```\n\nOne.", ["One."]),
+        ("One.\n\n> ```\n> left open\n\nTwo.\n\nThree.", ["One.", "Two.\n\nThree."]),
+        ("- One\n  ```\n  left open\n- Two", ["- One", "- Two"]),
+        ("Type this:\n\n    git stash\n\n\tgit pull\nTwo.", ["Type this:", "Two."]),
+        ("1. One\n\n   more\n\n       x = 1\n2. Two", ["1. One\n\n   more", "2. Two"]),
+        ("<Steps>\n<Step n={1}>\n\n```\nx\n```\n\n</Step>\n</Steps>", []),
+        ("<Note>\n    Mind `x`.\n</Note>", ["Mind `x`."]),
+        ("import A from './a'\nexport const b = {\n  c: 1,\n\n  d: 2\n}\n\n# One\n\n<Ad />", ["# One"]),
+        ("<details>\n<summary>One</summary>\n```\nx\n```\n</details>", ["<details>\n<summary>One</summary>"]),
+        ("One.\n\n<!-- a note\n\nto self -->\n\n<script>\nlet a\n</script>\n\nTwo.", ["One.", "Two."]),
+        ("[![Build](b.svg)](ci.html)\n\nSee [it][1].\n\n[1]: a.md\n", ["See [it][1]."]),
+        ("One.\n\n$$\na = b\n$$\n\nTwo for $5 or $6.", ["One.", "Two for $5 or $6."]),
+        ("!!! note\n    One.\n\n        x = 1\n\n    Then `y`.\n\nTwo.", ["One.", "Then `y`.\n\nTwo."]),
+        ('=== "On a laptop"\n\n    ```\n    x\n    ```', ['=== "On a laptop"']),
+        (":::tip\nOne.\n:::\n\n::: shop.Cart\n    :members:", ["One."]),
+        ("{% include foot.html %}\n\nDear {{ name }},", ["Dear {{ name }},"]),
+        ("## `MAX_SIZE`\n\n- `a`\n- <https://example.com>", []),
+        ("- One\n- `a`\n- Two\n\n| `b` | Three |\n|-|-|", ["- One\n- `a`\n- Two\n\n| `b` | Three |\n|-|-|"]),
+    ],
+)
+@pytest.mark.parametrize(("start", "line_end"), [("", "\n"), ("\ufeff", "\r\n")])
+def test_only_the_prose_of_markdown_goes_to_the_model(text, expected, start, line_end):
+    assert pieces(start + text.replace("\n", line_end), 1000) == [piece.replace("\n", line_end) for piece in expected]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "TERMS\n\n    The tenant pays the rent each month.\n\n    (a) late fees apply",
+        "Dear Sam,\n\n\tThank you for the parcel.",
+        "def f(a):\n    b = a\n\n    return {b}\n\n{c}",
+        "<html>\n<body>\n\n    <p>One.</p>",
+    ],
+)
+def test_the_indentation_of_plain_text_or_a_program_makes_no_code(text):
+    assert text.endswith(pieces(text, 1000)[-1]) and len(pieces(text, 1000)) == 1
+
+
+def test_each_kind_of_block_passes_through_on_its_own():
+    blocks = {
+        "front_matter": "---\na: b\n---",
+        "code_fences": "```\nc\n```",
+        "indented_code": "    d",
+        "markup": "<hr>",
+    }
+    text = "\n\n".join(blocks.values())
+    for kind, block in blocks.items():
+        assert pieces(text, 1000, blocks.keys() - {kind}) == [block.strip()]
+
+
+def test_without_markdown_the_pieces_are_those_of_the_first_release():
+    text = "One:\n\n    x\n\n<hr>\n\n> ```\n> left open\n\nTwo."
+    assert pieces(text, 1000, markdown=False) == ["One:\n\n    x\n\n<hr>"]
+    assert split(text, len, ALL, markdown=False).mended("# One", "") == ""
+
+
+RENT = "The rent is due on the first day of each month, and is paid to the landlord's account."
+KEYS = "Keys are handed back when the lease ends. A lost one costs what the locksmith asks."
+
+
+@pytest.mark.parametrize(
+    ("piece", "rewrite", "expected"),
+    [
+        ("## Instalation", "Installation", "## Installation"),
+        ("## Instalation ##", "**Installation**", "## Installation ##"),
+        ("Usage\n=====", "Utilisation", "Utilisation\n====="),
+        ("## Usage", "", None),
+        ("## Usage", "Please provide the text.", None),
+        ("## Usage", "## Usage\n\nCall it.", None),
+        ("## Usage\n\nLike so:", "Nothing to mend.", None),
+        ("Or:", "Here is the corrected text: Or:", None),
+        ("Or:", RENT, None),
+        ("Or else teh long way:", "Or else the long way:", "Or else the long way:"),
+        (f"# Rent\n\n{RENT}\n\n## Keys\n\n{KEYS}", f"{RENT}\n\n{KEYS}", f"# Rent\n\n{RENT}\n\n## Keys\n\n{KEYS}"),
+        (f"{RENT}\n\n## Teh keys\n\n{KEYS}", f"{RENT}\n\nThe keys\n\n{KEYS}", f"{RENT}\n\n## The keys\n\n{KEYS}"),
+        (f"# Rent\n\n{RENT} {KEYS}\n\n## Next", f"# Rent\n\n{RENT}", f"# Rent\n\n{RENT}\n\n## Next"),
+        (f"# Rent\n\n{RENT} {KEYS}", '{"due": 1}', '{"due": 1}'),
+        (f"{RENT} {KEYS}\n\nFor example:", f"{RENT} {KEYS}", f"{RENT} {KEYS}\n\nFor example:"),
+        (f"{RENT} {KEYS}\n\nFor example:", f"{RENT} {KEYS} For example.", f"{RENT} {KEYS} For example."),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_heading_or_a_lone_line_is_not_lost(piece, rewrite, expected):
+    document = split(f"{piece}\n\n```\nx\n```", len, ALL)
+    assert document.pieces == (piece,) and document.mended(piece, rewrite) == expected
+
+
+def test_a_short_document_and_a_program_take_any_rewrite():
+    assert split("Explain rent.", len, ALL).mended("Explain rent.", f"{RENT}\n\n{KEYS}") == f"{RENT}\n\n{KEYS}"
+    assert split("# Set a\na = 1", len, ALL).mended("# Set a\na = 1", "a = 1") == "a = 1"
 
 
 def test_rewrites_take_a_windows_documents_line_endings():
