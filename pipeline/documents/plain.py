@@ -6,7 +6,8 @@ import regex
 
 _SAMPLE = 1 << 16  # characters; a text's start shows what it is
 
-_MARGIN_LINE = regex.compile(r"^(?!#|//|/\*|--)\S.*", regex.MULTILINE)  # neither indented nor a comment
+# Not indented, no comment, and no lead-in such as "for example:", which both prose and programs have.
+_MARGIN_LINE = regex.compile(r"^(?!#|//|/\*|--|[a-z ]++:\n\n)\S.*", regex.MULTILINE)
 _STATEMENT = regex.compile(
     r"""(?x)
     (?:async\ )?def\ \w+\( | class\ \w+(?:[(:]|\ [{<]) | import\ [\w.]+(?:\ as\ \w+)?[,;]?$ | from\ [\w.]+\ import\b
@@ -24,7 +25,7 @@ _INDENTED_SENTENCE = regex.compile(
     ^(?:\ {4}|\ {0,3}\t)[ \t]*+
     (?: (?:(?:\(?\w{1,4}[.)]|\d[\d.]*+|[-*•])[ \t]++)?
         (?: (?=["\p{Pi}]?\p{Lu}\P{Lu}|\p{Lo}) (?:(?&word)\.?\ ++){2} (?&word) (?:[.!?]|\ ++(?&word))
-          | (?:(?&word)\ ++){3,}+ (?&word) (?:[.!?]|(?<=[,;]))\ *+$
+          | (?:(?&word)\ ++){3,7}+ (?&word) (?:[.!?]|(?<=[,;]))\ *+$
           | (?:(?&word)\ ++){8} )
       | \p{Lu}\p{Ll}++,?(?:\ (?&word))++[.!?]?\ *+$
       | \(\w{1,4}\)[ \t]++(?&word)\ (?&word)
