@@ -24,6 +24,7 @@ _SECTIONS: dict[str, type[Section]] = {
     "speculation": Speculation,
     "cache": sections.Cache,
     "chunking": sections.Chunking,
+    "editing": sections.Editing,
     "checks": sections.Checks,
     "workers": sections.Workers,
     "limits": sections.Limits,
