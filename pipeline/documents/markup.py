@@ -10,7 +10,8 @@ from markdown_it.token import Token
 
 from .. import heartbeat
 from ..config.sections import Protected
-from .blocks import Block, Source
+from .block_state import Block
+from .blocks import Source
 from .syntax import PATTERNS
 
 Span = tuple[int, int]

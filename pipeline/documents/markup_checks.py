@@ -10,14 +10,17 @@ from .plain import is_program
 
 # Two texts without any of these have no markup to compare, and need no parse.
 _SIGN = re.compile(r"[`\[<{|*_#~\\]|%[^\s.,;:)]|%\.\d|\$(?![\d.,]++(?:\s|\Z))")
-_LINE_SIGN = re.compile(r"\n[ \t]*+(?:[-+=:!?>]|\d++[.)]\s)")
+_LINE_SIGN = re.compile(r"\n[ \t]*+(?:[-+=:!?>]|\d++[.)]\s)|\n(?: {4}|\t)")
 
 _ADDRESS = re.compile(r"://|\Awww\.|\A<?[\w.%+-]++@")  # these have checks of their own
 _TITLE = re.compile(r"""\s(?:"[^"]*+"|'[^']*+')\s*+(?=\)?\Z)""")
 _POSITIONAL = re.compile(r"%[^($]*+|\{(?:[:!].*)?\}")
 # By how the entries of `Markup.structure` start.
 _FIXED = ("heading_open", "fence", "table_open", "th_open", "front_matter")  # neither lost nor added
-_KEPT = ("tr_open", "blockquote_open", "marker", "math_block", "esm", "image", "strong_open", "em_open", "s_open", "<")
+_KEPT = (  # not lost
+    *("tr_open", "blockquote_open", "code_block", "marker", "math_block", "esm"),
+    *("image", "strong_open", "em_open", "s_open", "<"),
+)
 
 
 class MarkupCheck(NamedTuple):

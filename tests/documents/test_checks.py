@@ -115,6 +115,7 @@ def flags(source, rewrite, settings=None, prompt="{text}", **fields):
         ("A 5% share, 10%s of it, costs $5 or $6.", "A share of 5%, or 10% of it, costs $6 or $5.", ""),
         ("## Rent\n\nPay it.", "Rent\n\nPay it.", "structure_changed"),
         ("## Rent\n\nPay it.", "# Rent\n\nPay it.", "structure_changed"),
+        ("Type:\n\n    ls -a", "Type:\n\nls -a", "structure_changed"),
         ("- Pay\n- Leave", "Pay and leave.", "structure_changed"),
         ("| a | b |\n|-|-|\n| c | d |\n| e | f |", "| a | b |\n|-|-|\n| c | d |", "structure_changed"),
         ("<Tip>Pay **now**.</Tip>", "Pay **now**.", "structure_changed"),

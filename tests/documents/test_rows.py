@@ -21,6 +21,7 @@ from pipeline.worker import config
 
 from ..tables import write
 from ..tiny import TEXTS
+from .scripted import scripted
 
 CODE = "```\nold = 1\n```"
 DOCUMENT = f"---\na: b\n---\n {TEXTS[0]}\r\n\r\nPay 5 now.\n{CODE}\n\n{TEXTS[3]}\n"
@@ -81,10 +82,14 @@ def test_a_failed_piece_shows_in_the_rows_status(llama, on_failure, text, flags)
     assert done.error.startswith("2 of 3 pieces failed; piece 3: the output repeated")
 
 
-def test_a_dropped_heading_comes_back_and_a_lost_line_keeps_its_source(engine):
+def test_a_dropped_heading_comes_back_and_a_lost_line_keeps_its_source():
     replies = {"## Teh rent": "The rent", "Or:": ""}
-    done = answered(engine, f"## Teh rent\n{CODE}\nOr:", lambda source: (replies[source], FinishReason.STOP_STRING))
+    done = scripted(chunking=CHUNKING)(f"## Teh rent\n{CODE}\nOr:", replies.get)
     assert (done.text, done.status, done.flags) == (f"## The rent\n{CODE}\nOr:", "ok", ("source_kept",))
+
+
+def test_a_character_that_the_tokenizer_drops_flags_its_row():
+    assert scripted()("A ☃ waves.", "A waves.").flags == ("character_lost",)
 
 
 @pytest.mark.parametrize("text", [CODE, "    make all", f"<Tabs>\n\n{CODE}\n\n</Tabs>\n"])
@@ -95,7 +100,8 @@ def test_a_document_that_is_all_code_or_markup_passes_through(engine, text):
 
 def test_pieces_run_as_rows_would_with_draws_of_their_own(llama):
     sampling = ENDS_SOON | {"temperature": 1, "seed": 3}
-    chunked, plain = Engine(llama, sampling=sampling, chunking=CHUNKING), Engine(llama, sampling=sampling)
+    chunking = CHUNKING | {"markdown": False}  # takes any reply to a short line
+    chunked, plain = Engine(llama, sampling=sampling, chunking=chunking), Engine(llama, sampling=sampling)
     text = f"Short.\n{CODE}\nShort."
     work = chunked._rewriter.prepare([{"text": text}], [("a", 7)])
     assert [request.key for request in work.requests] == [row_key(3, "a", 7), row_key(3, "a", 7, 1)]

@@ -117,6 +117,7 @@ def test_code_and_front_matter_pass_through(text, expected):
         ("One.\n\n> ```\n> left open\n\nTwo.\n\nThree.", ["One.", "Two.\n\nThree."]),
         ("- One\n  ```\n  left open\n- Two", ["- One", "- Two"]),
         ("Type this:\n\n    git stash\n\n\tgit pull\nTwo.", ["Type this:", "Two."]),
+        ("usage:\n\n    tidy FILE", ["usage:"]),
         ("1. One\n\n   more\n\n       x = 1\n2. Two", ["1. One\n\n   more", "2. Two"]),
         ("<Steps>\n<Step n={1}>\n\n```\nx\n```\n\n</Step>\n</Steps>", []),
         ("<Note>\n    Mind `x`.\n</Note>", ["Mind `x`."]),

@@ -58,7 +58,7 @@ def test_a_head_is_taught_the_prompts_that_the_model_saw(tmp_path, job_with, set
 
 def test_pieces_that_cannot_be_told_apart_are_left_out_with_a_warning(tmp_path, job_with, caplog):
     write(tmp_path / "in" / "a.parquet", text=["\n\n".join(sentences(3))])
-    job = job_with({"chunking.max_tokens": 25})
+    job = job_with({"chunking.max_tokens": 25, "chunking.markdown": False})  # else a lone line takes no paragraphs
     seen = store_run(job, lambda source: "Two.\n\nParagraphs.")
     rows, left_out = taught(job)
     [(prompt, output)] = rows.items()
