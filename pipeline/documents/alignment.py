@@ -1,29 +1,16 @@
-"""A text's words, and where two lists of words differ."""
+"""Where two lists of words differ."""
 
-import unicodedata
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-import regex
 from rapidfuzz.distance import Indel
 
 from .. import heartbeat
 
-# Scripts that are written without spaces. Each of their characters counts as a word.
-UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
-LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}\xad\u200c\u200d]--{UNSPACED}]"  # or digit, of any other script
-
-_WORD = regex.compile(rf"{UNSPACED}\p{{M}}*+|{LETTER}++(?:['\u2019]{LETTER}++)*+", regex.V1)
 _WINDOW = 8192  # words of each side that are compared at once
 _ANCHOR = 8  # so many equal words in a row are no coincidence
 _MOST_PAIRS = 40_000  # of words that difflib is given, since its time grows faster than their number
-
-
-class Word(NamedTuple):
-    text: str  # with straight apostrophes and composed accents, so that neither makes a difference
-    start: int
-    stop: int
 
 
 class Match(NamedTuple):
@@ -32,13 +19,6 @@ class Match(NamedTuple):
     old: int
     new: int
     size: int
-
-
-def words_of(text: str, start: int = 0, stop: int | None = None) -> list[Word]:
-    return [
-        Word(unicodedata.normalize("NFC", word[0]).replace("\u2019", "'"), *word.span())
-        for word in _WORD.finditer(text, start, stop)
-    ]
 
 
 def matches(old: Sequence[str], new: Sequence[str]) -> list[Match]:

@@ -12,11 +12,10 @@ import regex
 from rapidfuzz.distance import OSA, Indel, Prefix
 
 from . import lexicon
-from .alignment import UNSPACED
+from .passage import is_unspaced
 
-Kind = Literal["spelling", "grammar"]  # a spelling is right on its own, while grammar depends on the words around it
+Kind = Literal["spelling", "variant", "grammar"]  # a variant is right too, in another country
 
-_UNSPACED = regex.compile(UNSPACED)
 _ACCENTS = regex.compile(r"[\u0300-\u036f]")
 _NEGATED = regex.compile(r"n't$|^n'|^(?:ca|wo|do|does|did|is|are|was|were|has|have|had|could|should|would|must)nt$")
 _NUMBER_ENDING = regex.compile(r"(?:s|ths?)$")
@@ -28,23 +27,14 @@ def correction(old: Sequence[str], new: Sequence[str]) -> Kind | None:
     """For words that take the place of others. Neither side is empty."""
     if len(old) == len(new) == 1:
         return _of_one_word(old[0], new[0])
-    if _UNSPACED.match(old[0]) or "".join(old) != "".join(new):
+    if is_unspaced(old[0]) or "".join(old) != "".join(new):
         return None
     # Split or joined, though "now here" isn't "nowhere", nor "not able" "notable".
     return "spelling" if sum(map(is_negation, old)) == sum(map(is_negation, new)) else None
 
 
-def may_be_omitted(word: str) -> bool:
-    return word in lexicon.OMITTED or (is_unspaced(word) and not is_weighty(word))
-
-
-def are_alternatives(first: str, second: str) -> bool:
-    """Whether these two in a row are what is left of a half-made change, as in "the a"."""
-    return any({first, second} <= group for group in lexicon.ALTERNATIVES)
-
-
-def is_unspaced(word: str) -> bool:
-    return bool(_UNSPACED.match(word))
+def is_small_word(word: str) -> bool:
+    return word in lexicon.SMALL_WORDS or (is_unspaced(word) and not is_weighty(word))
 
 
 def is_negation(word: str) -> bool:
@@ -61,7 +51,7 @@ def is_weighty(word: str) -> bool:
 
 def is_slip(old: str, new: str) -> bool:
     """Whether only the fingers can have made `old` of `new`: letters swapped or doubled, or lost from a long word."""
-    if old[0] != new[0] or old.startswith(new):
+    if old[0] != new[0] or old.startswith(new) or new.startswith(old):
         return False
     has_lost_one = len(new) >= _LONG_WORD and len(old) == len(new) - 1 and Indel.distance(old, new) == 1
     is_swapped = sorted(old) == sorted(new) and OSA.distance(old, new) == 1
@@ -81,11 +71,19 @@ def _of_one_word(old: str, new: str) -> Kind | None:
         return None
     if is_unspaced(old) or is_unspaced(new):  # a wrong character sounds like the right one, which can't be seen here
         return "grammar" if is_unspaced(old) and is_unspaced(new) else None
+    if _american(old) == new or _american(new) == old:
+        return "variant"
     if _differ_in_ending(old, new):
         return "grammar"
     if not _are_spelled_alike(old, new):
         return None
     return "grammar" if old in lexicon.COMMON else "spelling"
+
+
+def _american(word: str) -> str:
+    for british, american in lexicon.BRITISH_SPELLINGS.items():
+        word = regex.sub(british, american, word)
+    return word
 
 
 def _differ_in_ending(old: str, new: str) -> bool:

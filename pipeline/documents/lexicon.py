@@ -61,15 +61,12 @@ CONTRASTS = _groups("""
     | nous vous | notre votre | mi tu su | nuestro vuestro | мы вы | наш ваш | он она | 我 你 他 她 | 买 卖 | 買 売
 """)
 
-# What a writer leaves out by mistake, and a reader supplies without a doubt.
-OMITTED = _words("""
-    a an the to of in on at is are be been has have it that
+# What a writer leaves out or leaves over by mistake, and a reader supplies or skips without a doubt.
+SMALL_WORDS = _words("""
+    a an the to of in on at is are be been has have it we you
     der die das den dem des ein eine einen einem einer zu ist le la les un une de à est el los las una es
     il lo gli di è o os um uma é het een te
 """)
-
-# Two of a group never stand side by side.
-ALTERNATIVES = _groups("a an the | is are was were")
 
 # A capital after one of these marks a noun, and not a name.
 GERMAN_DETERMINERS = _words("""
@@ -77,7 +74,7 @@ GERMAN_DETERMINERS = _words("""
 """)
 
 # Other words that often start a sentence, where a capital could also mean a name.
-COMMON = OMITTED.union(*FORMS, *CONTRASTS) | _words("""
+COMMON = SMALL_WORDS.union(*FORMS, *CONTRASTS) | _words("""
     with when what which where while why how then than here also after before because about only other such use
 """)
 
@@ -87,3 +84,12 @@ OPPOSED_STARTS = [
     *(("min", "max"), ("micro", "macro"), ("inter", "intra"), ("hyper", "hypo"), ("sub", "super"), ("pre", "post")),
 ]
 OPPOSED_ENDS = [("er", "ee"), ("or", "ee"), ("ers", "ees"), ("ors", "ees"), ("er's", "ee's"), ("or's", "ee's")]
+
+# Patterns, each with what an American writes there.
+BRITISH_SPELLINGS = {
+    r"(?<=\w{3})our(?=(?:s|ed|ing|able|al|ite|ful)?$)": "or",
+    r"(?<=\w{3}[iy])s(?=(?:e[sdr]?|ers|ing|ations?|able)$)": "z",
+    r"(?<=(?:cen|me|li|thea)t)re(?=s?$)": "er",
+    r"(?<=(?:trave|labe|mode|cance|tunne|signa|channe)l)l(?=ed|ing|er)": "",
+    r"(?<=(?:lic|def|off)en)c(?=es?$)": "s",
+}

@@ -1,4 +1,4 @@
-"""The text that minimal edits are made in: what no edit may touch, and where its sentences start."""
+"""The text that minimal edits are made in: what no edit may touch, where its sentences start, and its names."""
 
 from bisect import bisect_right
 from collections import Counter
@@ -9,9 +9,10 @@ import regex
 
 from .. import heartbeat
 from ..config.sections import Editing
-from .alignment import Word, words_of
+from . import corrections, lexicon
 from .edits import Edit, apply_edits
 from .markup import Span, protected_spans, structure
+from .passage import Passage, Word
 
 _SENTENCE_END = regex.compile(
     r"""(?:[!?:]|(?<!\b\p{Lu}\p{Ll}{1,3}(?=\. \p{Lu})|\b\p{L}|\betc|\bvs)\.)[\p{Pe}\p{Pf}"'*_]*+(?=\s)"""
@@ -57,20 +58,33 @@ class Original:
                 waiting += [tried[middle:], tried[:middle]]
         return taken
 
-    def sentence_at(self, offset: int) -> int:
-        return bisect_right(self._sentence_starts, offset) - 1
+    def sentence_of(self, word: Word) -> int:
+        return bisect_right(self._sentence_starts, word.start) - 1
 
     def starts_sentence(self, word: Word) -> bool:
-        start = self._sentence_starts[self.sentence_at(word.start)]
+        start = self._sentence_starts[self.sentence_of(word)]
         return word.start - start < _LONGEST_OPENING and not any(map(str.isalnum, self.text[start : word.start]))
 
-    def is_in_heading(self, word: Word) -> bool:
-        start = self._sentence_starts[self.sentence_at(word.start)]
-        return self.text.endswith("#", 0, start)
+    def is_ordinary(self, word: str) -> bool:
+        """Whether it is known to be a word without its capital too."""
+        return word.lower() in lexicon.COMMON or word.lower() in self.word_counts
+
+    def may_be_name(self, piece: Passage, at: int, new: str) -> bool:
+        """Whether this word of a piece may be a name, which the spelling `new` would make another one."""
+        word = piece[at]
+        if not word.text[0].isupper():
+            return False
+        is_lone_slip = self.word_counts[word.text] == 1 and corrections.is_slip(word.text.lower(), new.lower())
+        is_in_heading = self.text.endswith("#", 0, self._sentence_starts[self.sentence_of(word)])
+        is_noun = at > 0 and piece[at - 1].text.lower() in lexicon.GERMAN_DETERMINERS
+        if self.starts_sentence(word) or is_in_heading or is_noun:  # then any word has a capital
+            is_contraction = word.text.replace("'", "") == new.replace("'", "")
+            return not (is_lone_slip or is_contraction or self.is_ordinary(word.text) or self.is_ordinary(new))
+        return not (is_lone_slip and (new in self.word_counts or new.lower() in self.word_counts))
 
     @cached_property
     def word_counts(self) -> Counter[str]:
-        return Counter(word.text for word in words_of(self.text))
+        return Counter(Passage(self.text).texts())
 
     @cached_property
     def apostrophe(self) -> str:

@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.commands.report import alignment
 from pipeline.commands.report.alignment import pair_paragraphs
 from pipeline.commands.report.diffs import Fold, Passage, describe_changes, short_diff, word_diff
 from pipeline.commands.report.wording import escape_controls, share
@@ -36,6 +35,7 @@ def test_only_the_changed_words_are_marked():
         ("untill", "until"),
     ]
     assert changes("今日は晴れです。", "今日は雨です。") == [("晴れ", "雨")]
+    assert changes("यह किताब है", "यह किताबें है") == [("किताब", "किताबें")]
     assert changes("a b", "a\nb") == [(" ", "\n")]
 
 
@@ -91,8 +91,7 @@ def test_of_too_many_changes_the_ends_the_numbers_and_the_largest_are_shown():
     assert describe_changes("", "", diff) == "2,000 changes"
 
 
-def test_texts_that_are_too_different_to_align_stay_short(monkeypatch):
-    monkeypatch.setattr(alignment, "_MAX_CELLS", 10**7)
+def test_texts_that_are_too_different_to_align_stay_short():
     [passage] = short_diff("a " * 50_000, "b " * 50_000, 3000)
     [(before, after)] = shown_changes([passage])
     assert len(before) == len(after) < 1000 and "more characters" in before

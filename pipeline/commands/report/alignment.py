@@ -5,15 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rapidfuzz.distance import Indel, Levenshtein
+from ...documents.alignment import matches
+from ...documents.passage import Passage
 
-# Scripts that are written without spaces. Each of their characters counts as a word.
-UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[^\W{UNSPACED}]+|\w")
 # Blank lines, the line break before a list item, or the one after a line that is too long to have been wrapped.
 _PARAGRAPH_BREAK = re.compile(r"\n(?:(?:[ \t]*\n)+|(?=[ \t]*(?:[-*+]|\d+[.)]) )|(?<=[^\n]{160}\n))")
-_MAX_EXACT_CELLS = 4 * 10**8  # the exact alignment keeps a bit for each pair of items
-_MAX_CELLS = 4 * 10**9  # about a second
 _SHARED_WORDS = 1 / 3  # of the shorter of two paragraphs, for them to correspond
 
 
@@ -33,16 +29,9 @@ class Pair(NamedTuple):
 
 def align(old: Sequence[str], new: Sequence[str]) -> Iterator[Block]:
     """Both sequences whole, as runs that are equal and the stretches between them."""
-    longest = max(len(old), len(new))
-    if len(old) * len(new) <= _MAX_EXACT_CELLS:
-        runs = Indel.editops(old, new).as_matching_blocks()
-    else:
-        # This one needs little memory, and its time grows with the number of differences.
-        affordable = _MAX_CELLS // longest
-        distance = Levenshtein.distance(old, new, score_cutoff=affordable, score_hint=64)
-        runs = Levenshtein.editops(old, new, score_hint=distance).as_matching_blocks() if distance <= affordable else []
-    matches = [Block(range(run.a, run.a + run.size), range(run.b, run.b + run.size), True) for run in runs if run.size]
-    return _with_stretches_between(matches, range(len(old)), range(len(new)))
+    runs = [run for run in matches(old, new) if run.size]
+    equal = [Block(range(run.old, run.old + run.size), range(run.new, run.new + run.size), True) for run in runs]
+    return _with_stretches_between(equal, range(len(old)), range(len(new)))
 
 
 def pair_paragraphs(source: str, rewrite: str) -> Iterator[Pair]:
@@ -112,7 +101,7 @@ def _words(paragraphs: list[str], some: range) -> tuple[list[str], list[int]]:
     words: list[str] = []
     places: list[int] = []
     for place in some:
-        words += _WORD.findall(paragraphs[place].lower())
+        words += Passage(paragraphs[place].lower()).texts()
         places += [place] * (len(words) - len(places))
     return words, places
 
@@ -138,9 +127,9 @@ def _one_to_one(block: Block) -> Iterator[tuple[range, range]]:
         yield range(left, left + 1), range(right, right + 1)
 
 
-def _with_stretches_between(matches: list[Block], old: range, new: range) -> Iterator[Block]:
+def _with_stretches_between(matched: list[Block], old: range, new: range) -> Iterator[Block]:
     left, right = old.start, new.start
-    for match in matches:
+    for match in matched:
         if (left, right) != (match.old.start, match.new.start):
             yield Block(range(left, match.old.start), range(right, match.new.start), False)
         yield match

@@ -1,15 +1,17 @@
 """What a rewrite changed: word by word, and in passages that are short enough to read."""
 
-import re
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from ...errors import counted
-from .alignment import UNSPACED, align, pair_paragraphs
+import regex
 
-_WORD = re.compile(rf"(^(?=\s)|[^\W{UNSPACED}]+|\S)(\s*)")  # a word, and the space after it
-_NUMBER = re.compile(r"\d+")
+from ...documents.passage import LETTER
+from ...errors import counted
+from .alignment import align, pair_paragraphs
+
+_WORD = regex.compile(rf"(^(?=\s)|{LETTER}+|\S\p{{M}}*)(\s*)", regex.V1)  # a word, and the space after it
+_NUMBER = regex.compile(r"\d+")
 
 # In characters:
 _CONTEXT = 120  # what stays beside a change where a paragraph is folded
