@@ -2,10 +2,14 @@
 
 import csv
 import json
+import os
 import re
 import shlex
 import shutil
+import subprocess
 from contextlib import chdir
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -15,8 +19,10 @@ from click.testing import CliRunner
 from pipeline.cli.main import main
 from pipeline.cluster.start import connect
 from pipeline.documents.lines import in_form_of
+from pipeline.driver.run import execute
+from pipeline.requests import FinishReason
+from testbed.stand_in import StandIn, load_stand_in
 
-from .conftest import SMOL
 from .tiny import save_model
 
 PAGE = (Path(__file__).parent.parent / "docs" / "recipes.md").read_text()
@@ -42,7 +48,8 @@ def recipe(title):
 def carry_out(title, model):
     """Saves the recipe's job files and runs its code. Returns each command's JSON, or each script's variables."""
     results = []
-    for language, block in re.findall(r"```(\w*)\n(.*?)```", RECIPES[title].replace(SMOL, str(model)), re.DOTALL):
+    text = re.sub(r"(HuggingFaceTB|ibm-granite)/[\w.-]+", lambda _: str(model), RECIPES[title])
+    for language, block in re.findall(r"```(\w*)\n(.*?)```", text, re.DOTALL):
         if language == "yaml":
             Path(block.splitlines()[0].removeprefix("# ")).write_text(block)
         elif language == "python":
@@ -57,6 +64,8 @@ def carry_out(title, model):
 
 def run_command(line):
     program, *words = shlex.split(line)
+    if program == "git":
+        return subprocess.run(line, shell=True, check=True, stdout=subprocess.PIPE, text=True).stdout
     assert program == "redraft"
     if words[0] in ("run", "retry", "preview"):
         # Each worker takes seconds to start, and a few rows would otherwise fit one shard.
@@ -231,6 +240,39 @@ def test_only_new_and_edited_files_are_rewritten(follow):
     assert {name: row["text"] for name, row in after.items()} == NOTES | changes
     assert {name for name in after if after[name] != before.get(name)} == changes.keys()  # timings included
     assert read_files("notes-proofread") == as_files("out/notes")
+
+
+@recipe("Proofread a repository every night")
+def test_a_branch_offers_the_corrections_and_merging_it_costs_nothing(follow, monkeypatch):
+    class Proofreader(StandIn):  # random weights correct nothing
+        def answer(self, request):
+            text = request.messages[-1]["content"].partition("\n\n")[2].replace("writting", "writing")
+            return replace(super().answer(request), text=text, finish_reason=FinishReason.END_TOKEN)
+
+    def commit(texts):
+        write_files("origin", texts)
+        run_command("git -C origin add . && git -C origin commit --message Write")
+
+    monkeypatch.setattr(
+        "pipeline.driver.run.execute", partial(execute, load=partial(load_stand_in, backend=Proofreader))
+    )
+    Path("gitconfig").write_text("[user]\nname = Test\nemail = test@example.com\n")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.path.abspath("gitconfig"))
+    typo = "Notice must be in writting.\n"
+    others = dict.fromkeys(["CHANGELOG.md", "requirements.txt", "vendor/a.md", "data.csv"], typo)
+    run_command("git init --initial-branch main origin")
+    commit({"docs/notice.md": typo, "README.md": "Pets are welcome.\n", **others})
+    run_command("git clone origin repo")
+
+    def night():
+        _, _, run, exported, _, _ = follow()
+        return run["shards_computed"], exported["rows"], run_command("git -C origin diff --name-only main proofreading")
+
+    assert night() == (1, 1, "docs/notice.md\n")
+    assert night() == (0, 1, "docs/notice.md\n")
+    run_command("git -C origin merge proofreading")
+    assert Path("origin/docs/notice.md").read_text() == "Notice must be in writing.\n"
+    assert night() == (0, 0, "")
 
 
 @recipe("Keep a cache for a domain")

@@ -6,6 +6,8 @@ import gzip
 import json
 import lzma
 import os
+import random
+import re
 import shutil
 import subprocess
 from contextlib import chdir
@@ -17,7 +19,7 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline import JobError, RedraftError, export, retry, verify
+from pipeline import JobError, RedraftError, export, retry, status, verify, write_report
 from pipeline.cli.main import main
 from pipeline.commands.export.patch import file_diff
 from pipeline.documents import lines
@@ -37,6 +39,7 @@ from .test_export import contents
 
 FATES = {
     "CUT": {"status": "truncated"},
+    "PIECE": {"status": "looping", "flags": ("source_kept",)},
     "SHORTENED": {"flags": ("input_truncated",)},
     "FAILED": {"status": "error", "text": None},
     "BLANK": {"text": " \n"},
@@ -55,7 +58,7 @@ def proofread(job):
         rows = reader.read(manifest.ranges(spans))
         texts = [row["text"].decode().replace("teh", "the").replace("\r\n", "\n").strip() for row in rows.fields]
         done = [replace(Completion(text=text, status="ok"), **FATES.get(text.split()[0], {})) for text in texts]
-        table = with_results(rows.kept, done, rows.sources, "output", False)
+        table = with_results(rows.kept, done, rows.sources, "output", False, minimal=job.editing.minimal)
         stats = ShardStats(shard=shard, amendments=len(manifest.amendments))
         store_part(folder, manifest, table, stats.with_rows(done))
     return paid
@@ -155,6 +158,43 @@ def test_git_turns_any_file_into_any_other(tmp_path_factory, chance, window):
     assert contents(folder / "in") == after
 
 
+WORDS = ["teh", "teh", "ferry", "é", "語", " ", " ", "\t", "\n", "\n", "\r\n", "\r", "\f", "--- a", "@@", "\\", "+"]
+SAVED_AS = [("utf-8", b""), ("utf-8", codecs.BOM_UTF8), ("utf-16-le", codecs.BOM_UTF16_LE)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_applied_patch_equals_what_is_written_in_place(tmp_path, job_with, seed):
+    chance = random.Random(seed)
+    sources, expected = {}, {}
+    for number in range(40):
+        name = "".join(chance.choices(["a", "in", "é", " ", '"', "\\", "\t", "-", "b/"], k=3)) + f"{number}.md"
+        text = "".join(chance.choices(WORDS, k=chance.randint(1, 150))).replace("\r\r", "\r") + "end"
+        text += chance.choice(["", "\n", "\r\n", " \n\n"])
+        encoding, mark = chance.choice(SAVED_AS)
+        sources[name], expected[name] = (mark + own.encode(encoding) for own in (text, text.replace("teh", "the")))
+    put(tmp_path / "in", sources)
+    put(tmp_path / "repository" / "in", sources)
+    git(tmp_path / "repository", "init")
+    proofread(job_with())
+
+    git(tmp_path / "repository" / "in", "apply", export(tmp_path / "out", tmp_path / "edits.patch")["to"])
+    in_place(tmp_path / "out")
+
+    assert contents(tmp_path / "repository" / "in") == contents(tmp_path / "in") == expected
+    assert plan_run(job_with()).most_shards == 0
+
+
+@pytest.mark.parametrize("attributes", ["* text eol=crlf", "* text=auto", "* -text"])
+def test_a_patch_applies_where_git_converts_line_ends(tmp_path, job_with, attributes):
+    put(tmp_path / "in", {".gitattributes": attributes, "docs/a.md": "One\r\nteh two\r\n"})
+    git(tmp_path / "in", "init")
+    git(tmp_path / "in", "add", ".")
+    job = job_with({"input.paths": [tmp_path / "in" / "docs"]})
+    proofread(job)
+    git(tmp_path / "in", "apply", "--directory=docs", export(tmp_path / "out", tmp_path / "edits.patch")["to"])
+    assert contents(tmp_path / "in" / "docs") == {"a.md": b"One\r\nthe two\r\n"}
+
+
 def test_a_long_document_is_aligned_in_windows_and_its_diff_stays_small(monkeypatch):
     old = [b"\n" if at % 2 else b"Line %d\n" % at for at in range(100_000)]
     new = [line.replace(b"000\n", b"000\nand more\n") for line in old]
@@ -232,12 +272,22 @@ def test_no_rewrite_that_would_lose_text_is_written_back(tmp_path, job_with, wri
         "CHATTY.md": "it is flagged (preamble)",
         "CUT.md": "its rewrite covers only a part of it (truncated)",
         "FAILED.md": "it has no rewrite (error)",
+        "PIECE.md": "it is flagged (source_kept)",
         "SHORTENED.md": "its rewrite covers only a part of it (input_truncated)",
     }
     assert contents(tmp_path / "in") == sources
     assert write_back(tmp_path / "out", status=["truncated", "error"])["rows"] == 0
-    assert write_back(tmp_path / "out")["rows_by_flag"] == {"preamble": 1}
-    assert contents(tmp_path / "in") == sources | {"CHATTY.md": b"CHATTY the\n"}
+    assert write_back(tmp_path / "out")["rows_by_flag"] == {"preamble": 1, "source_kept": 1}
+    assert contents(tmp_path / "in") == sources | {"CHATTY.md": b"CHATTY the\n", "PIECE.md": b"PIECE the\n"}
+
+
+def test_the_minimal_edits_of_a_reply_that_was_cut_off_are_taken(tmp_path, job_with):
+    put(tmp_path / "in", {"a.md": "CUT teh\n"})
+    proofread(job_with({"editing.minimal": True}))
+    assert in_place(tmp_path / "out")["rows_by_status"] == {"truncated": 1}
+    assert contents(tmp_path / "in") == {"a.md": b"CUT the\n"} and verify(tmp_path / "out")["ok"]
+    with pytest.raises(JobError, match=r"can't change editing\.minimal"):
+        retry(tmp_path / "out", {"editing.minimal": False})
 
 
 def test_a_source_that_was_edited_is_named_and_left_even_with_its_old_size_and_time(tmp_path, job_with):
@@ -408,6 +458,9 @@ def test_a_night_pays_only_for_what_people_have_edited(tmp_path, job_with, write
     assert proofread(job("in", "refuse")) == 4
     write_back(tmp_path / "out")
     assert verify(tmp_path / "out")["ok"] and export(tmp_path / "out", tmp_path / "a.csv")["rows"] == 4
+    assert status(tmp_path / "out")["complete"]
+    write_report(tmp_path / "out", tmp_path / "report.html")
+    assert re.search(r"<del[^>]*>teh", (tmp_path / "report.html").read_text())
 
     # A fresh clone elsewhere, in which one rewrite was edited further and one was undone.
     shutil.copytree(tmp_path / "in", tmp_path / "clone", copy_function=shutil.copy)
