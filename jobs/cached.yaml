@@ -1,4 +1,4 @@
-# Like the quickstart, but it drafts from the domain's cache and leaves its own outputs there.
+# Like notices.yaml, but it drafts from the domain's cache and leaves its own outputs there.
 # Run it, then run it again with --output out/again: the second run takes fewer steps for the same text.
 input:
   paths: [data/notices.parquet]

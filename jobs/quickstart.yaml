@@ -1,9 +1,11 @@
-# Proofreads 16 made-up notices. The model is small enough for any laptop, and too small for real work.
+# Proofreads a small folder of Markdown. Only small corrections are taken from the model's replies.
 input:
-  paths: [data/notices.parquet]
+  paths: [data/guide/]
 output:
   path: ../out/quickstart
 model:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  name: ibm-granite/granite-4.0-350m
 prompt:
-  user: "Correct the spelling mistakes in this text. Reply with the corrected text only.\n\n{text}"
+  user: "Correct any spelling and grammar mistakes in the text below. Keep everything else word for word. Reply with the corrected text only.\n\n{text}"
+editing:
+  minimal: true

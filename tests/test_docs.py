@@ -1,8 +1,9 @@
-"""The manual covers every key and command. Its examples parse, and those on the quick start's data run."""
+"""The manual covers every key and command. Its examples parse, and those on the sample data run."""
 
 import re
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import click
@@ -81,24 +82,47 @@ def test_every_link_leads_somewhere():
             )
 
 
-def test_the_quick_start_and_what_follows_it_run(tmp_path, monkeypatch, llama):
+@pytest.fixture
+def clone(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
     monkeypatch.chdir(tmp_path)
-    with connect(None):
-        for line in dict.fromkeys(line for line in COMMANDS if "quickstart" in line):
-            brief = ["--seconds=0.1", "--set=workers.count=1"] if line.startswith("preview") else []
-            result = CliRunner().invoke(main, [*shlex.split(line), *brief])
-            assert result.exit_code == 0, (line, result.stderr)
-        rows, prompt = pq.read_table("out/quickstart").to_pylist(), Job.load("jobs/quickstart.yaml").prompt.user
-        assert len(rows) == 16
-        for row in rows[::5]:
-            tokens = generate(SMOL, prompt.format(**row), row["output_stats"]["output_tokens"])
-            assert row["output"] == stock(SMOL)[1].decode(tokens, skip_special_tokens=True)
-        assert {"quickstart.csv", "quickstart.html", "head"} <= {path.name for path in Path("out").iterdir()}
 
-        Path("job.yaml").write_text(
-            Path("jobs/quickstart.yaml").read_text().replace("data/", "jobs/data/").replace("../", "")
-        )
-        [example] = blocks("python", [ROOT / "docs" / "jobs.md"])
-        exec(example.replace(SMOL, str(llama)), names := {})
-        assert names["summary"]["complete"] and names["completion"].status
+
+@pytest.fixture(scope="module")
+def cluster():
+    with connect(None):
+        yield
+
+
+def run_commands_with(word):
+    for line in dict.fromkeys(line for line in COMMANDS if word in line and "notes/" not in line):
+        brief = ["--seconds=0.1", "--set=workers.count=1"] if line.startswith("preview") else []
+        result = CliRunner().invoke(main, [*shlex.split(line), *brief])
+        assert result.exit_code == 0, (line, result.stderr)
+
+
+def changed_lines(patch):
+    return re.findall(r"^[-+](?!--|\+\+).*", patch, re.MULTILINE)
+
+
+def test_the_quick_start_gives_the_diff_in_the_readme(clone, cluster):
+    run_commands_with("quickstart")
+    [shown] = blocks("diff", [ROOT / "README.md"])
+    assert changed_lines(Path("out/quickstart.patch").read_text()) == changed_lines(shown) != []
+    subprocess.run(["git", "apply", Path("out/quickstart.patch").absolute()], cwd="jobs/data/guide", check=True)
+    assert Path("out/quickstart.html").is_file()
+
+
+def test_the_examples_on_the_sample_notices_run(clone, cluster, llama):
+    run_commands_with("/notices")
+    rows, prompt = pq.read_table("out/notices").to_pylist(), Job.load("jobs/notices.yaml").prompt.user
+    assert len(rows) == 16
+    for row in rows[::5]:
+        tokens = generate(SMOL, prompt.format(**row), row["output_stats"]["output_tokens"])
+        assert row["output"] == stock(SMOL)[1].decode(tokens, skip_special_tokens=True)
+    assert Path("out/head").is_dir()
+
+    Path("job.yaml").write_text(Path("jobs/notices.yaml").read_text().replace("data/", "jobs/data/").replace("../", ""))
+    [example] = blocks("python", [ROOT / "docs" / "jobs.md"])
+    exec(example.replace(SMOL, str(llama)), names := {})
+    assert names["summary"]["complete"] and names["completion"].status
