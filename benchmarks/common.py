@@ -6,6 +6,7 @@ This file must not import torch, because `scale` measures the memory of a driver
 import argparse
 import json
 import multiprocessing
+import os
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -76,12 +77,16 @@ def make_job(workload: Workload, model: str, folder: Path, overrides: Mapping[st
     return Job.load(None, {**values, **(overrides or {})})
 
 
-def run_job(job: Job, folder: Path) -> dict[str, Any]:
-    """Write `folder`/job.yaml, and return the summary of `redraft run` on it, in a process of its own."""
+def run_job(job: Job, folder: Path, checkout: Path | None = None) -> dict[str, Any]:
+    """Write `folder`/job.yaml, and return the summary of `redraft run` on it, in a process of its own.
+
+    `checkout` is a folder with another version of Redraft, to run instead of this one.
+    """
     file = folder / "job.yaml"
     file.write_text(job.model_dump_json(exclude_unset=True))
     command = [sys.executable, "-m", "pipeline", "run", str(file), "--json"]
-    result = subprocess.run(command, capture_output=True, text=True)
+    environment = os.environ | {"PYTHONPATH": str(checkout.resolve()), "PYTHONSAFEPATH": "1"} if checkout else None
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
     if result.returncode:
         sys.exit(f"redraft run failed:\n{result.stderr[-2000:]}")
     return json.loads(result.stdout)

@@ -20,8 +20,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from testbed.workloads import Workload
 
@@ -43,6 +41,8 @@ class Timed(NamedTuple):
 
 
 def make_task(workload: Workload, model: str, gguf: Path | None = None) -> Task:
+    from transformers import AutoTokenizer
+
     tokenizer = AutoTokenizer.from_pretrained(model)
     chats = [[{"role": "user", "content": workload.prompt.format(**row)}] for row in workload.rows]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
@@ -51,6 +51,9 @@ def make_task(workload: Workload, model: str, gguf: Path | None = None) -> Task:
 
 def run_transformers(task: Task, batch_size: int, **options: Any) -> Timed:
     """`generate`, on rows that are sorted by length to spare it padding."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
     tokenizer = AutoTokenizer.from_pretrained(task.model)
     model = AutoModelForCausalLM.from_pretrained(task.model, dtype=torch.float32)
     order = sorted(range(len(task.prompts)), key=lambda row: len(task.prompts[row]))
@@ -70,7 +73,7 @@ def run_transformers(task: Task, batch_size: int, **options: Any) -> Timed:
 def run_llama_library(task: Task, batch_size: int) -> Timed:
     """Continuous batching on llama.cpp's library. As in its server, a slot keeps the prefix that all rows share."""
     llama = _LlamaContext(task, batch_size)
-    shared = _shared_prefix_length(task.prompts)
+    shared = shared_prefix_length(task.prompts)
     waiting = list(reversed(range(len(task.prompts))))
     outputs: list[list[int]] = [[] for _ in task.prompts]
     row_in_slot: dict[int, int] = {}
@@ -89,10 +92,16 @@ def run_llama_library(task: Task, batch_size: int) -> Timed:
     return Timed(outputs, time.perf_counter() - started)
 
 
-def _shared_prefix_length(prompts: Sequence[list[int]]) -> int:
+def shared_prefix_length(prompts: Sequence[list[int]]) -> int:
     """It leaves each prompt a token to compute."""
     most = min(map(len, prompts)) - 1
     return next((at for at in range(most) if len({prompt[at] for prompt in prompts}) > 1), most)
+
+
+def _threads() -> int:
+    import torch
+
+    return torch.get_num_threads()
 
 
 class _LlamaContext:
@@ -107,7 +116,7 @@ class _LlamaContext:
         params.n_seq_max = slots
         longest = max(map(len, task.prompts)) + task.max_new_tokens
         params.n_ctx = params.n_batch = slots * 256 * math.ceil(longest / 256)  # it allots a slot's cache by 256 tokens
-        params.n_threads = params.n_threads_batch = torch.get_num_threads()
+        params.n_threads = params.n_threads_batch = _threads()
         self._context = api.llama_init_from_model(model, params)
         self._batch = api.llama_batch_init(params.n_batch, 0, 1)
         self._vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
@@ -144,7 +153,7 @@ class _LlamaContext:
 
 def run_llama_server(task: Task, batch_size: int, flags: Sequence[str] = ()) -> Timed:
     context = batch_size * (max(map(len, task.prompts)) + task.max_new_tokens + 80)  # with room for drafts
-    options = ["--model", str(task.gguf), "--threads", str(torch.get_num_threads()), "--cache-ram", "0"]
+    options = ["--model", str(task.gguf), "--threads", str(_threads()), "--cache-ram", "0"]
     options += ["--parallel", str(batch_size), "--ctx-size", str(context), *flags]
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -209,7 +218,13 @@ def run_openvino(task: Task, batch_size: int, *, lookup: bool = False) -> Timed:
         properties["prompt_lookup"] = True
         generation.num_assistant_tokens = 5
         generation.max_ngram_size = 3
-    pipeline = genai.ContinuousBatchingPipeline(str(task.gguf), scheduler, "CPU", properties)
+    # The first run converts the model, and saves it for the later ones. Each has its own, empty prefix cache.
+    assert task.gguf
+    is_converted = task.gguf.with_name("openvino_model.xml").exists()
+    if not is_converted:
+        properties["enable_save_ov_model"] = True
+    source = task.gguf.parent if is_converted else task.gguf
+    pipeline = genai.ContinuousBatchingPipeline(str(source), scheduler, "CPU", properties)
 
     other_text = task.prompts[0][::-1][:16]
     pipeline.generate([openvino.Tensor(np.array([other_text]))], [generation])  # compiles its kernels

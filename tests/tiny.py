@@ -29,6 +29,7 @@ _SIZES = {
     "max_position_embeddings": 512,
 }
 _ALTERNATING = {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"]}
+_GRANITE = {"embedding_multiplier": 1.5, "residual_multiplier": 0.7, "attention_multiplier": 0.2, "logits_scaling": 3.0}
 
 FAMILIES = {
     "llama": ("llama", _SIZES),
@@ -48,6 +49,19 @@ FAMILIES = {
         },
     ),
     "gemma3": ("gemma3_text", {**_SIZES, **_ALTERNATING}),
+    "granite": ("granite", {**_SIZES, **_GRANITE}),
+    "granite4": (
+        "granitemoehybrid",
+        {
+            **_SIZES,
+            **_GRANITE,
+            "layer_types": ["attention"] * 2,
+            "position_embedding_type": "rope",
+            "num_local_experts": 0,
+            "shared_intermediate_size": 80,
+            "mamba_n_heads": 8,
+        },
+    ),
     "phi3": ("phi3", {**_SIZES, "sliding_window": 19}),
     "gpt2": ("gpt2", {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512}),
     "mixtral": ("mixtral", {**_SIZES, "num_local_experts": 4, "num_experts_per_tok": 2}),

@@ -93,7 +93,7 @@ class NativeBackend(Backend):
 
         # The weights come first, since the KV cache takes the memory that they leave.
         slow_paths = SlowPaths.on(device, allow_on_gpu=settings.workers.allow_slow_paths)
-        self.model = assemble(checkpoint, device, slow_paths)
+        self.model = assemble(checkpoint, device, slow_paths, margin=self._margin())
         speculator.load(self.model, memory_share, slow_paths)
         vocabulary = self.model.vocabulary
         self.capacity = choose_capacity(
@@ -189,6 +189,13 @@ class NativeBackend(Backend):
         return DecodeLoop(
             self.runner, capacity, sampler, self.stopping, chain, cost, self.prefix, self.max_context, keep_bias
         )
+
+    def _margin(self) -> float | None:
+        """How far below the best a logit may be and still be chosen, here or in `near_ties`. None if any may be."""
+        sampling = self._settings.sampling
+        if sampling.temperature or sampling.repetition_penalty != 1 or sampling.presence_penalty:
+            return None
+        return self._bias + 10 * _ROUNDING[torch.float32]
 
     def _new_keep_bias(self, rows: int) -> KeepBias | None:
         return KeepBias(self._bias, self._end_token, rows) if self._bias else None

@@ -10,12 +10,15 @@ from .attention import ReferenceAttention, Scoring
 from .checks import check_attention, check_logits, probe_tokens, stock_logits
 from .cpu import attention as cpu_attention
 from .cpu import elementwise as cpu_elementwise
+from .cpu.layer import CpuLayer
 from .cpu.linear import cpu_linear
-from .cpu.simd import share_threads_with_torch
+from .cpu.screen import screened_output
+from .cpu.threads import share_threads_with_torch
 from .gpu.device import has_bfloat16, triton_fix
 from .int8 import int8_linear
 from .kv_cache import KVShape
-from .layers import PLAIN, Kernels, PlainLinear, can_fuse, fuse_layers, replace_linears
+from .layer_parts import can_fuse, parts_of
+from .layers import PLAIN, FusedLayer, Kernels, PlainLinear, replace_linears
 from .packed import PackedModel, UnsupportedAttention, install_attention_hook
 from .slow_paths import ALLOWED, SlowPaths
 
@@ -25,10 +28,16 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _INT8_TOLERANCE = 0.5  # loose enough that only a broken layer fails
+_SCREEN_PROBE = 4  # tokens
 
 
-def assemble(checkpoint: "Checkpoint", device: torch.device, slow_paths: SlowPaths = ALLOWED) -> PackedModel:
-    """Load the weights, refuse a model that is wrong on packed rows, and then swap in the fast layers."""
+def assemble(
+    checkpoint: "Checkpoint", device: torch.device, slow_paths: SlowPaths = ALLOWED, *, margin: float | None = None
+) -> PackedModel:
+    """Load the weights, refuse a model that is wrong on packed rows, and then swap in the fast layers.
+
+    With a `margin`, the logits that are more than that below a sample's best may be estimates.
+    """
     share_threads_with_torch()
     model = checkpoint.load_weights(device)
     probe = probe_tokens(checkpoint.tokenizer, checkpoint.max_context)
@@ -50,8 +59,12 @@ def assemble(checkpoint: "Checkpoint", device: torch.device, slow_paths: SlowPat
     if checkpoint.quantize:
         kernels = kernels._replace(linear=int8_linear(shape.device, slow_paths))
     try:
+        is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
         tuned = _tune(model, shape, scorings, kernels)
         check_logits(tuned, probe, expected, _INT8_TOLERANCE if checkpoint.quantize else None)
+        if margin is not None and is_tied and (screen := screened_output(model, margin)):
+            tuned.output_layer = screen
+            check_logits(tuned, probe[:_SCREEN_PROBE], expected[:_SCREEN_PROBE], _INT8_TOLERANCE)
         return tuned
     except Exception as error:
         slow_paths.take(
@@ -115,12 +128,22 @@ def _fix_on(device: torch.device) -> str | None:
 
 
 def _tune(model: Any, shape: KVShape, scorings: list[Scoring], kernels: Kernels) -> PackedModel:
-    fused = can_fuse(model)
-    if fused:
-        fuse_layers(model, scorings, kernels)
+    fused = can_fuse(model) and _fuse_layers(model.base_model.layers, scorings, kernels)
     if kernels.linear is not PlainLinear:
         replace_linears(model, kernels.linear)
     return PackedModel(model, shape, kernels, is_fused=fused)
+
+
+def _fuse_layers(layers: Any, scorings: list[Scoring], kernels: Kernels) -> bool:
+    """If it returns True, the model must be called with `kept_tokens`, and gives logits for those tokens alone."""
+    for kind in CpuLayer, FusedLayer:
+        if kind.supports(parts_of(layers[0]), kernels):
+            for index, scoring in enumerate(scorings):
+                stock = layers[index]
+                layers[index] = kind(parts_of(stock), scoring, kernels, is_last=index == len(scorings) - 1)
+                layers[index].attention_type = getattr(stock, "attention_type", None)  # some models pick masks by it
+            return True
+    return False
 
 
 class _AttentionSpy:

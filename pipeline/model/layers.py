@@ -1,6 +1,6 @@
 """Faster replacements for a stock model's layers, and the plain torch versions of the kernels that they call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,11 +9,10 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from .attention import Attention, AttentionFactory, ReferenceAttention, Scoring
+from .layer_parts import LayerParts
 
 # Makes a linear layer from its weight [outputs, inputs] and bias. It may repack the weight for the device.
 LinearMaker = Callable[[torch.Tensor, torch.Tensor | None], nn.Module]
-
-_FUSABLE_LAYERS = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
 
 
 class HeadNorm(NamedTuple):
@@ -101,22 +100,6 @@ def _library_of(kernel: Any) -> str:
     return getattr(kernel, "name", None) or {"gpu": "triton", "cpu": "numba"}.get(folder, "torch")
 
 
-def can_fuse(model: Any) -> bool:
-    layers = getattr(model.base_model, "layers", [None])
-    return (
-        type(layers[0]).__name__ in _FUSABLE_LAYERS
-        and type(layers[0]).__module__.startswith("transformers.models.")
-        and model.config.hidden_act == "silu"
-    )
-
-
-def fuse_layers(model: Any, scorings: Sequence[Scoring], kernels: Kernels) -> None:
-    """From now on, the model must be called with `kept_tokens`, and returns logits for those tokens alone."""
-    layers = model.base_model.layers
-    for index, scoring in enumerate(scorings):
-        layers[index] = FusedLayer(layers[index], scoring, kernels, is_last=index == len(scorings) - 1)
-
-
 class FusedLayer(nn.Module):
     """The decoder layer of Llama and its close relatives, with fewer calls.
 
@@ -124,36 +107,22 @@ class FusedLayer(nn.Module):
     last layer goes on only with the tokens that are sampled.
     """
 
-    def __init__(self, stock: Any, scoring: Scoring, kernels: Kernels, *, is_last: bool) -> None:
+    @staticmethod
+    def supports(parts: LayerParts, kernels: Kernels) -> bool:
+        return parts.activation == "silu" and not parts.output_norms
+
+    def __init__(self, parts: LayerParts, scoring: Scoring, kernels: Kernels, *, is_last: bool) -> None:
         super().__init__()
-
-        def joined(*linears: nn.Linear) -> nn.Module:
-            bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
-            return kernels.linear(torch.cat([linear.weight for linear in linears]), bias)
-
-        attention = stock.self_attn
-        mlp = stock.mlp
-        self._projections = (
-            joined(attention.q_proj, attention.k_proj, attention.v_proj),
-            joined(attention.o_proj),
-            joined(mlp.gate_proj, mlp.up_proj),
-            joined(mlp.down_proj),
-        )
-        self._input_norm = stock.input_layernorm.weight.data
-        self._post_attention_norm = stock.post_attention_layernorm.weight.data
+        self._projections = parts.joined_projections(kernels.linear)
+        self._input_norm, self._post_attention_norm = parts.input_norms
+        self._head_norm = None if parts.head_norm is None else HeadNorm(parts.head_norm, parts.epsilon)
+        self._heads, self._kv_heads, self._head_dim, _ = parts.sizes
         self._elementwise = kernels.elementwise
-        self._epsilon = float(stock.input_layernorm.variance_epsilon)
-        self._head_dim = attention.head_dim
-        self._heads = attention.q_proj.out_features // attention.head_dim
-        self._kv_heads = attention.k_proj.out_features // attention.head_dim
-        self._head_norm = None
-        if hasattr(attention, "q_norm"):
-            weights = [attention.q_norm.weight.data] * self._heads + [attention.k_norm.weight.data] * self._kv_heads
-            self._head_norm = HeadNorm(torch.stack(weights), self._epsilon)
-        self._index = attention.layer_idx
+        self._epsilon = parts.epsilon
+        self._residual_scale = parts.residual_scale
+        self._index = parts.number
         self._scoring = scoring
         self._is_last = is_last
-        self.attention_type = getattr(stock, "attention_type", None)  # some models pick a layer's mask by this
 
     def forward(
         self,
@@ -165,7 +134,7 @@ class FusedLayer(nn.Module):
         **unused: Any,
     ) -> torch.Tensor:
         qkv, out, gate_up, down = self._projections
-        rms_norm, _, gated_silu, add_linear = self._elementwise
+        rms_norm, _, gated_silu, _ = self._elementwise
         hidden = hidden_states[0]  # [tokens, width]
 
         normed = rms_norm(hidden, self._input_norm, self._epsilon)
@@ -174,10 +143,15 @@ class FusedLayer(nn.Module):
         if self._is_last:
             hidden = hidden[kept_tokens]
             attended = attended[kept_tokens]
-        hidden = add_linear(hidden, out, attended)
+        hidden = self._add(hidden, out, attended)
 
         normed = rms_norm(hidden, self._post_attention_norm, self._epsilon)
-        return add_linear(hidden, down, gated_silu(gate_up.forward(normed)))[None]
+        return self._add(hidden, down, gated_silu(gate_up.forward(normed)))[None]
+
+    def _add(self, hidden: torch.Tensor, linear: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
+        if self._residual_scale == 1:
+            return self._elementwise.add_linear(hidden, linear, inputs)
+        return hidden.add(linear.forward(inputs), alpha=self._residual_scale)
 
     def _split_and_rotate(
         self, qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor

@@ -4,6 +4,7 @@ Only attention looks across tokens, so only attention has to know where a row en
 interface sends each layer's call to our paged attention.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,8 @@ class PackedModel:
         self.vocabulary: int = model.get_input_embeddings().num_embeddings
         self.kernel_names = kernels.names(is_fused=is_fused)
         self._is_fused = is_fused
+        # Where fused layers have one, it turns the final hidden states into logits, in place of the model's own.
+        self.output_layer: Callable[[torch.Tensor], torch.Tensor] | None = None
 
     @torch.inference_mode()
     def forward(self, cache: KVCache, step: Step) -> torch.Tensor:
@@ -46,10 +49,10 @@ class PackedModel:
     ) -> torch.Tensor:
         """The part of `forward` that stays on the device, so that a CUDA graph can capture it."""
         wanted = {"kept_tokens": sampled} if self._is_fused else {"logits_to_keep": sampled}
-        output = self.module(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, paged=attention, **wanted
-        )
-        return output.logits[0]
+        inputs = {"input_ids": tokens[None], "position_ids": positions[None], "use_cache": False, "paged": attention}
+        if self.output_layer:
+            return self.output_layer(self.module.base_model(**inputs, **wanted).last_hidden_state[0])
+        return self.module(**inputs, **wanted).logits[0]
 
 
 class UnsupportedAttention(Exception):

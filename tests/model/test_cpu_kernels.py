@@ -11,6 +11,7 @@ from pipeline.model.step import chain_step
 
 from ..engine.harness import load
 from ..steps import ROWS, SCORINGS, assert_attends_like_the_reference
+from ..tiny import save_model
 
 
 @given(st.integers(1, 220), st.integers(1, 20), st.integers(1, 70), st.booleans(), st.booleans())
@@ -42,6 +43,25 @@ def test_logits_are_the_same_to_the_bit_however_a_row_is_cut_into_passes(tiny_mo
         return torch.cat([model.forward(cache, step) for step in steps])
 
     assert torch.equal(logits(1), logits(200)) and torch.equal(logits(7), logits(200))
+
+
+def test_the_last_layer_skips_no_token_that_is_sampled(tiny_model):
+    model = load(tiny_model("qwen2")).backend.model
+    step = chain_step([range(90), range(50)], [0, 0], np.arange(12).reshape(2, 6))
+    sampled = np.array([0, 35, 36, 89, 139], np.int32)
+    every = model.forward(KVCache(model.shape, 12), step)
+    assert torch.equal(model.forward(KVCache(model.shape, 12), step._replace(sampled=sampled)), every[sampled])
+
+
+def test_logits_are_the_same_on_two_threads(tmp_path):
+    model = load(save_model(tmp_path, "gemma3", tie_word_embeddings=True)).backend.model
+    step = chain_step([range(90), range(50), [7]], [0, 0, 0], np.arange(18).reshape(3, 6))
+    expected = model.forward(KVCache(model.shape, 18), step).clone()
+    torch.set_num_threads(2)
+    try:
+        assert torch.equal(model.forward(KVCache(model.shape, 18), step).amax(1), expected.amax(1))
+    finally:
+        torch.set_num_threads(1)
 
 
 def test_exp_is_exact_to_float32():

@@ -1,4 +1,5 @@
 import json
+from itertools import product
 
 import pytest
 import torch
@@ -29,6 +30,17 @@ def test_greedy_tokens_equal_those_of_generate(tiny_model, family, caplog):
     assert tokens_of(plain) == tokens_of(drafted) == expected
     assert sum(done.accepted_tokens for done in drafted) > sum(map(len, expected)) / 2
     assert "failed" not in caplog.text
+    is_fused = family.startswith(("llama", "qwen", "mistral", "granite", "gemma3")) and family != "qwen3-moe"
+    assert rewriter.backend.model.kernel_names["layers"] == ("fused, numba" if is_fused else "stock")
+
+
+@pytest.mark.parametrize(
+    "changes", [{"position_embedding_type": "nope"}, {"num_local_experts": 2, "num_experts_per_tok": 1}]
+)
+def test_granite_with_experts_or_without_positions_keeps_its_own_layers(tmp_path, changes, caplog):
+    folder = save_model(tmp_path, "granite4", **changes)
+    assert tokens_of(decode(load(folder, max_new_tokens=9), ["Short."])) == [generate(folder, "Short.", 9)]
+    assert "failed" not in caplog.text
 
 
 def test_gemma3_with_a_vision_tower_runs_as_a_text_model(tmp_path):
@@ -53,8 +65,9 @@ def test_gemma3_with_a_vision_tower_runs_as_a_text_model(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize(
+    ("family", "dtype"), [*product(["llama", "gemma2"], ["bfloat16", "float16"]), ("granite4", "float16")]
+)
 def test_half_precision_picks_nearly_the_best_token(tiny_model, family, dtype, caplog):
     folder = tiny_model(family)
     rewriter = load(folder, model={"dtype": dtype}, max_new_tokens=12)

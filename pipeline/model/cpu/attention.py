@@ -1,303 +1,247 @@
-"""Paged attention for float32 on a CPU. One kernel serves all rows of a step, and reads the KV cache in place."""
+"""Paged attention for float32 on a CPU. One kernel serves all rows of a step, and reads the KV cache in place.
+
+A task is a few tokens of one row, with the group of heads that share one KV head. Each sum runs in the order of its
+keys, so no result depends on the rest of the step.
+"""
+
+from typing import NamedTuple
 
 import numba
 import numpy as np
 import torch
 
+from ...compiling import hot
 from ..attention import Scoring
 from ..kv_cache import KVCache, KVShape
-from ..step import PAGE, Step
-from .simd import FAST_MATH, HAS_AVX512, exp, larger, share_threads_with_torch, tile_product
+from ..step import PAGE, Step, runs
+from .products import PAGES_AHEAD, TILE_LANES, TILE_PAGES, TILE_ROWS, keys_product, values_product
+from .simd import aligned_zeros, exponentiate
+from .threads import share_threads_with_torch, threaded
 
-_BLOCK = 24  # queries that read a page while it is in the L1 cache
-# A tile's sums must fit the vector registers. It is _ROWS queries by PAGE lanes, or _WIDE_ROWS by _WIDE.
-_ROWS = 12 if HAS_AVX512 else 6
-_WIDE_ROWS = 6
-_WIDE = 64 if HAS_AVX512 else PAGE
+_TASK_QUERIES = 36  # they all read a page while it is in the L1 cache
+_VALUE_KEYS = 4 * PAGE  # whose values one tile sums before the next tile reads them
 _MASKED = np.float32(-1e30)
+_ROW, _KV_HEAD, _FIRST, _END = range(4)  # the columns of a task
 
 
 def supports(shape: KVShape) -> bool:
     return shape.head_dim % PAGE == 0
 
 
+class _Scratch(NamedTuple):
+    """Memory for each thread's current task."""
+
+    block: np.ndarray  # [threads, queries, head_dim] the queries, and later the weighted sums of the values
+    scores: np.ndarray  # [threads, queries, keys]
+    totals: np.ndarray  # [threads, queries] of the softmax
+    reads: np.ndarray  # [threads, pages] the addresses of the pages, in the order in which they are read
+
+
 class CpuAttention:
     def __init__(self, cache: KVCache, step: Step) -> None:
+        shape = cache.shape
         self._keys = cache.keys.transpose(-1, -2).numpy()  # [layers, pages, kv_heads, head_dim, PAGE]
         self._values = cache.values.numpy()
         self._step = step
-        self._blocks = _query_blocks(step.row_starts, cache.shape.heads // cache.shape.kv_heads)
+        self._width = shape.heads * shape.head_dim
+        group = shape.heads // shape.kv_heads
+        task_tokens = max(1, _TASK_QUERIES // group)
+        self._tasks = _tasks(step.row_starts, shape.kv_heads, task_tokens)
+
+        threads = share_threads_with_torch()
         longest = int((step.row_cached + np.diff(step.row_starts)).max())
-        width = (longest // PAGE | 1) * PAGE + 2 * PAGE
-        self._scores = np.empty((share_threads_with_torch(), _BLOCK, width), np.float32)  # scratch for each thread
+        pages = (longest // PAGE + TILE_PAGES + PAGES_AHEAD) | 1  # odd, so that rows of scores use other cache sets
+        self._scratch = _Scratch(
+            block=aligned_zeros((threads, task_tokens * group, shape.head_dim), np.float32),
+            scores=aligned_zeros((threads, task_tokens * group, pages * PAGE), np.float32),
+            totals=np.zeros((threads, task_tokens * group), np.float32),
+            reads=np.zeros((threads, 2 * pages), np.int64),
+        )
 
     def attend(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
-        step = self._step
-        keys = self._keys[layer]
-        values = self._values[layer]
-        _store(key.contiguous().numpy(), value.contiguous().numpy(), step.slot_mapping, keys, values)
-        output = torch.empty(query.shape)
-        _attend(
-            query.contiguous().numpy(),
-            keys,
-            values,
-            output.numpy(),
-            self._scores,
-            self._blocks,
-            step.row_starts,
-            step.row_cached,
-            step.row_pages,
-            step.positions,
-            step.subtree_ends,
-            float(scoring.scale),
-            int(scoring.window),
-            float(scoring.softcap),
-        )
+        qkv = torch.cat([query, key, value], 1).flatten(1).numpy()
+        return torch.from_numpy(self.attend_joined(layer, qkv, scoring)).view(query.shape)
+
+    def attend_joined(self, layer: int, qkv: np.ndarray, scoring: Scoring, *, only_sampled: bool = False) -> np.ndarray:
+        """The same, with each token's queries, keys and values side by side. Returns [tokens, heads * head_dim]."""
+        tasks = self._tasks
+        if only_sampled:
+            samples_before = np.searchsorted(self._step.sampled, tasks[:, _FIRST:])
+            tasks = tasks[samples_before[:, 0] < samples_before[:, 1]]
+        output = (np.zeros if only_sampled else np.empty)((len(qkv), self._width), np.float32)
+        scoring = Scoring(float(scoring.scale), int(scoring.window), float(scoring.softcap))  # or numba compiles again
+        _attend(qkv, self._keys[layer], self._values[layer], output, tasks, self._scratch, self._step, scoring)
         return output
 
 
-@numba.njit(cache=True)
-def _query_blocks(row_starts: np.ndarray, group: int) -> np.ndarray:
-    """Cut each row's queries into blocks, and return the row, first query and end query of each: [blocks, 3].
-
-    For a given KV head, query q belongs to token q // group and to head q % group of that head's group.
-    """
-    blocks = np.empty((len(row_starts) + row_starts[-1] * group // _BLOCK, 3), np.int64)
-    count = 0
-    for row in range(len(row_starts) - 1):
-        end = row_starts[row + 1] * group
-        for first in range(row_starts[row] * group, end, _BLOCK):
-            blocks[count] = row, first, min(first + _BLOCK, end)
-            count += 1
-    return blocks[:count]
+def _tasks(row_starts: np.ndarray, kv_heads: int, most_tokens: int) -> np.ndarray:
+    """[tasks, 4]. Those that read the same pages follow each other."""
+    tokens = np.diff(row_starts).astype(np.int64)
+    blocks = -(-tokens // most_tokens)
+    rows = np.repeat(np.arange(len(blocks)), blocks * kv_heads)
+    heads, block = np.divmod(runs(0, blocks * kv_heads), blocks[rows])
+    first = row_starts[rows] + block * most_tokens
+    return np.stack([rows, heads, first, np.minimum(first + most_tokens, row_starts[rows + 1])], 1)
 
 
-@numba.njit(cache=True, parallel=True, nogil=True)
-def _store(key: np.ndarray, value: np.ndarray, slot_mapping: np.ndarray, keys: np.ndarray, values: np.ndarray) -> None:
-    for token in numba.prange(len(slot_mapping)):
-        page, offset = divmod(slot_mapping[token], PAGE)
-        for head in range(key.shape[1]):
-            for dim in range(key.shape[2]):
-                keys[page, head, dim, offset] = key[token, head, dim]
-            for dim in range(key.shape[2]):
-                values[page, head, offset, dim] = value[token, head, dim]
-
-
-@numba.njit(cache=True, parallel=True, nogil=True, error_model="numpy")
+@threaded()
 def _attend(
-    query: np.ndarray,
+    qkv: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
     output: np.ndarray,
-    scores: np.ndarray,
-    blocks: np.ndarray,
-    row_starts: np.ndarray,
-    row_cached: np.ndarray,
-    row_pages: np.ndarray,
-    positions: np.ndarray,
-    subtree_ends: np.ndarray,
-    scale: float,
-    window: int,
-    softcap: float,
+    tasks: np.ndarray,
+    scratch: _Scratch,
+    step: Step,
+    scoring: Scoring,
 ) -> None:
-    threads = len(scores)
-    kv_heads = keys.shape[1]
+    for token in numba.prange(len(qkv)):
+        _store(qkv[token, output.shape[1] :], step.slot_mapping[token], keys, values)
+    threads = len(scratch.block)
     for thread in numba.prange(threads):
-        for task in range(thread, len(blocks) * kv_heads, threads):
-            row, first, end = blocks[task // kv_heads]
-            _attend_block(
-                query,
-                keys,
-                values,
-                output,
-                scores[thread],
-                task % kv_heads,
-                first,
-                end,
-                row_starts[row],
-                row_cached[row],
-                row_pages[row],
-                positions,
-                subtree_ends,
-                scale,
-                window,
-                softcap,
-            )
+        for at in range(thread, len(tasks), threads):
+            later = tasks[min(at + threads, len(tasks) - 1)]
+            _run_task(qkv, keys, values, output, tasks[at], later, scratch, thread, step, scoring)
 
 
-@numba.njit(fastmath=FAST_MATH, error_model="numpy")
-def _attend_block(
-    query: np.ndarray,
+@hot
+def _store(key_value: np.ndarray, slot: int, keys: np.ndarray, values: np.ndarray) -> None:
+    page, offset = slot // PAGE, slot % PAGE
+    kv_heads, head_dim = keys.shape[1], keys.shape[2]
+    for head in range(kv_heads):
+        key = key_value[head * head_dim :]
+        value = key_value[(kv_heads + head) * head_dim :]
+        for dim in range(head_dim):
+            keys[page, head, dim, offset] = key[dim]
+        for dim in range(head_dim):
+            values[page, head, offset, dim] = value[dim]
+
+
+@hot
+def _run_task(
+    qkv: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
     output: np.ndarray,
-    scores: np.ndarray,
-    kv_head: int,
-    first: int,
-    end: int,
-    start: int,
-    cached: int,
-    pages: np.ndarray,
-    positions: np.ndarray,
-    subtree_ends: np.ndarray,
-    scale: float,
-    window: int,
-    softcap: float,
+    task: np.ndarray,
+    later: np.ndarray,
+    scratch: _Scratch,
+    thread: int,
+    step: Step,
+    scoring: Scoring,
 ) -> None:
-    """Attend with the queries from `first` to `end` of one KV head, in the row whose tokens begin at `start`."""
-    kv_heads = keys.shape[1]
+    """Its last reads prefetch the first pages of the task `later`."""
+    row, kv_head, first, end = task[_ROW], task[_KV_HEAD], task[_FIRST], task[_END]
     head_dim = keys.shape[2]
-    group = query.shape[1] // kv_heads
-    count = end - first
-    width = scores.shape[1]
-    key_count = cached + (end - 1) // group - start + 1
-    first_page = max(0, cached - window + 1) // PAGE if window else 0
-    end_page = (key_count + PAGE - 1) // PAGE
+    group = output.shape[1] // (keys.shape[1] * head_dim)
+    block = scratch.block[thread, : (end - first) * group]
+    scores = scratch.scores[thread]
+    reads = scratch.reads[thread]
+    first_page = _first_page(step, row, scoring.window)
+    key_zero = step.row_starts[row] - step.row_cached[row] + first_page * PAGE  # the first key, as an index of tokens
+    pages = (end - key_zero + PAGE - 1) // PAGE
 
-    # Gather and scale the queries.
-    block = np.empty((count, head_dim), np.float32)
-    for at in range(count):
-        token, member = divmod(first + at, group)
-        source = query[token, kv_head * group + member]
+    for page in range(pages):
+        reads[page] = _address(keys, step.row_pages[row, first_page + page], kv_head)
+        reads[pages + page] = _address(values, step.row_pages[row, first_page + page], kv_head)
+    for page in range(PAGES_AHEAD + TILE_PAGES):
+        at = min(_first_page(step, later[_ROW], scoring.window) + page, step.row_pages.shape[1] - 1)
+        reads[2 * pages + page] = _address(keys, step.row_pages[later[_ROW], at], later[_KV_HEAD])
+
+    for token in range(first, end):
+        for member in range(group):
+            source = qkv[token, (kv_head * group + member) * head_dim :]
+            query = block[(token - first) * group + member]
+            for dim in range(head_dim):
+                query[dim] = source[dim] * np.float32(scoring.scale)
+    _score(scores, block, reads, pages)
+
+    fork = step.row_starts[row]  # the tokens before it lead to every token of the task
+    while fork < first and step.subtree_ends[fork] >= end:
+        fork += 1
+    for token in range(first, end):
+        for at in range((token - first) * group, (token - first + 1) * group):
+            own = scores[at, : pages * PAGE]
+            if scoring.softcap:
+                _soft_cap(own, np.float32(scoring.softcap))
+            _mask(own, first_page * PAGE, key_zero, fork, token, step, scoring.window)
+            scratch.totals[thread, at] = exponentiate(own)
+
+    _weigh(block, scores, reads[pages:], end - key_zero)
+    for token in range(first, end):
+        for member in range(group):
+            target = output[token, (kv_head * group + member) * head_dim :]
+            sums = block[(token - first) * group + member]
+            scale = np.float32(1) / scratch.totals[thread, (token - first) * group + member]
+            for dim in range(head_dim):
+                target[dim] = sums[dim] * scale
+
+
+@hot
+def _first_page(step: Step, row: int, window: int) -> int:
+    return max(0, step.row_cached[row] - window + 1) // PAGE if window else 0
+
+
+@hot
+def _address(pool: np.ndarray, page: int, kv_head: int) -> int:
+    return np.int64(pool.ctypes.data) + page * pool.strides[0] + kv_head * pool.strides[1]
+
+
+@hot
+def _score(scores: np.ndarray, queries: np.ndarray, reads: np.ndarray, pages: int) -> None:
+    """scores = queries @ keys. The last tile may reach into other pages, whose scores nothing reads."""
+    tiles = (len(queries) + TILE_ROWS - 1) // TILE_ROWS
+    stride = (PAGE + tiles - 1) // tiles  # each tile prefetches its share of a page
+    for page in range(0, pages, TILE_PAGES):
+        for tile in range(tiles):
+            rows = slice(tile * TILE_ROWS, (tile + 1) * TILE_ROWS)
+            prefetch = tile * stride * queries.shape[1], stride
+            keys_product(scores[rows, page * PAGE :], queries[rows], reads[page:], prefetch)
+
+
+@hot
+def _weigh(sums: np.ndarray, scores: np.ndarray, reads: np.ndarray, key_count: int) -> None:
+    """sums = scores @ values. It stops at `key_count`, since the rest of the last page may hold anything."""
+    queries, head_dim = sums.shape
+    for at in range(queries):
         for dim in range(head_dim):
-            block[at, dim] = source[dim] * np.float32(scale)
-
-    # scores = queries @ keys, page by page.
-    page_size = head_dim * PAGE
-    for page in range(first_page, end_page):
-        page_at = (pages[page] * kv_heads + kv_head) * page_size
-        next_at = (pages[min(page + 1, end_page - 1)] * kv_heads + kv_head) * page_size
-        for at in range(0, count, _ROWS):
-            tile_product(
-                _ROWS,
-                PAGE,
-                False,
-                min(_ROWS, count - at),
-                head_dim,
-                scores,
-                at * width + page * PAGE,
-                width,
-                block,
-                at * head_dim,
-                head_dim,
-                keys,
-                page_at,
-                PAGE,
-                next_at,
-            )
-
-    # The softmax, except for the division by the totals.
-    totals = np.empty((count, PAGE), np.float32)
-    ones = np.ones(end_page - first_page, np.float32)
-    for at in range(count):
-        live = scores[at, first_page * PAGE : end_page * PAGE]
-        if softcap:
-            _soft_cap(live, np.float32(softcap))
-        _mask(
-            scores[at, : end_page * PAGE],
-            first_page * PAGE,
-            (first + at) // group,
-            start,
-            cached,
-            positions,
-            subtree_ends,
-            window,
-        )
-        _exponentiate(live)
-        # Summed lane by lane, so that masked pages, whose number depends on the batch, can't change the rounding.
-        start_at = at * width + first_page * PAGE
-        tile_product(1, PAGE, False, 1, len(ones), totals, at * PAGE, 0, ones, 0, 0, scores, start_at, PAGE, start_at)
-
-    # block = scores @ values, which reuses the queries' memory.
-    block[:] = 0
-    wide_dims = head_dim - head_dim % _WIDE
-    for page in range(first_page, end_page):
-        page_at = (pages[page] * kv_heads + kv_head) * page_size
-        next_at = (pages[min(page + 1, end_page - 1)] * kv_heads + kv_head) * page_size
-        filled = min(PAGE, key_count - page * PAGE)  # the rest of the page may hold anything
-        for at in range(0, count, _WIDE_ROWS):
-            for dim in range(0, wide_dims, _WIDE):
-                tile_product(
-                    _WIDE_ROWS,
-                    _WIDE,
-                    True,
-                    min(_WIDE_ROWS, count - at),
-                    filled,
-                    block,
-                    at * head_dim + dim,
-                    head_dim,
-                    scores,
-                    at * width + page * PAGE,
-                    width,
-                    values,
-                    page_at + dim,
-                    head_dim,
-                    next_at + dim,
-                )
-        for at in range(0, count, _ROWS):
-            for dim in range(wide_dims, head_dim, PAGE):
-                tile_product(
-                    _ROWS,
-                    PAGE,
-                    True,
-                    min(_ROWS, count - at),
-                    filled,
-                    block,
-                    at * head_dim + dim,
-                    head_dim,
-                    scores,
-                    at * width + page * PAGE,
-                    width,
-                    values,
-                    page_at + dim,
-                    head_dim,
-                    next_at + dim,
-                )
-
-    # Divide by the totals, and scatter the results.
-    for at in range(count):
-        token, member = divmod(first + at, group)
-        target = output[token, kv_head * group + member]
-        total = totals[at].sum()
-        for dim in range(head_dim):
-            target[dim] = block[at, dim] / total
+            sums[at, dim] = 0
+    lanes = PAGE if head_dim % TILE_LANES else TILE_LANES
+    tiles = (queries + TILE_ROWS - 1) // TILE_ROWS
+    stride = (lanes + tiles - 1) // tiles
+    for key in range(0, key_count, _VALUE_KEYS):
+        pages = reads[key // PAGE :]
+        prefetched = 0
+        for first in range(0, queries, TILE_ROWS):
+            weights = scores[first : min(first + TILE_ROWS, queries), key : min(key + _VALUE_KEYS, key_count)]
+            for dim in range(0, head_dim, lanes):
+                target = sums[first:, dim:]
+                if lanes == TILE_LANES:
+                    values_product(target, weights, pages, (dim, head_dim), (prefetched, stride), TILE_LANES)
+                else:
+                    values_product(target, weights, pages, (dim, head_dim), (prefetched, stride), PAGE)
+                prefetched += stride * PAGE
 
 
-@numba.njit(fastmath=FAST_MATH, error_model="numpy")
+@hot
 def _soft_cap(scores: np.ndarray, cap: np.float32) -> None:
     for key in range(len(scores)):
         scores[key] = cap * np.tanh(scores[key] / cap)
 
 
-@numba.njit
+@hot
 def _mask(
-    scores: np.ndarray,
-    first_key: int,
-    token: int,
-    start: int,
-    cached: int,
-    positions: np.ndarray,
-    subtree_ends: np.ndarray,
-    window: int,
+    scores: np.ndarray, first_position: int, key_zero: int, fork: int, token: int, step: Step, window: int
 ) -> None:
     """Hide the keys that are outside the sliding window, on another branch of the tree, or after `token`."""
-    oldest = positions[token] - window + 1 if window else 0
-    scores[first_key : max(0, min(oldest, cached))] = _MASKED
-    new = scores[cached:]
-    ends = subtree_ends[start:]
-    new_positions = positions[start:]
-    for key in range(token - start):
-        new[key] = _MASKED if (ends[key] <= token) | (new_positions[key] < oldest) else new[key]
-    new[token - start + 1 :] = _MASKED
-
-
-@numba.njit(fastmath=FAST_MATH, error_model="numpy")
-def _exponentiate(scores: np.ndarray) -> None:
-    """Turn scores into softmax's numerators."""
-    top = _MASKED
-    for key in range(len(scores)):
-        top = larger(top, scores[key])
-    for key in range(len(scores)):
-        scores[key] = exp(scores[key] - top)
+    oldest = step.positions[token] - window + 1 if window else 0
+    for key in range(min(oldest - first_position, fork - key_zero)):
+        scores[key] = _MASKED
+    for other in range(fork, token):
+        if step.subtree_ends[other] <= token or step.positions[other] < oldest:
+            scores[other - key_zero] = _MASKED
+    later = scores[token + 1 - key_zero :]
+    for key in range(len(later)):
+        later[key] = _MASKED

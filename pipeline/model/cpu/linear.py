@@ -6,11 +6,10 @@ import torch
 from torch import nn
 
 from ..layers import PlainLinear
-from .simd import FAST_MATH, HAS_AVX512, UNROLL, aligned_zeros, larger, panel_product
+from .products import TILE_LANES, TILE_ROWS, UNROLL, panel_product
+from .simd import FAST_MATH, aligned_zeros, larger
+from .threads import threaded
 
-# A tile's sums fill three quarters of the vector registers.
-_TILE_ROWS = 6
-_LANES = 64 if HAS_AVX512 else 16
 _BLOCK_TOKENS = 96  # tokens that stay in the L2 cache while all panels are multiplied with them
 
 
@@ -22,7 +21,7 @@ def cpu_linear(weight: torch.Tensor, bias: torch.Tensor | None) -> nn.Module:
 
 
 class PanelLinear(nn.Module):
-    """A float32 linear layer that stores its weights in panels of _LANES outputs, and reads them in order.
+    """A float32 linear layer that stores its weights in panels of TILE_LANES outputs, and reads them in order.
 
     A token's result never depends on the other tokens in the pass. Weights that came from a bfloat16 checkpoint are
     kept in 16 bits, which loses nothing and halves the memory traffic. docs/measurements.md has the figures.
@@ -31,60 +30,48 @@ class PanelLinear(nn.Module):
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         super().__init__()
         self._outputs, self._inputs = weight.shape
-        padding = -self._outputs % _LANES
-        panels = nn.functional.pad(weight, (0, 0, 0, padding)).view(-1, _LANES, self._inputs).transpose(1, 2).numpy()
+        padding = -self._outputs % TILE_LANES
+        padded = nn.functional.pad(weight, (0, 0, 0, padding))
+        panels = padded.view(-1, TILE_LANES, self._inputs).transpose(1, 2).numpy()
         bits = panels.view(np.uint32)
         if not (bits & 0xFFFF).any():  # all are bfloat16 values, so two fit in a word
-            panels = bits[..., : _LANES // 2] >> 16 | bits[..., _LANES // 2 :]
+            panels = bits[..., : TILE_LANES // 2] >> 16 | bits[..., TILE_LANES // 2 :]
         self._panels = aligned_zeros(panels.shape, panels.dtype.type)  # [panels, inputs, lanes]
         self._panels[:] = panels
         self._bias = np.zeros(self._outputs + padding, np.float32)
         if bias is not None:
             self._bias[: self._outputs] = bias.numpy()
-        self._threads = numba.get_num_threads()
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         array = np.ascontiguousarray(inputs.numpy())
-        output = _multiply(array.reshape(-1, self._inputs), self._panels, self._bias, self._threads)
+        output = self.multiply(array.reshape(-1, self._inputs))
         return torch.from_numpy(output[:, : self._outputs].reshape(*array.shape[:-1], -1))
 
+    def multiply(self, inputs: np.ndarray) -> np.ndarray:
+        """[tokens, outputs], and then the columns that fill the last panel."""
+        output = np.empty((len(inputs), len(self._bias)), np.float32)
+        _multiply(inputs, self._panels, self._bias, output)
+        return output
 
-@numba.njit(cache=True, parallel=True, nogil=True)
-def _multiply(inputs: np.ndarray, panels: np.ndarray, bias: np.ndarray, threads: int) -> np.ndarray:
+
+@threaded()
+def _multiply(inputs: np.ndarray, panels: np.ndarray, bias: np.ndarray, output: np.ndarray) -> None:
     tokens, depth = inputs.shape
-    output = np.empty((tokens, len(bias)), np.float32)
     size = panels.shape[1] * panels.shape[2]
     blocks = (tokens + _BLOCK_TOKENS - 1) // _BLOCK_TOKENS
-    all_tiles = (tokens + _TILE_ROWS - 1) // _TILE_ROWS
-    for thread in numba.prange(threads):
-        for block in range(blocks):
-            first_tile = all_tiles * block // blocks
-            end_tile = all_tiles * (block + 1) // blocks
-            share = size // (end_tile - first_tile)  # how much of the next panel each tile prefetches
-            stride = -(-share // (depth // UNROLL))
-            for panel in range(len(panels) * thread // threads, len(panels) * (thread + 1) // threads):
-                for tile in range(first_tile, end_tile):
-                    first = tokens * tile // all_tiles
-                    end = tokens * (tile + 1) // all_tiles
-                    prefetch_at = (panel + 1) * size + (tile - first_tile) * share
-                    panel_product(
-                        _TILE_ROWS,
-                        _LANES,
-                        end - first,
-                        depth,
-                        output,
-                        first * len(bias) + panel * _LANES,
-                        len(bias),
-                        inputs,
-                        first * depth,
-                        bias,
-                        panel * _LANES,
-                        panels,
-                        panel * size,
-                        prefetch_at,
-                        stride,
-                    )
-    return output
+    all_tiles = (tokens + TILE_ROWS - 1) // TILE_ROWS
+    for block in range(blocks):
+        first_tile = all_tiles * block // blocks
+        end_tile = all_tiles * (block + 1) // blocks
+        share = size // (end_tile - first_tile)  # how much of the next panel each tile prefetches
+        stride = -(-share // (depth // UNROLL))
+        for panel in numba.prange(len(panels)):
+            column = np.int64(panel) * TILE_LANES
+            for tile in range(first_tile, end_tile):
+                first = tokens * tile // all_tiles
+                end = tokens * (tile + 1) // all_tiles
+                prefetch = size + (tile - first_tile) * share, stride
+                panel_product(output[first:, column:], inputs[first:end], panels[panel], bias[column:], prefetch)
 
 
 def quantize(rows: torch.Tensor, block: int, most: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,39 +1,31 @@
 """Vector building blocks for the numba kernels, written as LLVM IR so that they suit any processor."""
 
 import math
-from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-import torch
 from llvmlite import ir
 from numba.core import cgutils, codegen, types
 from numba.extending import intrinsic
 
 # The CPU features that numba compiles for. Its cache is keyed by them too.
 _FEATURES = codegen.get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
-HAS_AVX512 = "+avx512f" in _FEATURES
+HAS_AVX2 = "+avx2" in _FEATURES
+HAS_AVX512 = "+avx512bw" in _FEATURES
 HAS_VNNI = "+avx512vnni" in _FEATURES
-
-UNROLL = 4  # iterations of `panel_product`'s inner loop that are emitted together
 
 # These flags don't assume that no NaN occurs, because a NaN must reach the logits, where it is noticed.
 FAST_MATH = {"contract", "reassoc", "nsz", "arcp"}
 
-_FLOAT = ir.FloatType()
-_WORD = ir.IntType(32)
-_INDEX = ir.IntType(64)
-_LINE_LANES = 16  # 32-bit values in a cache line
+FLOAT = ir.FloatType()
+WORD = ir.IntType(32)
+INDEX = ir.IntType(64)
+LINE_LANES = 16  # 32-bit values in a cache line
 
-
-def share_threads_with_torch() -> int:
-    """Make numba use torch's OpenMP threads, since two pools would compete for the cores. Returns their number."""
-    threads = torch.get_num_threads()
-    numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-    torch.set_num_threads(threads)  # starting numba's pool resets it
-    return numba.get_num_threads()
+# The closest polynomial of degree five to e**x between -ln(2) / 2 and ln(2) / 2, from the highest power down.
+_EXP_SERIES = (0.00828929059, 0.0418978221, 0.166676521, 0.499991506, 0.999999702, 1.0)
 
 
 def aligned_zeros(size: tuple[int, ...], dtype: type) -> np.ndarray:
@@ -43,185 +35,126 @@ def aligned_zeros(size: tuple[int, ...], dtype: type) -> np.ndarray:
     return memory[start : start - 64].view(dtype).reshape(size)
 
 
-@intrinsic(prefer_literal=True)
-def tile_product(
-    typing: Any,
-    most_rows: Any,
-    lanes: Any,
-    adds: Any,
-    rows: Any,
-    depth: Any,
-    c: Any,
-    c_at: Any,
-    c_stride: Any,
-    a: Any,
-    a_at: Any,
-    a_stride: Any,
-    b: Any,
-    b_at: Any,
-    b_stride: Any,
-    prefetch_at: Any,
-) -> Any:
-    """c[rows, lanes] = a[rows, depth] @ b[depth, lanes], or += if `adds`. The first three must be constants.
-
-    Each matrix is a float32 array, the flat index of its first element, and the distance between its rows.
-    Meanwhile the matrix of the same shape at `prefetch_at` in `b` is prefetched.
-    """
-    index = types.int64
-    signature = types.void(
-        most_rows, lanes, adds, index, index, c, index, index, a, index, index, b, index, index, index
-    )
-    height = most_rows.literal_value
-    width = lanes.literal_value
-    accumulates = adds.literal_value
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        rows, depth = arguments[3:5]
-        c, a, b = (
-            _Matrix(builder, width, _data(context, builder, signature, arguments, at), *arguments[at + 1 : at + 3])
-            for at in (5, 8, 11)
-        )
-        ahead = b._replace(start=arguments[14])
-        initial_sum = c.load if accumulates else lambda _: c.vector(None)
-        for sums in _tiles(builder, height, rows, initial_sum, c):
-            with cgutils.for_range(builder, depth) as loop:
-                ahead.prefetch(loop.index, width)
-                _accumulate(builder, sums, a, loop.index, b.load(loop.index))
-
-    return signature, generate
-
-
-@intrinsic(prefer_literal=True)
-def panel_product(
-    typing: Any,
-    most_rows: Any,
-    lanes: Any,
-    rows: Any,
-    depth: Any,
-    c: Any,
-    c_at: Any,
-    c_stride: Any,
-    a: Any,
-    a_at: Any,
-    bias: Any,
-    bias_at: Any,
-    panels: Any,
-    panel_at: Any,
-    prefetch_at: Any,
-    prefetch_stride: Any,
-) -> Any:
-    """c[rows, lanes] = bias[lanes] + a[rows, depth] @ panel[depth, lanes], where UNROLL divides `depth`.
-
-    A uint32 panel holds bfloat16 values: lane i in the low half of word i, lane i + lanes / 2 in the high half.
-    Meanwhile `panels` is prefetched from `prefetch_at`, so that reading the next weights overlaps this arithmetic.
-    """
-    index = types.int64
-    signature = types.void(
-        most_rows, lanes, index, index, c, index, index, a, index, bias, index, panels, index, index, index
-    )
-    height = most_rows.literal_value
-    width = lanes.literal_value
-    is_bfloat16 = panels.dtype == types.uint32
-    words = width // 2 if is_bfloat16 else width
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def matrix(argument: int, start: Any, stride: Any) -> _Matrix:
-            return _Matrix(builder, width, _data(context, builder, signature, arguments, argument), start, stride)
-
-        rows, depth, _, c_at, c_stride, _, a_at, _, bias_at, _, panel_at, prefetch_at, prefetch_stride = arguments[2:]
-        c = matrix(4, c_at, c_stride)
-        a = matrix(7, a_at, depth)
-        bias = matrix(9, bias_at, _INDEX(0))
-        panel = matrix(11, panel_at, _INDEX(words))
-        ahead = panel._replace(start=prefetch_at, stride=prefetch_stride)
-        for sums in _tiles(builder, height, rows, bias.load, c):
-            with cgutils.for_range(builder, builder.sdiv(depth, _INDEX(UNROLL))) as loop:
-                ahead.prefetch(loop.index, width // 2)
-                for offset in range(UNROLL):
-                    at = builder.add(builder.mul(loop.index, _INDEX(UNROLL)), _INDEX(offset))
-                    weights = panel.load_bfloat16(at) if is_bfloat16 else panel.load(at)
-                    _accumulate(builder, sums, a, at, weights)
-
-    return signature, generate
-
-
-def _data(context: Any, builder: Any, signature: Any, arguments: Any, at: int) -> Any:
-    return context.make_array(signature.args[at])(context, builder, arguments[at]).data
-
-
-def _tiles(
-    builder: Any, most_rows: int, rows: Any, start: Callable[[Any], Any], target: "_Matrix"
-) -> Iterator[list[Any]]:
-    """Emit one branch for each height of tile. Its sums are yielded, so that the caller can emit the loop."""
-    done = builder.append_basic_block()
-    switch = builder.switch(rows, done)
-    for height in range(1, most_rows + 1):
-        block = builder.append_basic_block()
-        switch.add_case(_INDEX(height), block)
-        builder.position_at_end(block)
-        sums = [cgutils.alloca_once_value(builder, start(_INDEX(row))) for row in range(height)]
-        yield sums
-        for row, total in enumerate(sums):
-            target.store(_INDEX(row), builder.load(total))
-        builder.branch(done)
-    builder.position_at_end(done)
-
-
-def _accumulate(builder: Any, sums: list[Any], a: "_Matrix", column: Any, vector: Any) -> None:
-    kind = ir.FunctionType(a.vector, [a.vector] * 3)
-    multiply_add = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{a.lanes}f32")
-    for row, total in enumerate(sums):
-        factor = a.broadcast(_INDEX(row), column)
-        builder.store(builder.call(multiply_add, [factor, vector, builder.load(total)]), total)
-
-
-class _Matrix(NamedTuple):
-    """Emits loads and stores for the rows of a strided matrix."""
+class Matrix(NamedTuple):
+    """Emits loads and stores for a matrix of 32-bit values. Rows and columns are integers, or LLVM values."""
 
     builder: Any
-    lanes: int
-    data: Any
-    start: Any
-    stride: Any
-
-    @property
-    def vector(self) -> Any:
-        return ir.VectorType(_FLOAT, self.lanes)
+    data: Any  # a pointer to floats
+    stride: Any  # values from one row to the next
 
     def address(self, row: Any, column: Any, kind: Any) -> Any:
         builder = self.builder
-        first = builder.gep(self.data, [builder.add(self.start, builder.mul(row, self.stride))])
+        row, column, stride = (INDEX(at) if isinstance(at, int) else at for at in (row, column, self.stride))
+        first = builder.gep(self.data, [builder.mul(row, stride)])
         return builder.bitcast(builder.gep(first, [column]), kind.as_pointer())
 
-    def load(self, row: Any) -> Any:
-        return self.builder.load(self.address(row, _INDEX(0), self.vector), align=4)
+    def part(self, column: Any, stride: Any) -> "Matrix":
+        """The matrix that begins at that column of the first row, and has another stride."""
+        return Matrix(self.builder, self.address(0, column, FLOAT), stride)
+
+    def load(self, row: Any, lanes: int, kind: Any = FLOAT) -> Any:
+        return self.builder.load(self.address(row, 0, ir.VectorType(kind, lanes)), align=4)
 
     def store(self, row: Any, vector: Any) -> None:
-        self.builder.store(vector, self.address(row, _INDEX(0), self.vector), align=4)
+        self.builder.store(vector, self.address(row, 0, vector.type), align=4)
 
-    def broadcast(self, row: Any, column: Any) -> Any:
-        value = self.builder.load(self.address(row, column, _FLOAT))
-        first = self.builder.insert_element(self.vector(ir.Undefined), value, _WORD(0))
-        return self.builder.shuffle_vector(first, first, ir.VectorType(_WORD, self.lanes)([0] * self.lanes))
-
-    def load_bfloat16(self, row: Any) -> Any:
-        builder = self.builder
-        words = ir.VectorType(_WORD, self.lanes // 2)
-        packed = builder.load(self.address(row, _INDEX(0), words), align=4)
-        low = builder.shl(packed, words([16] * words.count))
-        high = builder.and_(packed, words([-1 << 16] * words.count))
-        order = ir.VectorType(_WORD, self.lanes)(list(range(self.lanes)))
-        return builder.bitcast(builder.shuffle_vector(low, high, order), self.vector)
+    def broadcast(self, row: Any, column: Any, lanes: int, kind: Any = FLOAT) -> Any:
+        return _spread(self.builder, self.builder.load(self.address(row, column, kind)), lanes)
 
     def prefetch(self, row: Any, lanes: int) -> None:
         byte = ir.IntType(8)
-        kind = ir.FunctionType(ir.VoidType(), [byte.as_pointer(), _WORD, _WORD, _WORD])
-        read = _WORD(0)
-        l2_cache = _WORD(2)
-        data = _WORD(1)
-        function = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
-        for lane in range(0, lanes, _LINE_LANES):
-            self.builder.call(function, [self.address(row, _INDEX(lane), byte), read, l2_cache, data])
+        read, l2_cache, data = WORD(0), WORD(2), WORD(1)
+        for lane in range(0, lanes, LINE_LANES):
+            call(self.builder, "llvm.prefetch.p0", ir.VoidType(), self.address(row, lane, byte), read, l2_cache, data)
+
+
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    lanes = f"v{left.type.count}" if isinstance(left.type, ir.VectorType) else ""
+    return call(builder, f"llvm.fmuladd.{lanes}f32", left.type, left, right, addend)
+
+
+def joined(builder: Any, vectors: list[Any]) -> Any:
+    """One vector from a number of them that is a power of two."""
+    if len(vectors) == 1:
+        return vectors[0]
+    half = len(vectors) // 2
+    left, right = joined(builder, vectors[:half]), joined(builder, vectors[half:])
+    lanes = 2 * left.type.count
+    return builder.shuffle_vector(left, right, ir.VectorType(WORD, lanes)(list(range(lanes))))
+
+
+def _spread(builder: Any, value: Any, lanes: int) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, WORD(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(WORD, lanes)(None))
+
+
+def _lanes_of(builder: Any, vector: Any) -> list[Any]:
+    return [builder.extract_element(vector, WORD(lane)) for lane in range(vector.type.count)]
+
+
+def _exp(builder: Any, x: Any) -> Any:
+    """e**x = 2**n * e**r, for one value or a vector, and 0 below -80. `x` must be at most 80."""
+    floats = x.type
+    words = ir.VectorType(WORD, floats.count) if isinstance(floats, ir.VectorType) else WORD
+    rounder = floats(1.5 * 2**23 + 127)  # adding it rounds n, and leaves the exponent of 2**n in the lowest bits
+    rounded = multiply_add(builder, x, floats(1 / math.log(2)), rounder)
+    power = builder.bitcast(builder.shl(builder.bitcast(rounded, words), words(23)), floats)
+    n = builder.fsub(rounded, rounder)
+    # ln 2 is split into two parts, the first exact in a few bits, to keep the remainder precise.
+    r = multiply_add(builder, n, floats(2.1219444005469057e-4), multiply_add(builder, n, floats(-0.693359375), x))
+    series = reduce(lambda total, term: multiply_add(builder, total, r, term), map(floats, _EXP_SERIES))
+    return builder.select(builder.fcmp_ordered("<", x, floats(-80.0)), floats(0.0), builder.fmul(series, power))
+
+
+@intrinsic
+def _bounded_exp(typing: Any, x: Any) -> Any:
+    return types.float32(types.float32), lambda context, builder, signature, arguments: _exp(builder, arguments[0])
+
+
+@numba.njit(fastmath={"contract"})  # a caller's other flags would undo the rounding
+def exp(x: np.float32) -> np.float32:
+    """e**x to float32's precision, and 0 below -80. Unlike libm's, it vectorises."""
+    return _bounded_exp(np.float32(80) if x > np.float32(80) else x)
+
+
+@intrinsic
+def exponentiate(typing: Any, scores: Any) -> Any:
+    """Turn whole cache lines of scores into softmax's numerators, and return their sum. Not for FAST_MATH kernels.
+
+    It sums down each lane first, so that lines of masked scores change no rounding.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def greater(left: Any, right: Any) -> Any:
+            return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+        array = context.make_array(scores)(context, builder, arguments[0])
+        lines = Matrix(builder, array.data, LINE_LANES)
+        count = builder.sdiv(array.nitems, INDEX(LINE_LANES))
+        tops = cgutils.alloca_once_value(builder, lines.load(0, LINE_LANES))
+        with cgutils.for_range(builder, count) as loop:
+            builder.store(greater(builder.load(tops), lines.load(loop.index, LINE_LANES)), tops)
+        top = _spread(builder, reduce(greater, _lanes_of(builder, builder.load(tops))), LINE_LANES)
+
+        sums = cgutils.alloca_once_value(builder, top.type(None))
+        with cgutils.for_range(builder, count) as loop:
+            numerators = _exp(builder, builder.fsub(lines.load(loop.index, LINE_LANES), top))
+            lines.store(loop.index, numerators)
+            builder.store(builder.fadd(builder.load(sums), numerators), sums)
+        return reduce(builder.fadd, _lanes_of(builder, builder.load(sums)))
+
+    return types.float32(scores), generate
+
+
+@intrinsic
+def fused_multiply_add(typing: Any, left: Any, right: Any, addend: Any) -> Any:
+    signature = types.float32(types.float32, types.float32, types.float32)
+    return signature, lambda context, builder, signature, arguments: multiply_add(builder, *arguments)
 
 
 @intrinsic
@@ -229,35 +162,7 @@ def larger(typing: Any, left: Any, right: Any) -> Any:
     """The larger of two float32 values, in a form that LLVM vectorises across a loop."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        function = builder.module.declare_intrinsic("llvm.maxnum", [_FLOAT], ir.FunctionType(_FLOAT, [_FLOAT] * 2))
+        function = builder.module.declare_intrinsic("llvm.maxnum", [FLOAT], ir.FunctionType(FLOAT, [FLOAT] * 2))
         return builder.call(function, arguments, fastmath=("nnan", "nsz"))
 
     return types.float32(types.float32, types.float32), generate
-
-
-@intrinsic
-def _power_of_two(typing: Any, exponent: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        whole = builder.fptosi(arguments[0], _WORD)
-        return builder.bitcast(builder.shl(builder.add(whole, _WORD(127)), _WORD(23)), _FLOAT)
-
-    return types.float32(types.float32), generate
-
-
-@numba.njit(fastmath={"contract"}, error_model="numpy")
-def exp(x: np.float32) -> np.float32:
-    """e**x to float32's precision, and 0 below -80. Unlike libm's, it vectorises."""
-    f = np.float32
-    if x < f(-80):
-        bounded = f(-80)
-    elif x > f(80):
-        bounded = f(80)
-    else:
-        bounded = x
-    exponent = np.rint(bounded * f(1.4426950408889634))
-    # ln 2 is split into two parts, the first exact in a few bits, to keep the remainder precise.
-    r = bounded - exponent * f(0.693359375) + exponent * f(2.1219444005469057e-4)
-    series = f(1 / 720) + r * f(1 / 5040)
-    series = f(1 / 24) + r * (f(1 / 120) + r * series)
-    series = f(1) + r * (f(1) + r * (f(1 / 2) + r * (f(1 / 6) + r * series)))
-    return f(0) if x < f(-80) else series * _power_of_two(exponent)
