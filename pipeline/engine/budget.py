@@ -1,7 +1,10 @@
 """The batch's draft budget: a draft token is verified only if it is expected to save more time than it takes.
 
 So drafts are long while the pass is bound by memory, and shrink to nothing as a full batch becomes bound by arithmetic.
+A step that a CUDA graph pads anyway has room for some at almost no cost, so the next likeliest drafts fill it.
 """
+
+from typing import NamedTuple
 
 import numba
 import numpy as np
@@ -14,6 +17,13 @@ _BINS = 64  # the thresholds that are tried are 1 - i / _BINS
 _MARGIN = 0.6  # strategies draft down to this share of the break-even `accept_prob`, since that is only an estimate
 _SMOOTHING = 0.002  # for each row of a step
 _NO_DEPTH = np.iinfo(np.int32).max
+
+
+class DraftCut(NamedTuple):
+    """Which draft tokens are verified. By default all."""
+
+    threshold: float = -1.0  # those with a higher `accept_prob`
+    fillers: int = 0  # and up to this many from the bin just below it
 
 
 class DraftBudget:
@@ -30,18 +40,26 @@ class DraftBudget:
     def prices(self, size: StepSize, rows: int) -> DraftPrices:
         """The prices in a step of `rows` rows that has this `size` without drafts."""
         extra_tokens = np.array([0, 1, max(1, round(size.samples * (1 + self._drafted)))])
-        without, with_one, with_usual = self._cost.with_extra(size, extra_tokens, size.context / rows).tolist()
+        seconds = self._cost.unpadded_with_extra(size, extra_tokens, size.context / rows)
+        without, with_one, with_usual = seconds.tolist()
         token_seconds = (with_usual - without) / extra_tokens[2]
         row_step_seconds = self._cost.overhead(size) / rows + token_seconds * (1 + self._drafted)
         output_token_seconds = max(1e-12, (row_step_seconds + self._drafting_seconds) / (1 + self._accepted))
         price = min(1.0, (with_one - without) / output_token_seconds)
-        return DraftPrices(min_accept_prob=_MARGIN * price, token_price=price, second_price=1 / output_token_seconds)
+        # The more of the usual drafts the padding would hold, the less likely a token may be and still get a place.
+        usual = 1 + rows * self._drafted
+        padding = int(self._cost.filled(size, extra_tokens[:1])[0])
+        min_accept_prob = _MARGIN * price * (usual / (usual + padding))
+        return DraftPrices(min_accept_prob=min_accept_prob, token_price=price, second_price=1 / output_token_seconds)
 
-    def threshold(self, drafts: Drafts, size: StepSize, rows: int, prices: DraftPrices, max_tokens: int) -> float:
-        """The `accept_prob` that a draft token must exceed in that step, chosen for the highest expected gain."""
+    def cut(self, drafts: Drafts, size: StepSize, rows: int, prices: DraftPrices, max_tokens: int) -> DraftCut:
+        """The cut with the highest expected gain in that step. Each threshold is tried as it is, and filled up."""
         verified, accepted = _above_each_threshold(drafts.counts, drafts.accept_probs)
-        gains = accepted - prices.second_price * self._cost.with_extra(size, verified, size.context / rows)
-        return 1 - int(np.where(verified <= max_tokens, gains, -np.inf).argmax()) / _BINS
+        counts = np.concatenate([verified, self._cost.filled(size, verified)]).clip(max=min(max_tokens, verified[-1]))
+        seconds = self._cost.with_extra(size, counts, size.context / rows)
+        count = counts[(np.interp(counts, verified, accepted) - prices.second_price * seconds).argmax()]
+        whole_bins = int(np.searchsorted(verified, count, side="right")) - 1
+        return DraftCut(threshold=1 - whole_bins / _BINS, fillers=int(count - verified[whole_bins]))
 
     def observe(self, rows: int, drafted: int, accepted: int, drafting_seconds: float = 0.0) -> None:
         if rows:
@@ -66,11 +84,12 @@ def _above_each_threshold(counts: np.ndarray, accept_probs: np.ndarray) -> tuple
 
 
 @hot
-def prune(drafts: Drafts, threshold: float, is_end: np.ndarray, max_tokens: int) -> None:
-    """Drop the nodes that aren't above `threshold`, with their subtrees, and keep at most `max_tokens` in all.
+def prune(drafts: Drafts, cut: DraftCut, is_end: np.ndarray, max_tokens: int) -> None:
+    """Drop the nodes that miss the `cut`, with their subtrees, and keep at most `max_tokens` in all.
 
     End-of-text tokens are dropped too, since nothing is sampled after one.
     """
+    fillers = cut.fillers
     for row in range(len(drafts.counts)):
         kept = 0
         dropped_depth = _NO_DEPTH  # of the node whose subtree is being skipped
@@ -80,10 +99,12 @@ def prune(drafts: Drafts, threshold: float, is_end: np.ndarray, max_tokens: int)
             accept_prob = drafts.accept_probs[row, node]
             if depth > dropped_depth:
                 continue
+            threshold = cut.threshold - 1 / _BINS if fillers else cut.threshold
             if accept_prob <= threshold or token >= len(is_end) or is_end[token] or kept == max_tokens:
                 dropped_depth = depth
                 continue
             dropped_depth = _NO_DEPTH
+            fillers -= accept_prob <= cut.threshold
             drafts.tokens[row, kept] = token
             drafts.depths[row, kept] = depth
             drafts.accept_probs[row, kept] = accept_prob

@@ -1,6 +1,7 @@
 """Predicts a step's time from its size, for the draft budget. It is fitted to probes first, and then to every step."""
 
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numba
@@ -35,19 +36,23 @@ def step_size(cached: np.ndarray, counts: np.ndarray, samples: int) -> StepSize:
 
 
 class StepCost:
-    """Least squares on relative error, with no negative weight, so that more work never looks cheaper."""
+    """Least squares on relative error, with no negative weight, so that more work never looks cheaper.
 
-    def __init__(self) -> None:
+    With CUDA graphs, a step takes as long as the first of `graph_sizes` (tokens and samples) that it fits.
+    """
+
+    def __init__(self, graph_sizes: Sequence[tuple[int, int]] = ()) -> None:
+        self._graph_sizes = np.array(graph_sizes, np.int64).reshape(-1, 2)
         self._weights = np.zeros(_FEATURES)
         # Normal equations [features, features + 1]. The probes' never decay, since a job may not visit their sizes.
         self._probes = np.zeros((_FEATURES, _FEATURES + 1))
         self._recent = np.zeros((_FEATURES, _FEATURES + 1))
 
     def add_probe(self, size: StepSize, seconds: float) -> None:
-        _fit(self._probes, self._recent, self._weights, _features(*size), seconds, 1.0, 1.0, 2000)
+        _fit(self._probes, self._recent, self._weights, self._padded_features(size), seconds, 1.0, 1.0, 2000)
 
     def add_step(self, size: StepSize, seconds: float) -> None:
-        features = _features(*size)
+        features = self._padded_features(size)
         expected = float(features @ self._weights)
         if expected:
             seconds = min(seconds, _OUTLIER * expected)
@@ -55,7 +60,15 @@ class StepCost:
 
     def with_extra(self, size: StepSize, extra: np.ndarray, length: float) -> np.ndarray:
         """The seconds of a step of `size` plus each number of `extra` draft tokens, in rows of about `length`."""
-        return _with_extra(self._weights, *size, extra, length)
+        return _with_extra(self._weights, self._graph_sizes, *size, extra, length)
+
+    def unpadded_with_extra(self, size: StepSize, extra: np.ndarray, length: float) -> np.ndarray:
+        """The same as if each size had a graph of its own, which gives a token's price on average."""
+        return _with_extra(self._weights, self._graph_sizes[:0], *size, extra, length)
+
+    def filled(self, size: StepSize, extra: np.ndarray) -> np.ndarray:
+        """Each number of `extra` draft tokens, raised to the most that fit the same graph."""
+        return _filled(self._graph_sizes, size.tokens, size.samples, extra)
 
     def overhead(self, size: StepSize) -> float:
         """The part of a step's time that more tokens would share: reading the weights and the KV cache."""
@@ -63,10 +76,13 @@ class StepCost:
         slope = sum(weight for weight, knot in zip(knot_weights, _KNOTS, strict=True) if size.tokens > knot)
         return max(0.0, float(_features(size.tokens, 0, size.context, 0) @ self._weights) - slope * size.tokens)
 
+    def _padded_features(self, size: StepSize) -> np.ndarray:
+        return _features(*_padded(self._graph_sizes, size.tokens, size.samples), size.context, size.pairs)
+
 
 def probe_cost(runner: ModelRunner, max_tokens: int, max_context: int) -> StepCost:
     """Double the tokens until arithmetic dominates, and then read long rows. This writes over the KV cache."""
-    cost = StepCost()
+    cost = StepCost(runner.graph_sizes)
     fastest = np.inf
     row_tokens = min(8, max_context)
     tokens = 1
@@ -108,12 +124,37 @@ def _features(tokens: int, samples: int, context: int, pairs: float) -> np.ndarr
 
 
 @numba.njit(cache=True)
+def _padded(graph_sizes: np.ndarray, tokens: int, samples: int) -> tuple[int, int]:
+    for graph in range(len(graph_sizes)):
+        if graph_sizes[graph, 0] >= tokens and graph_sizes[graph, 1] >= samples:
+            return graph_sizes[graph, 0], graph_sizes[graph, 1]
+    return tokens, samples
+
+
+@numba.njit(cache=True)
+def _filled(graph_sizes: np.ndarray, tokens: int, samples: int, extra: np.ndarray) -> np.ndarray:
+    filled = np.empty(len(extra), np.int64)
+    for at, count in enumerate(extra):
+        padded_tokens, padded_samples = _padded(graph_sizes, tokens + count, samples + count)
+        filled[at] = min(padded_tokens - tokens, padded_samples - samples)
+    return filled
+
+
+@numba.njit(cache=True)
 def _with_extra(
-    weights: np.ndarray, tokens: int, samples: int, context: int, pairs: int, extra: np.ndarray, length: float
+    weights: np.ndarray,
+    graph_sizes: np.ndarray,
+    tokens: int,
+    samples: int,
+    context: int,
+    pairs: int,
+    extra: np.ndarray,
+    length: float,
 ) -> np.ndarray:
     seconds = np.empty(len(extra))
     for at, count in enumerate(extra):
-        seconds[at] = (_features(tokens + count, samples + count, context, pairs + count * length) * weights).sum()
+        padded_tokens, padded_samples = _padded(graph_sizes, tokens + count, samples + count)
+        seconds[at] = (_features(padded_tokens, padded_samples, context, pairs + count * length) * weights).sum()
     return seconds
 
 

@@ -20,7 +20,7 @@ from ..model.step import PAGE, Step, pages_for
 from ..requests import SOUND_FINISHES, FinishReason, Generation, Request
 from .backoff import MemoryBackoff
 from .batch import RunningBatch
-from .budget import DraftBudget, prune
+from .budget import DraftBudget, DraftCut, prune
 from .capacity import Capacity
 from .cost import StepCost, step_size
 from .keep_bias import KeepBias
@@ -158,10 +158,8 @@ class DecodeLoop:
 
         if drafts.counts.any():
             max_tokens = max(0, min(self._token_limit, self._max_samples - size.samples))
-            threshold = -1.0
-            if self._budget:
-                threshold = self._budget.threshold(drafts, size, len(slots), prices, max_tokens)
-            prune(drafts, threshold, self._stopping.is_end, max_tokens)
+            cut = self._budget.cut(drafts, size, len(slots), prices, max_tokens) if self._budget else DraftCut()
+            prune(drafts, cut, self._stopping.is_end, max_tokens)
             self._scheduler.reserve_drafts(history, slots, drafts.counts)
         return _Proposal(drafts, strategy_ids, seconds)
 

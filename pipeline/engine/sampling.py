@@ -1,7 +1,7 @@
 """Samples tokens on the device.
 
 A draw's random numbers depend only on its row's key and its position in the output. That is why neither drafts nor
-batching change the text. The draws are a stored format: other ones would change the text of a resumed run.
+batching change the text. `model/draws.py` defines the draw itself.
 """
 
 from functools import partial
@@ -9,27 +9,54 @@ from functools import partial
 import numba
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from ..config.sections import Sampling
 from ..drafting.protocol import History
+from ..errors import brief
+from ..model.checks import check_draws
+from ..model.cpu import draws as cpu_draws
+from ..model.draws import UNDECIDED, DrawKernel, draw_tokens, mix
+from ..model.kv_cache import KVShape
+from ..model.slow_paths import SlowPaths
 from ..model.transfer import to_device, to_index
 from .planning import Plan
 
-_BLOCK = 256  # tokens of the vocabulary, for `draw`
 _LIKELY_NUCLEUS = 512  # top tokens in which the nucleus is sought before the whole vocabulary is sorted
-_UNDECIDED = -2  # is drawn where the nucleus is wider than that
 _CHUNK_LOGITS = 1 << 25  # logits handled at once: bounds the memory of their float32 copies
 # For the penalties: where a token has occurred. 0 is nowhere.
 _IN_PROMPT = 1
 _IN_OUTPUT = 2
 
 
+def checked_draw(settings: Sampling, vocabulary: int, shape: KVShape, slow_paths: SlowPaths) -> DrawKernel:
+    """The device's kernel for a `Sampler`, or the plain one if that is wrong. A greedy job compiles none."""
+    if not settings.temperature:
+        return draw_tokens
+    try:
+        draw = _draw_kernel_for(shape.device)
+        check_draws(draw, settings, vocabulary, shape, _LIKELY_NUCLEUS)
+        return draw
+    except Exception as error:  # it may not even import, or compile
+        slow_paths.take(f"The sampling kernel failed its check ({brief(error)}).", instead="with plain sampling")
+    return draw_tokens
+
+
+def _draw_kernel_for(device: torch.device) -> DrawKernel:
+    if device.type == "cuda":
+        from ..model.gpu import draws as gpu_draws  # imports Triton
+
+        return gpu_draws.draw_tokens
+    return cpu_draws.draw_tokens if device.type == "cpu" else draw_tokens
+
+
 class Sampler:
     """Applies the job's penalties, temperature, top-k and top-p, and draws."""
 
-    def __init__(self, settings: Sampling, slots: int, vocabulary: int, device: torch.device) -> None:
+    def __init__(
+        self, settings: Sampling, slots: int, vocabulary: int, device: torch.device, draw: DrawKernel = draw_tokens
+    ) -> None:
         self._settings = settings
+        self._draw = draw
         self._penalties = None
         if settings.repetition_penalty != 1 or settings.presence_penalty:
             self._penalties = Penalties(
@@ -44,7 +71,7 @@ class Sampler:
     def sample(self, logits: torch.Tensor, plan: Plan, history: History, keys: np.ndarray) -> np.ndarray:
         """A token for each of the plan's samples, or -1 where the logits aren't numbers.
 
-        It makes one transfer to the host, and a second only if a nucleus is wider than `_LIKELY_NUCLEUS`.
+        It makes one transfer to the host, and a second only if the kernel leaves a wide nucleus undecided.
         """
         if not len(logits):
             if logits.is_cuda:
@@ -67,10 +94,10 @@ class Sampler:
     def _sample(
         self, logits: torch.Tensor, seen: torch.Tensor | None, keys: np.ndarray, positions: np.ndarray
     ) -> np.ndarray:
-        mixed_positions = _mix(torch.from_numpy(positions).long()).numpy()
+        mixed_positions = mix(torch.from_numpy(positions).long()).numpy()
         states = to_device(keys.view(np.int64) ^ mixed_positions, logits.device)
         drawn = self._choose(logits, seen, states, _LIKELY_NUCLEUS)
-        wide = np.flatnonzero(drawn == _UNDECIDED)
+        wide = np.flatnonzero(drawn == UNDECIDED)
         if len(wide):
             at = to_device(wide, logits.device)
             drawn[wide] = self._choose(logits[at], None if seen is None else seen[at], states[at], None)
@@ -87,7 +114,7 @@ class Sampler:
             if self._penalties and seen is not None:
                 scores = self._penalties.apply(scores, seen[part])
             if self._settings.temperature:
-                chosen.append(draw(distribution(scores, self._settings, max_sorted), states[part]))
+                chosen.append(self._draw(scores, self._settings, states[part], max_sorted))
             else:
                 chosen.append(_argmax(scores))
         return torch.cat(chosen).cpu().numpy()
@@ -184,60 +211,3 @@ def _argmax(logits: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(np.where(np.isfinite(scores[np.arange(len(scores)), tokens]), tokens, -1))
     best, indices = logits.max(-1)
     return indices.where(best.isfinite(), -1)
-
-
-def distribution(logits: torch.Tensor, settings: Sampling, max_sorted: int | None = None) -> torch.Tensor:
-    """Unnormalised weights after temperature, top-k and top-p, in transformers' order. Ties at a cutoff stay in.
-
-    Sorting a whole vocabulary costs more than a small model. With `max_sorted`, only that many top tokens are sorted,
-    and a row whose nucleus is wider comes back as zeros.
-    """
-    logits = logits.float()
-    probs = ((logits - logits.amax(-1, keepdim=True)) / max(settings.temperature, 1e-30)).softmax(-1)
-    if 0 < settings.top_k < probs.shape[1]:
-        top = probs.topk(settings.top_k).values
-        mass = probs.masked_fill(probs < top[:, -1:], 0).sum(-1, keepdim=True)
-        cutoff = _nucleus_cutoff(top / mass, top, settings.top_p) if settings.top_p < 1 else top[:, -1:]
-    elif settings.top_p < 1 and max_sorted and max_sorted < probs.shape[1]:
-        top = probs.topk(max_sorted).values
-        is_wider = top.cumsum(-1)[:, -1:] < settings.top_p
-        cutoff = _nucleus_cutoff(top, top, settings.top_p).masked_fill(is_wider, torch.inf)
-    elif settings.top_p < 1:
-        top = probs.sort(descending=True).values
-        cutoff = _nucleus_cutoff(top, top, settings.top_p)
-    else:
-        return probs
-    return probs.masked_fill(probs < cutoff, 0)
-
-
-def _nucleus_cutoff(shares: torch.Tensor, values: torch.Tensor, top_p: float) -> torch.Tensor:
-    """The value of the token whose share crosses `top_p`."""
-    before = (shares.cumsum(-1) < top_p).sum(-1, keepdim=True)
-    return values.gather(1, before.clamp_max(values.shape[1] - 1))
-
-
-def draw(weights: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
-    """One token for each row of `weights`, decided by the row's int64 state.
-
-    An exponential race (the Gumbel-max trick) picks a block of the vocabulary, and a second one picks a token in it.
-    Unlike inverting the cumulative sum, a race changes its winner under rounding only at a near tie. Two small races
-    need far fewer random numbers than one over the whole vocabulary.
-    """
-    blocks = F.pad(weights, (0, -weights.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
-    lanes = torch.arange(1, blocks.shape[1] + _BLOCK + 1, device=weights.device)
-    bits = _mix(_mix(states)[:, None] + lanes * _signed(0x9E3779B97F4A7C15)) & (2**23 - 1)
-    waits = -((bits + 0.5) / 2**23).log()
-    best, block = (blocks.sum(-1) / waits[:, _BLOCK:]).max(-1)
-    within = (blocks[torch.arange(len(blocks), device=weights.device), block] / waits[:, :_BLOCK]).argmax(-1)
-    return (block * _BLOCK + within).where(best.isfinite(), -1).where(best != 0, _UNDECIDED)
-
-
-def _mix(value: torch.Tensor) -> torch.Tensor:
-    """SplitMix64's finaliser on int64, whose products wrap alike on every device."""
-    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):
-        value = (value ^ ((value >> shift) & (2 ** (64 - shift) - 1))) * _signed(factor)
-    return value
-
-
-def _signed(value: int) -> int:
-    return value - 2**64 if value >= 2**63 else value

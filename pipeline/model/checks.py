@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..config.sections import Sampling
 from .attention import AttentionFactory, ReferenceAttention, Scoring
+from .draws import UNDECIDED, DrawKernel, draw_tokens
 from .kv_cache import KVCache, KVShape
 from .packed import PackedModel
 from .step import PAGE, Step, StepLimits, chain_step, pages_for, runs, step_of
@@ -22,6 +24,14 @@ _DECODE = (0,)  # a row's new tokens, by their depths
 _TREE = (0, 1, 2, 2, 1, 2)
 _SHORT_ROWS = (_DECODE, _TREE, _DECODE, _DECODE) * 4
 _PREFILL_SAMPLES = 12
+# The rows of each step in attention's check, as cached tokens and new ones. On a GPU, a row that is alone in its step
+# is split among thread blocks, and one with under 256 keys never is.
+_ATTENTION_STEPS = (
+    [(_LONG_ROW - 3, _DECODE), (_LONG_ROW - 18, _TREE), (230, _DECODE), (210, range(37)), (0, range(14))],
+    [(650, _DECODE)],
+    [(400, range(17))],
+)
+_DRAWS = 32
 
 
 class Mismatch(Exception):
@@ -54,11 +64,17 @@ def check_logits(model: PackedModel, tokens: list[int], expected: torch.Tensor, 
     _compare_logits(torch.cat([first, second]), expected, tolerance or _logit_tolerance(model))
 
 
-@torch.inference_mode()
 def check_attention(attention: AttentionFactory, shape: KVShape, scorings: Sequence[Scoring]) -> None:
-    """Compare a kernel with the reference on one step of decoding, a draft tree and prefill, on scattered pages."""
-    sizes = [(_LONG_ROW - 3, _DECODE), (_LONG_ROW - 18, _TREE), (_LONG_ROW - 37, range(37)), (0, range(14))]
-    row_pages = pages_for(_LONG_ROW)
+    """Compare a kernel with the reference on decoding, a draft tree and prefill, on scattered pages."""
+    for sizes in _ATTENTION_STEPS:
+        _check_attention_step(attention, shape, scorings, sizes)
+
+
+@torch.inference_mode()
+def _check_attention_step(
+    attention: AttentionFactory, shape: KVShape, scorings: Sequence[Scoring], sizes: Sequence[tuple[int, Sequence[int]]]
+) -> None:
+    row_pages = pages_for(max(cached + len(depths) for cached, depths in sizes))
     pages = np.random.default_rng(0).permutation(len(sizes) * row_pages).reshape(len(sizes), row_pages)
     step = _step_of([_Row(own, *size) for own, size in zip(pages, sizes, strict=True)])
     random = torch.Generator(shape.device).manual_seed(0)
@@ -85,6 +101,22 @@ def check_attention(attention: AttentionFactory, shape: KVShape, scorings: Seque
         raise Mismatch("it wrote to other slots of the KV cache than the reference")
 
 
+@torch.inference_mode()
+def check_draws(draw: DrawKernel, settings: Sampling, vocabulary: int, shape: KVShape, max_sorted: int) -> None:
+    """Compare a kernel's tokens with the definition's, from flat distributions to peaked ones, with many ties."""
+    random = torch.Generator(shape.device).manual_seed(0)
+    spreads = torch.linspace(1, 5, _DRAWS, device=shape.device)[:, None] * min(max(settings.temperature, 0.1), 10)
+    logits = (torch.randn(_DRAWS, vocabulary, generator=random, device=shape.device) * spreads).bfloat16()
+    logits[0, -1] = torch.nan
+    states = torch.randint(-(2**62), 2**62, (_DRAWS,), generator=random, device=shape.device)
+    expected = draw_tokens(logits, settings, states, None)
+    for dtype in {shape.dtype, torch.float32}:  # penalties turn logits into float32
+        first, second = (draw(logits.to(dtype), settings, states, most) for most in (max_sorted, None))
+        is_wrong = (second != expected) | ((first != expected) & (first != UNDECIDED))
+        if is_wrong[0] or is_wrong.sum() > 1:  # rounding may decide one near tie
+            raise Mismatch(f"{int(is_wrong.sum())} of {_DRAWS} tokens differ from the reference")
+
+
 def check_replay(
     replay: Callable[[Step], torch.Tensor],
     direct: Callable[[Step], torch.Tensor],
@@ -92,7 +124,7 @@ def check_replay(
     limits: StepLimits,
     pool_pages: int,
 ) -> None:
-    """Compare CUDA graphs with direct passes: a small step, the largest mixed one, and the small one again.
+    """Compare CUDA graphs with direct passes: a small step, the largest mixed one, one row, and the first again.
 
     The tokens are new each time, which exposes a graph that kept anything of an earlier input.
     """
@@ -109,11 +141,11 @@ def check_replay(
         direct(with_random_tokens(step._replace(sampled=step.sampled[:0])))
 
     short, prefills = _fill_step(limits, prefix, spare)
-    for rows in short, [*short, *prefills], short:
+    for rows in short, [*short, *prefills], short[1:2], short:
         if not rows:
             continue
         step = with_random_tokens(_step_of(rows))
-        kinds = _sample_by_kind(step, len(short))
+        kinds = _sample_by_kind(step, min(len(short), len(rows)))
         step = step._replace(sampled=np.sort(np.concatenate(kinds)))
         actual = replay(step).clone()
         expected = direct(step)

@@ -22,7 +22,11 @@ class ModelRunner:
         self._cache = KVCache(model.shape, pages)
         self._forward: Callable[[Step], torch.Tensor] = partial(model.forward, self._cache)
         self.pages = pages
-        self.replays_graphs = False
+        self.graph_sizes: list[tuple[int, int]] = []  # tokens and samples; a step is padded to the first that it fits
+
+    @property
+    def replays_graphs(self) -> bool:
+        return bool(self.graph_sizes)
 
     @property
     def kernel_names(self) -> dict[str, str]:
@@ -42,7 +46,7 @@ class ModelRunner:
             slow_paths.take(problem, fix=_graphs_fix(error), instead="without them")
             return
         self._forward = graphs.forward
-        self.replays_graphs = True
+        self.graph_sizes = graphs.sizes
 
     def forward(self, step: Step) -> torch.Tensor:
         """Cache the step's tokens. The logits [samples, vocabulary] are valid until the next call."""

@@ -1,5 +1,7 @@
 """These tests run on the GPU where there is one, and else in Triton's interpreter."""
 
+import importlib.util
+import inspect
 from dataclasses import replace
 
 import pytest
@@ -14,6 +16,17 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if DEVICE.type == "cuda" else [])]
 SMALL = {"batch_size": 3, "kv_cache_mb": 1}
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+
+
+def broken_copy(module, right, wrong, folder):
+    """The module with a piece of its source replaced."""
+    source = inspect.getsource(module)
+    assert source.count(right) == 1
+    (folder / "broken.py").write_text(source.replace(right, wrong))
+    spec = importlib.util.spec_from_file_location(f"{module.__package__}.broken", folder / "broken.py")
+    broken = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(broken)
+    return broken
 
 
 @pytest.fixture
@@ -38,6 +51,7 @@ def gpu_path(monkeypatch, gpu_rules):
     monkeypatch.setattr(native, "probe_cost", lambda *_: None)
     monkeypatch.setattr(checks, "_PREFIX_TOKENS", 0)
     monkeypatch.setattr(checks, "_WINDOWS", (9,))
+    monkeypatch.setattr(checks, "_ATTENTION_STEPS", [[(70, range(3))]])
 
 
 @pytest.fixture

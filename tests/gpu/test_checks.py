@@ -1,7 +1,5 @@
 """The checks at load, against kernels and graphs that are broken on purpose."""
 
-import importlib.util
-import inspect
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +13,7 @@ from pipeline.config.sections import Model
 from pipeline.model import assembly
 from pipeline.model.attention import Scoring
 from pipeline.model.checks import Mismatch, check_attention, check_replay
+from pipeline.model.gpu.layout import BLOCK_FIELDS
 from pipeline.model.kv_cache import KVShape
 from pipeline.model.loading import Checkpoint
 from pipeline.model.runner import ModelRunner
@@ -22,7 +21,7 @@ from pipeline.model.slow_paths import SlowPaths
 from pipeline.model.step import StepLimits
 
 from ..tiny import save_model
-from .conftest import DEVICE
+from .conftest import DEVICE, broken_copy
 
 pytest.importorskip("triton")
 
@@ -33,10 +32,14 @@ PAGE_OF_KEY = "tl.load(row_pages + key // PAGE, exists, 0)"
 FAULTS = {
     "the second turn forgets the first": ("weighted_sum * rescale[:, None]", "weighted_sum * 0"),
     "the block table wraps at 256 keys": (PAGE_OF_KEY, "tl.load(row_pages + key % 256 // PAGE, exists, 0)"),
-    "a row's pages are taken for adjacent": (PAGE_OF_KEY, "((tl.load(row_pages) + key // PAGE) % 76)"),
+    "a row's pages are taken for adjacent": (PAGE_OF_KEY, "((tl.load(row_pages) + key // PAGE) % 19)"),
     "the window is a key too wide": ("tl.load(positions + token) - window + 1", "tl.load(positions + token) - window"),
     "the window skips a turn too many": ("tl.maximum(0, cached - window + 1)", "tl.maximum(0, cached - window + KEYS)"),
     "a tree's branches see each other": (" & (token < key_ends)", ""),
+    "cached keys ignore the window": ("visible = key[None, :] >= oldest", "visible = key[None, :] >= 0 * oldest"),
+    "every part takes the new keys": ("tl.where(part == parts - 1, key_count, 0)", "key_count"),
+    "the parts count alike": ("tl.exp(logs - tl.max(logs))", "tl.where(part < end, 1.0, 0.0)"),
+    "only two parts are merged": ("part < end, -1e30", "part < first + 2, -1e30"),
 }
 
 
@@ -46,13 +49,7 @@ def test_the_attention_kernel_passes_its_check():
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_broken_attention_kernel_is_caught(fault, tmp_path):
-    right, wrong = FAULTS[fault]
-    source = inspect.getsource(attention)
-    assert source.count(right) == 1
-    (tmp_path / "broken.py").write_text(source.replace(right, wrong))
-    spec = importlib.util.spec_from_file_location(f"{attention.__package__}.broken", tmp_path / "broken.py")
-    broken = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(broken)
+    broken = broken_copy(attention, *FAULTS[fault], tmp_path)
     with pytest.raises(Mismatch):
         check_attention(broken.prepare, SHAPE, [Scoring(0.25)])
 
@@ -76,16 +73,26 @@ def record(model):
 
 
 def test_sound_graphs_pass_their_check(model):
-    assert record(model).replays_graphs
+    assert record(model).graph_sizes[:2] == [(8, 8), (16, 16)]
+
+
+def test_a_graph_that_is_wrong_only_for_split_rows_is_caught(model, monkeypatch):
+    def forgets_the_parts(cache, views):
+        return attention.TritonAttention(cache, views._replace(part_starts=views.part_starts * 0))
+
+    monkeypatch.setattr(graphs, "TritonAttention", forgets_the_parts)
+    with pytest.raises(RedraftError, match=r"CUDA graphs failed their check \(its results differ"):
+        record(model)
 
 
 def skips_decoding_beside_prefill(views):
-    is_mixed = (views.wide_blocks[1::5] - views.wide_blocks[::5]).max() == 64
+    is_mixed = (views.wide_blocks[1::BLOCK_FIELDS] - views.wide_blocks[::BLOCK_FIELDS]).max() == 64
     return views._replace(narrow_blocks=views.narrow_blocks * ~is_mixed)
 
 
 def loses_the_last_tokens_of_a_large_step(views):
-    return views._replace(wide_blocks=views.wide_blocks * (torch.arange(len(views.wide_blocks), device=DEVICE) < 35))
+    is_kept = torch.arange(len(views.wide_blocks), device=DEVICE) < 7 * BLOCK_FIELDS
+    return views._replace(wide_blocks=views.wide_blocks * is_kept)
 
 
 @pytest.mark.parametrize("fault", [skips_decoding_beside_prefill, loses_the_last_tokens_of_a_large_step])

@@ -9,10 +9,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pipeline.model.attention import Scoring
-from pipeline.model.kv_cache import KVShape
+from pipeline.model.kv_cache import KVCache, KVShape
 from pipeline.model.layers import PLAIN, HeadNorm, PlainLinear
 
-from ..steps import ROWS, SCORINGS, assert_attends_like_the_reference
+from ..steps import ROWS, SCORINGS, assert_attends_like_the_reference, tree_step
 from .conftest import DEVICE, DTYPES
 
 pytest.importorskip("triton")
@@ -28,6 +28,34 @@ from pipeline.model.gpu import attention, elementwise
 def test_attention_equals_the_reference(dtype, heads, kv_heads, head_dim, rows, scoring):
     shape = KVShape(1, heads, kv_heads, head_dim, dtype, DEVICE)
     assert_attends_like_the_reference(attention.prepare, shape, rows, scoring)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("rows", "scoring"),
+    [
+        ([(700, 1, [])], Scoring(0.2)),
+        ([(5, 1, []), (640, 1, [0, 1, 0]), (300, 2, [])], Scoring(0.2, 130, 1.5)),  # some parts get no keys
+        ([(400, 20, [0, 1, 0])], Scoring(0.2, 7)),  # a token's queries lie in two blocks
+    ],
+)
+def test_split_rows_attend_like_the_reference(dtype, rows, scoring):
+    def prepare(cache, step):
+        prepared = attention.prepare(cache, step)
+        assert prepared._views.part_starts.diff().max() >= 3
+        return prepared
+
+    assert_attends_like_the_reference(prepare, KVShape(1, 3, 1, 24, dtype, DEVICE), rows, scoring)
+
+
+def test_padding_tokens_get_zeros(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda like, size: like.new_full(size, torch.nan))
+    shape = KVShape(1, 6, 2, 24, torch.float32, DEVICE)
+    step, pages = tree_step([(300, 2, [])])
+    layout = attention.layout_for(shape, 5, 5, 2)
+    padded = attention.TritonAttention(KVCache(shape, pages), layout.split(torch.tensor(layout.pack(step)).to(DEVICE)))
+    output = padded.attend(0, *torch.ones(5, 10, 24, device=DEVICE).split([6, 2, 2], 1), Scoring(0.2))
+    assert (output[:2] > 0).all() and (output[2:] == 0).all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -60,4 +88,4 @@ def test_the_kernels_compile(capability, tmp_path):
     result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     shared_bytes = [int(line.split()[-1]) for line in result.stdout.splitlines()]
-    assert len(shared_bytes) == 10 and max(shared_bytes) <= 99 * 1024
+    assert len(shared_bytes) == 14 and max(shared_bytes) <= 99 * 1024

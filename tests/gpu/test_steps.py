@@ -11,7 +11,7 @@ from pipeline.config.sections import Sampling
 from pipeline.drafting.protocol import History
 from pipeline.engine.planning import Plan
 from pipeline.engine.sampling import Sampler
-from pipeline.model.gpu.layout import BLOCK_FIELDS, NARROW, WIDE, StepBuffer
+from pipeline.model.gpu.layout import BLOCK_FIELDS, MAX_ROW_PARTS, NARROW, WIDE, StepBuffer
 from pipeline.model.step import StepLimits, chain_step
 
 from ..engine.harness import decode, load, oracle_for
@@ -56,17 +56,21 @@ def test_padding_writes_nothing_and_a_step_too_large_runs_without_a_graph(gpu_pa
     assert torch.equal(cache.keys[:, :4], before[:, :4]) and torch.equal(cache.keys[:, 6:], before[:, 6:])
 
 
-@given(ROWS, st.sampled_from([1, 3, 8, 20]), st.integers(0, 9))
-def test_a_layout_has_room_for_every_query(rows, group, padding):
-    step, _ = tree_step(rows)
-    layout = StepBuffer(len(step.tokens) + padding, len(step.sampled), len(rows), group)
+@given(ROWS, st.sampled_from([1, 3, 8, 20]), st.integers(0, 9), st.sampled_from([0, 1, 5, 300]))
+def test_a_layout_has_room_for_every_query_and_part(rows, group, padding, most_parts):
+    step, _ = tree_step([(40 * cached, *new) for cached, *new in rows])
+    layout = StepBuffer(len(step.tokens) + padding, len(step.sampled), len(rows), group, most_parts)
     views = layout.split(layout.pack(step))
     queries = []
     for most, blocks in (NARROW, views.narrow_blocks), (WIDE, views.wide_blocks):
-        for first, end, *_ in blocks.reshape(-1, BLOCK_FIELDS):
+        for first, end, *_, part, parts in blocks.reshape(-1, BLOCK_FIELDS):
             assert end - first <= most
-            queries += range(first, end)
-    assert sorted(queries) == list(range(len(step.tokens) * group))
+            assert parts <= MAX_ROW_PARTS
+            queries += [(query, part) for query in range(first, end)]
+    token_parts = np.diff(views.part_starts)
+    all_queries = range(len(step.tokens) * group)
+    assert sorted(queries) == [(at, part) for at in all_queries for part in range(max(1, token_parts[at // group]))]
+    assert views.part_starts[-1] * group <= most_parts * WIDE and not token_parts[len(step.tokens) :].any()
 
 
 def test_buckets_are_few_and_waste_under_a_quarter():

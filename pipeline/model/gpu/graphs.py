@@ -9,7 +9,7 @@ import torch
 from ..kv_cache import KVCache
 from ..packed import PackedModel
 from ..step import Step, StepLimits, pages_for
-from .attention import TritonAttention
+from .attention import TritonAttention, layout_for
 from .layout import StepBuffer
 
 # Captures a function whose inputs and outputs are at fixed addresses, and returns a function that replays it.
@@ -40,11 +40,12 @@ class GraphRunner:
         shape = model.shape
         # Prefill tokens need no logits, so larger steps also get graphs that sample a half and a quarter of the tokens.
         layouts = {
-            StepBuffer(tokens, min(tokens // part, limits.samples), limits.rows, shape.heads // shape.kv_heads)
+            layout_for(shape, tokens, min(tokens // part, limits.samples), limits.rows)
             for tokens in token_buckets(limits.tokens)
             for part in ((1, 2, 4) if tokens >= 128 else (1,))
         }
         self._layouts = sorted(layouts)
+        self.sizes = [(layout.tokens, layout.samples) for layout in self._layouts]
         largest = self._layouts[-1]
         most_pages = limits.rows * min(cache.pages, pages_for(limits.context) + 1)
         self._inputs = torch.zeros(largest.size(most_pages), dtype=torch.int32, device=shape.device)
