@@ -1,4 +1,4 @@
-"""A model server as a child process, which can't outlive the process that started it."""
+"""Child processes that can't outlive the process that started them, and a model server as one."""
 
 import os
 import re
@@ -11,13 +11,14 @@ import sysconfig
 import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ..errors import JobError
 
 HOST = "127.0.0.1"
 
-# The server gets a process group of its own, with a watcher in it that reads a pipe from this process. However this
-# process ends, even by kill -9, the pipe closes, and the watcher kills the group, with all that the server has started.
+# The child gets a process group of its own, with a watcher in it that reads a pipe from this process. However this
+# process ends, even by kill -9, the pipe closes, and the watcher kills the group, with all that the child has started.
 _WITH_WATCHER = """
 exec 3<&0 </dev/null
 (sh -c 'read _; kill -KILL 0' <&3 >/dev/null 2>&1 &)
@@ -26,6 +27,18 @@ exec "$@" 3<&-
 _KEPT_LINES = 1000
 _SHOWN_LINES = 20
 _ERROR_LINE = re.compile(r"\w(Error|Exception): ")
+
+
+def start_child(name: str, command: Sequence[str], **options: Any) -> "subprocess.Popen[Any]":
+    """The child is killed once its `stdin` is closed, or this process ends. `options` are those of `Popen`."""
+    watched = ["sh", "-c", _WITH_WATCHER, name, *command]
+    return subprocess.Popen(watched, stdin=subprocess.PIPE, start_new_session=True, **options)
+
+
+def describe_exit(name: str, status: int) -> str:
+    if status < 0:
+        return f"{name} was ended by signal {-status} ({signal.strsignal(-status)})"
+    return f"{name} exited with status {status}"
 
 
 def find_program(command: Sequence[str], how_to_install: str) -> list[str]:
@@ -50,13 +63,12 @@ class ServerProcess:
         self.name = name
         self.url = f"http://{HOST}:{port}"
         self.key = secrets.token_hex(16)
-        self._process = subprocess.Popen(
-            ["sh", "-c", _WITH_WATCHER, name, *command, "--host", HOST, "--port", str(port)],
-            stdin=subprocess.PIPE,
+        self._process = start_child(
+            name,
+            [*command, "--host", HOST, "--port", str(port)],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             env={**os.environ, **(environment or {}), key_variable: self.key},
-            start_new_session=True,
             text=True,
             errors="replace",
         )
@@ -70,9 +82,7 @@ class ServerProcess:
         if status is None:
             return None
         self.close()
-        if status < 0:
-            return f"{self.name} was ended by signal {-status} ({signal.strsignal(-status)})"
-        return f"{self.name} exited with status {status}"
+        return describe_exit(self.name, status)
 
     def last_error(self) -> str | None:
         errors = [line for line in self._log.copy() if _ERROR_LINE.search(line) or "error" in line.split(":")[0]]

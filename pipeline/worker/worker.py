@@ -1,56 +1,33 @@
 """A worker: reads its shards, keeps one batch full across their borders, and writes their parts."""
 
-import logging
-import re
-import sys
 import threading
 import time
 from collections import Counter, deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
-from logging.handlers import BufferingHandler
 from typing import TYPE_CHECKING, Any
-
-import pyarrow as pa
 
 from .. import heartbeat
 from ..cluster.placement import WorkerResources
-from ..input.reader import ShardReader, ShardRows
 from ..output.folder import OutputFolder
 from ..output.stats import ShardStats
-from ..rewrite.completion import Completion
 from .config import WorkerConfig
+from .helper import HelperProcess
+from .loading import load_rewriter
 from .messages import Receipt, RowGroup, ShardTask, WorkerStatus
-from .spill import KeptColumns
-from .writer import PartWriter
+from .text_work import TextWork
+from .warning_buffer import WarningBuffer
 
 if TYPE_CHECKING:
     from ..rewrite.codec import RequestGroup
 
 _ANSWER_SECONDS = 1.0
-_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")  # transformers puts some into its warnings
-
-
-class WarningBuffer:
-    """Holds a worker's warnings until they can go to the driver, which doesn't see the worker's own log."""
-
-    def __init__(self) -> None:
-        self._handler = BufferingHandler(sys.maxsize)
-        self._handler.setLevel(logging.WARNING)
-        for library in __name__.partition(".")[0], "transformers":
-            logging.getLogger(library).addHandler(self._handler)
-
-    def take(self) -> list[str]:
-        records = self._handler.buffer
-        self._handler.buffer = []
-        return [_COLOUR_CODE.sub("", record.getMessage()) for record in records]
+_TOKENIZER_MODULE = "transformers.tokenization_utils_tokenizers"  # takes seconds to import
 
 
 @dataclass
 class _Shard:
     task: ShardTask
-    rows: ShardRows  # without the kept columns
-    kept: KeptColumns
     requests: "RequestGroup"  # empty if it is bisected
     started_at: float
     read_seconds: float
@@ -63,12 +40,11 @@ class _Bisection:
 
     shard: _Shard
     waiting: deque[RowGroup]  # the last is empty, since no row is to blame for a death while writing
-    results: dict[int, Completion]
     announced: RowGroup = ()  # the driver has heard that these rows are next
     # The announced rows pass through these three.
     preparing: "Future[RequestGroup] | None" = None
     requests: "RequestGroup | None" = None
-    completing: Future[list[Completion]] | None = None
+    completing: Future[None] | None = None
 
     @property
     def awaited(self) -> Future[Any]:
@@ -81,26 +57,28 @@ class _Bisection:
 class Worker:
     """A shard passes through three queues: reading, generating, writing.
 
-    Reading, tokenizing, checking and writing happen on a second thread, so that they overlap with generating. Its
-    heartbeats count as progress, just as the backend's steps do.
+    A second thread does the `TextWork`, so that it overlaps with generating. Its heartbeats count as progress, just as
+    the backend's steps do. Threads share the GIL, and a GPU would idle while a step waits for it. So on a GPU, the
+    second thread only passes that work on to a helper process.
     """
 
     def __init__(self, config: WorkerConfig, resources: WorkerResources) -> None:
         self._warnings = WarningBuffer()
         config.lease.confirm_with_retries()
         job = config.resolved.job
-        folder = OutputFolder(job.output.path)
         self._name = resources.name
         self._splits_rows = bool(job.chunking.max_tokens)
         self._has_beaten = threading.Event()
         self._background = ThreadPoolExecutor(1, initializer=heartbeat.listen, initargs=(self._has_beaten.set,))
-        self._reader = ShardReader(config.kept, config.resolved.templates.fields, retries=True)
+        imports = [_TOKENIZER_MODULE] if config.load is load_rewriter else []
+        self._helper = HelperProcess(imports) if resources.gpus else None  # it starts up while the model loads
         self._rewriter = config.load(config.resolved, resources)
-        self._writer = PartWriter(config, folder)
+        self._text = self._start_text_work(config)
         self._sharing = None
         if config.shares_tokens:
             from .token_sharing import TokenSharing  # imports numba, which the driver does without
 
+            folder = OutputFolder(job.output.path)
             self._sharing = TokenSharing(folder, config.run_id, self._rewriter.backend, self._background)
 
         self._reading: deque[tuple[ShardTask, Future[_Shard]]] = deque()
@@ -109,13 +87,21 @@ class Worker:
         self._bisecting: _Bisection | None = None
         self._waited_seconds = 0.0
         self._reported_pauses: Counter[str] = Counter()
-        pa.array([0])  # pyarrow's first conversion imports much; better now than between two steps
+
+    def _start_text_work(self, config: WorkerConfig) -> TextWork:
+        codec, info = self._rewriter.codec, self._rewriter.backend.info
+        if not self._helper:
+            return TextWork(config, codec, info)
+        # The helper loads no backend, and another loader may not be fit to pickle.
+        return self._helper.build(TextWork, replace(config, load=load_rewriter), codec, info)
 
     def advance(self, tasks: list[ShardTask], others_shards: list[int]) -> WorkerStatus:
         """Take on `tasks`, and work until a part is stored, more rows are needed, or about a second has passed.
 
         `others_shards` are shards that other workers have finished, to draft from.
         """
+        if self._helper:
+            self._helper.require_alive()  # it holds the rows, so generating without it would be in vain
         if self._sharing:
             self._sharing.fetch(others_shards)
         self._reading += [(task, self._background.submit(self._read, task)) for task in tasks]
@@ -172,11 +158,7 @@ class Worker:
                 self._rewriter.start(shard.requests)
                 self._generating.append(shard)
             else:
-                errors = {
-                    row: Completion(text=None, status="error", error=f"the row ended its worker twice: {cause}")
-                    for row, cause in shard.task.poison_rows.items()
-                }
-                self._bisecting = _Bisection(shard, deque([*shard.task.groups, ()]), errors)
+                self._bisecting = _Bisection(shard, deque([*shard.task.groups, ()]))
         return len(self._reading) < unread
 
     def _step(self) -> int:
@@ -201,35 +183,33 @@ class Worker:
         """Returns whether the driver must hear of it before the next step, so that it knows which rows to blame."""
         shard = bisection.shard
         if bisection.announced:
-            completions = self._advance_group(bisection)
-            if completions is None:
+            if not self._advance_group(bisection):
                 return False
-            bisection.results.update(zip(bisection.announced, completions, strict=True))
             bisection.preparing = bisection.requests = bisection.completing = None
 
         if bisection.waiting:
             bisection.announced = bisection.waiting.popleft()
         else:
-            completions = [bisection.results[row] for row in range(len(shard.rows.fields))]
-            self._writing.append((shard.task, self._background.submit(self._write, shard, completions)))
+            self._writing.append((shard.task, self._background.submit(self._write, shard)))
             self._bisecting = None
         return True
 
-    def _advance_group(self, bisection: _Bisection) -> list[Completion] | None:
-        """Take the announced rows as far as they can go without waiting. Returns their completions in the end."""
+    def _advance_group(self, bisection: _Bisection) -> bool:
+        """Take the announced rows as far as they can go without waiting. Returns whether they are done."""
+        shard = bisection.shard.task.shard
         if bisection.preparing is None:
-            rows = bisection.shard.rows
-            fields = [rows.fields[row] for row in bisection.announced]
-            sources = [rows.sources[row] for row in bisection.announced]
-            bisection.preparing = self._background.submit(self._rewriter.prepare, fields, sources)
+            bisection.preparing = self._background.submit(self._text.encode, shard, bisection.announced)
         if bisection.requests is None and bisection.preparing.done():
             bisection.requests = bisection.preparing.result()
             self._rewriter.start(bisection.requests)
         if bisection.requests is None or bisection.requests.running:
-            return None
+            return False
         if bisection.completing is None:
-            bisection.completing = self._background.submit(self._rewriter.complete, bisection.requests)
-        return bisection.completing.result() if bisection.completing.done() else None
+            bisection.completing = self._background.submit(self._text.decode, shard, bisection.requests.generations)
+        if not bisection.completing.done():
+            return False
+        bisection.completing.result()  # raises if they failed
+        return True
 
     def _status(self, tokens: int, longest_step: float, *, has_progressed: bool) -> WorkerStatus:
         receipts = []
@@ -258,22 +238,18 @@ class Worker:
     def _read(self, task: ShardTask) -> _Shard:
         started_at = time.time()
         started = time.perf_counter()
-        rows = self._reader.read(task.ranges)
-        if task.groups is None:
-            requests = self._rewriter.prepare(rows.fields, rows.sources)
-        else:  # tokenizing may be what kills the worker, so it waits for each group's turn
-            requests = self._rewriter.prepare([], [])
-        kept = KeptColumns(rows.kept)
-        rows = replace(rows, kept=pa.table({}))
-        return _Shard(task, rows, kept, requests, started_at, read_seconds=time.perf_counter() - started)
+        self._text.read(task)
+        # Tokenizing may be what kills the worker, so in a bisected shard it waits for each group's turn.
+        requests = self._text.encode(task.shard, range(task.rows) if task.groups is None else ())
+        return _Shard(task, requests, started_at, read_seconds=time.perf_counter() - started)
 
-    def _write(self, shard: _Shard, completions: list[Completion] | None = None) -> Receipt:
+    def _write(self, shard: _Shard) -> Receipt:
         started = time.perf_counter()
         task, backend = shard.task, self._rewriter.backend
-        if completions is None:
+        if task.groups is None:
             if self._sharing and task.whole_part is None:
                 self._sharing.publish(task.shard, shard.requests)
-            completions = self._rewriter.complete(shard.requests)
+            self._text.decode(task.shard, shard.requests.generations)
         totals = backend.stats()
         pauses = Counter(totals.pauses_by_strategy) - self._reported_pauses
         self._reported_pauses += pauses
@@ -293,5 +269,4 @@ class Worker:
             seconds_by_phase={"read": shard.read_seconds},
             peak_memory_bytes=totals.peak_memory_bytes,
         )
-        rows = replace(shard.rows, kept=shard.kept.take())
-        return self._writer.write(task, rows, completions, stats, started)
+        return self._text.write(task, stats, started)

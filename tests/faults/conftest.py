@@ -53,6 +53,10 @@ class Stage:
     def shards(self, name):
         return pq.read_table(self.out / "_redraft" / "stats.parquet")[name].to_pylist()
 
+    def decoders(self):
+        """The processes in which a MoodyCodec has decoded."""
+        return set(map(int, (self.folder / "decoders").read_text().split()))
+
     def decoded(self):
         """Since the last call."""
         texts = self.diary.read_text().splitlines()

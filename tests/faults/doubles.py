@@ -2,8 +2,11 @@
 
 import errno
 import os
+import re
+import signal
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -13,6 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from pipeline.documents import checks
 from pipeline.storage import timeouts
+from pipeline.worker.worker import Worker
 from testbed.stand_in import StandIn
 
 
@@ -63,7 +67,7 @@ def load_with_stuck_checks(load, mark, *arguments):
     rewriter = load(*arguments)
     if not mark.exists():
         mark.touch()
-        rewriter.complete = lambda group: time.sleep(3600)
+        rewriter.codec.decode = lambda group: time.sleep(3600)
     return rewriter
 
 
@@ -115,3 +119,36 @@ class Shaky(AbstractFileSystem):
 
 
 fsspec.register_implementation("shaky", Shaky, clobber=True)
+
+
+class MoodyCodec:
+    """A codec that does what a row's text says, in whichever process decodes it. It notes that in `folder`/decoders."""
+
+    def __init__(self, codec, folder):
+        self.codec, self.folder = codec, folder
+
+    def encode(self, rows, sources, backend):
+        return self.codec.encode(rows, sources, backend)
+
+    def decode(self, group):
+        with (self.folder / "decoders").open("a") as file:
+            file.write(f"{os.getpid()}\n")
+        for text in (request.messages[-1]["content"] for request in group.requests):
+            mark = self.folder / text
+            if text.endswith("the first time") and not mark.exists():
+                mark.touch()
+                if text.startswith("stuck"):
+                    re.fullmatch("(a+)+b", "a" * 99)  # never lets go of the GIL
+                os.kill(os.getpid(), signal.SIGKILL)
+        return self.codec.decode(group)
+
+
+def load_with_moody_codec(load, folder, *arguments):
+    rewriter = load(*arguments)
+    rewriter.codec = MoodyCodec(rewriter.codec, folder)
+    return rewriter
+
+
+def gpu_worker(config, resources):
+    """A worker that takes itself to have a GPU, which the stand-in backend never misses."""
+    return Worker(config, replace(resources, gpus=1))

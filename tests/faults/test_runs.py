@@ -4,9 +4,11 @@ import errno
 import json
 import random
 import shutil
+from contextlib import suppress
 from functools import partial
 
 import fsspec
+import psutil
 import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
@@ -14,7 +16,7 @@ from click.testing import CliRunner
 from pipeline import JobError, RedraftError, export, status, verify
 from pipeline.cli.main import main
 from pipeline.cluster.start import connect
-from pipeline.driver import health
+from pipeline.driver import driver, health
 from pipeline.driver.backlog import Backlog
 from pipeline.driver.bisect import Bisection
 from pipeline.input import staging
@@ -23,7 +25,7 @@ from pipeline.storage.listing import list_files
 from ..input.steps import put
 from ..tables import write_plain
 from .conftest import capitals, in_background, rows, wait_for
-from .doubles import Shaky, load_impatient, load_with_stuck_checks
+from .doubles import Shaky, gpu_worker, load_impatient, load_with_moody_codec, load_with_stuck_checks
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -80,6 +82,26 @@ def test_a_worker_whose_checks_never_end_is_replaced(stage):
     stage.load = partial(load_with_stuck_checks, stage.load, stage.folder / "stuck")
     stage.run({"workers.stall_seconds": 1.4})
     assert stage.column() == capitals(texts) and stage.shards("attempts") == [2]
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(process).status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_no_row_is_lost_and_no_helper_is_left_when_a_gpu_worker_or_its_helper_dies_or_hangs(stage, monkeypatch, caplog):
+    monkeypatch.setattr(driver, "Worker", gpu_worker)
+    stage.behave(step_seconds=0.03)
+    stage.load = partial(load_with_moody_codec, stage.load, stage.folder)
+    faults = "die once", "fatal the first time", "stuck the first time"
+    texts = stage.write("a", [text for fault in faults for text in (*rows(23), fault)])
+    stage.run({"workers.stall_seconds": 1.4})
+    assert stage.column() == capitals(texts) and verify(stage.out)["ok"]
+    for cause in "its process died", "its helper process was ended by signal 9", "no progress":
+        assert cause in caplog.text
+    assert {f"process {helper}" for helper in stage.decoders()}.isdisjoint(stage.shards("device"))
+    wait_for(lambda: all(map(is_gone, stage.decoders())), seconds=10)
 
 
 def test_wide_kept_columns_arrive_whole(stage):
