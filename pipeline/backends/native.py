@@ -19,11 +19,13 @@ from ..engine.capacity import choose_capacity
 from ..engine.cost import probe_cost
 from ..engine.keep_bias import KeepBias
 from ..engine.loop import DecodeLoop
+from ..engine.rehearsal import rehearse
 from ..engine.sampling import Sampler
 from ..engine.speculator import Caches, Speculator
 from ..engine.stopping import StoppingCriteria
 from ..errors import RedraftError
 from ..model.assembly import assemble
+from ..model.files import downloading_weights
 from ..model.loading import Checkpoint
 from ..model.runner import ModelRunner
 from ..model.slow_paths import SlowPaths
@@ -64,6 +66,8 @@ def load_native(
         caches or Caches(),
         draft_models or {},
     )
+    with downloading_weights(settings.model):
+        rehearse(settings.sampling, speculator.speculations, has_keep_bias=bool(settings.editing.bias))
     try:
         return Rewriter(codec, NativeBackend(settings, checkpoint, codec, speculator, device, memory_share))
     except torch.OutOfMemoryError as error:  # another worker would fare no better

@@ -35,14 +35,21 @@ def run_command(job: Job, address: str | None, dry_run: bool, restart: bool, yes
 
     With --input, --output, --model and --prompt, the job file may be left out.
     """
-    from ..driver.plan import plan_run
-    from ..driver.run import describe_plan, execute
+    from ..cluster.start import preload
+    from ..worker.imports import worker_modules
 
-    plan = plan_run(job, restart=restart)
-    if plan.discards_earlier and not yes and not dry_run:
-        confirm_restart(job.output.path)
-    with progress_display() as show:
-        summary = describe_plan(plan, address) if dry_run else execute(plan, address, show_progress=show)
+    with preload([] if dry_run else worker_modules(job), address) as forkserver:
+        from ..driver.plan import plan_run
+        from ..driver.run import describe_plan, execute
+
+        plan = plan_run(job, restart=restart)
+        if plan.discards_earlier and not yes and not dry_run:
+            confirm_restart(job.output.path)
+        with progress_display() as show:
+            if dry_run:
+                summary = describe_plan(plan, address)
+            else:
+                summary = execute(plan, address, show_progress=show, forkserver=forkserver)
     print_result(summary, as_json, describe_run)
     if not as_json and not dry_run and summary["rows"] and all(file.format == "text" for file in plan.input.files):
         export = escape_controls(shlex.join(["redraft", "export", job.output.path]))

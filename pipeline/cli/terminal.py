@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ..driver.driver import Progress
 
 _LOG_EVERY_SECONDS = 15
-_LOADING = "Loading the model (a first run also compiles)"
+_LOADING = "Loading the model"
 
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 

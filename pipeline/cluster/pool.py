@@ -1,5 +1,6 @@
 """A pool of Ray actors, each pinned to its GPU or its cores, with one call in flight."""
 
+import logging
 import os
 import socket
 import time
@@ -10,7 +11,11 @@ from typing import Any, NamedTuple
 import ray
 
 from ..errors import RedraftError, brief
+from . import ray_compat
+from .forkserver import IMPORT_DEFAULTS
 from .placement import WorkerLayout, WorkerResources
+
+log = logging.getLogger(__name__)
 
 
 class Slot(NamedTuple):
@@ -50,6 +55,14 @@ class Lost:
 Event = Ready | Answer | Lost
 
 
+class _NoteHandler(logging.Handler):
+    """Tells the driver what a worker that is still loading waits for."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.INFO:
+            ray_compat.post_note(record.getMessage())
+
+
 class _Actor:
     """It builds its worker only once it knows its cores, since thread pools keep those they start on."""
 
@@ -67,17 +80,19 @@ class _Actor:
         cores: range | None,
         node_cpus: int,
     ) -> None:
-        os.environ.update(environment)
+        os.environ.update({**IMPORT_DEFAULTS, **os.environ, **environment})
         os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "RAYON_NUM_THREADS"), str(resources.threads)))
-        # With OpenMP's default, threads that wait for a core taken by another program spin so long that all crawl.
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
         if not resources.gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray shows every GPU to an actor that asked for none
         allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
         # Where Ray has only a quota of a larger machine, fixed cores would collide with the neighbours'.
         if cores and len(allowed) == node_cpus >= cores.stop:
             os.sched_setaffinity(0, allowed[cores.start : cores.stop])
+        logger = logging.getLogger(__name__.partition(".")[0])
+        logger.setLevel(logging.INFO)
+        logger.addHandler(notes := _NoteHandler())
         self._worker = build(replace(resources, name=f"{socket.gethostname()}/{resources.name}"))
+        logger.removeHandler(notes)
 
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._worker, method)(*arguments)
@@ -97,6 +112,7 @@ class Pool:
         self._retired: set[Slot] = set()
         self._parked: list[tuple[Slot, Any]] = []
         self._started = 0
+        self._notes_shown: set[str] = set()
         self.slots: dict[str, Slot] = {}  # of the workers that have found one
 
     @property
@@ -118,6 +134,8 @@ class Pool:
             time.sleep(timeout)
         waiting = list(self._calls)
         done, others = ray.wait(waiting, timeout=timeout)
+        if any(method == "start" for _, method in self._calls.values()):
+            self._show_notes()
         if done and others:
             done += ray.wait(others, num_returns=len(others), timeout=0)[0]
         return [event for reference in done if (event := self._event(reference))]
@@ -136,6 +154,12 @@ class Pool:
             self.release(worker)
         for _, actor in self._parked:
             ray.kill(actor)
+
+    def _show_notes(self) -> None:
+        for note in ray_compat.take_notes():
+            if note not in self._notes_shown:
+                self._notes_shown.add(note)
+                log.info(note)
 
     def _send(self, worker: str, method: str, *arguments: Any) -> None:
         self._calls[getattr(self._actors[worker], method).remote(*arguments)] = worker, method

@@ -5,8 +5,10 @@ Ray may change these in any release, so only tested versions are allowed. To all
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+
+from .forkserver import ForkServer
 
 RAY_VERSIONS = ">=2.61,<2.62"
 
@@ -39,6 +41,59 @@ def loopback_only() -> Iterator[None]:
         yield
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = before
+
+
+@contextmanager
+def lean_head(forkserver: ForkServer | None) -> Iterator[None]:
+    """A head that starts in this block has only the processes that a run needs. `ray.init` has no switch for them."""
+    from ray._private import node
+
+    full = node.Node
+
+    class LeanNode(full):  # type: ignore[misc, valid-type]
+        def skip(self, **_: Any) -> None:
+            pass
+
+        # The autoscaler, the dashboard, which runs even when it is turned off, and the forwarding of workers' logs.
+        start_monitor = start_api_server = start_log_monitor = skip
+
+        def start_raylet(self, *arguments: Any) -> None:
+            with ExitStack() as stack:
+                if forkserver and self.get_resource_and_label_spec().num_gpus:
+                    forkserver.close()  # CUDA fails in a fork if an import has touched it
+                elif forkserver:
+                    settings = self._ray_params
+                    settings.worker_path = stack.enter_context(forkserver.in_place_of(settings.worker_path))
+                super().start_raylet(*arguments)
+
+    node.Node = LeanNode
+    try:
+        yield
+    finally:
+        node.Node = full
+
+
+def post_note(text: str) -> None:
+    """Tell the driver something in the middle of a call."""
+    from ray.experimental import internal_kv
+
+    internal_kv._internal_kv_put(_note_prefix() + text, "")
+
+
+def take_notes() -> list[str]:
+    """What this job's workers have posted since the last call."""
+    from ray.experimental import internal_kv
+
+    keys = internal_kv._internal_kv_list(_note_prefix())
+    for key in keys:
+        internal_kv._internal_kv_del(key)
+    return [key.decode().removeprefix(_note_prefix()) for key in keys]
+
+
+def _note_prefix() -> str:
+    import ray
+
+    return f"redraft/{ray.get_runtime_context().get_job_id()}/"
 
 
 def forget_auth_token() -> None:

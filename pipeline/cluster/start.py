@@ -8,17 +8,19 @@ import signal
 import site
 import sys
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..errors import JobError, brief
 from . import ray_compat
+from .forkserver import ForkServer
 from .scratch import record_agents, scratch_home
 
 _PACKAGE_PARENT = Path(__file__).resolve().parents[2]
+_PYTHON_PATH = [] if _PACKAGE_PARENT.name in ("site-packages", "dist-packages") else [str(_PACKAGE_PARENT)]
 # Cards from before Ampere, as Ray names them. The driver may have no GPU of its own to ask.
 _OLD_GPU = re.compile(r"accelerator_type:(T4G?|[KMPV]\d+S?|RTX-8000|TITAN.*|GeForce-(GTX-|RTX-20).*)")
 
@@ -55,13 +57,27 @@ class Cluster:
 
 
 @contextmanager
-def connect(address: str | None) -> Iterator[Cluster]:
+def preload(modules: Sequence[str], address: str | None) -> Iterator[ForkServer | None]:
+    """Begin to import `modules` for the workers, if `connect` is going to embed Ray. Pass it what this gives."""
+    if not modules or address or _has_joined() or sys.platform != "linux":
+        yield None
+        return
+    with closing(ForkServer(modules, _PYTHON_PATH)) as forkserver:
+        yield forkserver
+
+
+@contextmanager
+def connect(address: str | None, forkserver: ForkServer | None = None) -> Iterator[Cluster]:
     """Use the Ray that this process has already joined, else the one at `address`, else an embedded one."""
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if _has_joined():
         yield Cluster({})
         return
     with ExitStack() as stack:
-        yield _join(address, stack) if address else _embed(stack)
+        yield _join(address, stack) if address else _embed(stack, forkserver)
+
+
+def _has_joined() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
 def _join(address: str, stack: ExitStack) -> Cluster:
@@ -79,11 +95,17 @@ def _join(address: str, stack: ExitStack) -> Cluster:
     return Cluster({})
 
 
-def _embed(stack: ExitStack) -> Cluster:
+def _embed(stack: ExitStack, forkserver: ForkServer | None) -> Cluster:
     real_home = os.path.expanduser("~")
-    with starting_privately(stack):
-        # No document passes through the object store.
-        _init(stack, address="local", include_dashboard=False, object_store_memory=100 << 20)
+    with starting_privately(stack), ray_compat.lean_head(forkserver):
+        _init(
+            stack,
+            address="local",
+            include_dashboard=False,
+            object_store_memory=100 << 20,  # no document passes through it
+            # Else Ray starts a process for each core, needed or not, and waits for them all.
+            _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
+        )
     return Cluster({"HOME": real_home}, is_embedded=True)
 
 
@@ -115,12 +137,11 @@ def starting_privately(stack: ExitStack) -> Iterator[None]:
 def _init(stack: ExitStack, **options: Any) -> None:
     import ray
 
-    installed = _PACKAGE_PARENT.name in ("site-packages", "dist-packages")
-    python_path = [] if installed else [str(_PACKAGE_PARENT)]
     on_termination = signal.getsignal(signal.SIGTERM)
     stack.enter_context(redirect_stdout(sys.stderr))  # where Ray would report a lost node
     stack.callback(ray.shutdown)
-    ray.init(job_config=ray_compat.job_config(python_path), log_to_driver=False, logging_level=logging.ERROR, **options)
+    job_config = ray_compat.job_config(_PYTHON_PATH)
+    ray.init(job_config=job_config, log_to_driver=False, logging_level=logging.ERROR, **options)
     if on_termination is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_termination)  # Ray has replaced it
 

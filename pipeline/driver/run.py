@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any
 
 from ..cluster.executor import map_here, map_on
+from ..cluster.forkserver import ForkServer
 from ..cluster.placement import ResourceRequest, request_resources
-from ..cluster.start import Cluster, connect
+from ..cluster.start import Cluster, connect, preload
 from ..config.job import Job
 from ..input.staging import stage_in_tasks, stage_input
 from ..output.lease import Lease
@@ -20,6 +21,7 @@ from ..output.pending import pending_work
 from ..output.status import summarise
 from ..storage.retries import with_retries
 from ..worker.config import Loader, WorkerConfig
+from ..worker.imports import worker_modules
 from ..worker.loading import load_rewriter
 from .cache_hooks import RunCache
 from .driver import Driver, ShowProgress, call_summary, show_nothing
@@ -36,8 +38,11 @@ def run(
     `restart` discards the job's earlier results without asking. Raises JobError if the job is refused before any
     work, and RedraftError if it can't finish.
     """
-    plan = plan_run(job if isinstance(job, Job) else Job.load(job), restart=restart)
-    return describe_plan(plan, address) if dry_run else execute(plan, address)
+    job = job if isinstance(job, Job) else Job.load(job)
+    if dry_run:
+        return describe_plan(plan_run(job, restart=restart), address)
+    with preload(worker_modules(job), address) as forkserver:
+        return execute(plan_run(job, restart=restart), address, forkserver=forkserver)
 
 
 def execute(
@@ -46,6 +51,7 @@ def execute(
     *,
     show_progress: ShowProgress = show_nothing,
     load: Loader = load_rewriter,
+    forkserver: ForkServer | None = None,
 ) -> dict[str, Any]:
     """Carry out a plan, on workers that get their backend from `load`."""
     started = time.monotonic()
@@ -53,7 +59,7 @@ def execute(
         plan.folder.require_manifest(plan.earlier)
         if not plan.most_shards:
             return _conclude_without_workers(plan, lease, started)
-        with connect(address) as cluster:
+        with connect(address, forkserver) as cluster:
             request = _request_resources(plan, cluster)
             return _run_on_workers(plan, request, lease, load, started, show_progress)
 

@@ -7,11 +7,10 @@ decide the text of a resumed run, so they count as a stored format.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numba
 import numpy as np
 import torch
 
-from ..compiling import hot
+from ..compiling import hot, kernel
 from ..drafting.protocol import NO_PLACE, History
 from ..model.transfer import to_index
 from ..requests import Request
@@ -106,7 +105,7 @@ def _follow(sources: _Sources, history: History, slots: np.ndarray) -> None:
             history.places[slot] = min(sources.prompt_offsets[slot] + sources.positions[slot, _PLACE], prompt_length)
 
 
-@numba.njit(cache=True)
+@kernel
 def _favoured(
     sources: _Sources,
     history: History,

@@ -6,9 +6,9 @@ gathers them from the history, the drafts and the block table in one compiled lo
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
+from ..compiling import kernel
 from ..drafting.block_table import BlockTable
 from ..drafting.protocol import Drafts, History
 from ..model.step import PAGE, Step
@@ -31,7 +31,7 @@ def plan_step(history: History, block_table: BlockTable, schedule: Schedule, dra
     return Plan(Step(*step_fields), schedule.slots, sample_starts, sample_slots)
 
 
-@numba.njit(cache=True)
+@kernel
 def _pack(
     known: np.ndarray,
     block_table: BlockTable,
@@ -40,21 +40,25 @@ def _pack(
     samples: np.ndarray,
     drafts: Drafts,
 ) -> tuple[tuple[np.ndarray, ...], np.ndarray, np.ndarray]:
-    token_count = chunks.sum() + drafts.counts.sum()
+    # Plain loops compile in a fraction of the time that numpy's functions take.
+    token_count = sample_count = most_pages = 0
+    for row, slot in enumerate(slots):
+        token_count += chunks[row] + drafts.counts[row]
+        sample_count += samples[row] + drafts.counts[row]
+        most_pages = max(most_pages, block_table.held[slot])
     tokens = np.empty(token_count, np.int32)
     positions = np.empty(token_count, np.int32)
     slot_mapping = np.empty(token_count, np.int32)
     subtree_ends = np.empty(token_count, np.int32)
-    sample_count = samples.sum() + drafts.counts.sum()
     sampled = np.empty(sample_count, np.int32)
     sample_slots = np.empty(sample_count, np.int32)
     row_starts = np.zeros(len(slots) + 1, np.int32)
     sample_starts = np.zeros(len(slots) + 1, np.int32)
-    row_cached = block_table.computed[slots]
-    row_pages = np.zeros((len(slots), block_table.held[slots].max()), np.int32)
+    row_cached = np.empty(len(slots), np.int32)
+    row_pages = np.zeros((len(slots), most_pages), np.int32)
 
     for row, slot in enumerate(slots):
-        cached = row_cached[row]
+        cached = row_cached[row] = block_table.computed[slot]
         chunk = chunks[row]
         nodes = drafts.counts[row]
         start = row_starts[row]

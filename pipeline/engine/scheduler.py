@@ -7,10 +7,9 @@ later, so the oldest row always advances. With prefix caching, a row starts with
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
-from ..compiling import hot
+from ..compiling import hot, kernel
 from ..drafting.block_table import BlockTable, attach_prefix, free_row, grow_row, new_block_table, shared_length
 from ..drafting.protocol import History
 from ..model.step import PAGE
@@ -55,7 +54,7 @@ def _match_prefix(block_table: BlockTable, history: History, slots: np.ndarray, 
         block_table.shared[slot] = shared_length(history, slot, prefix)
 
 
-@numba.njit(cache=True)
+@kernel
 def _schedule(
     block_table: BlockTable, lengths: np.ndarray, live: np.ndarray, tokens_left: int
 ) -> tuple[np.ndarray, ...]:

@@ -6,9 +6,9 @@ Each looks only at one token and those before it, so a row finishes at the same 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 
+from ..compiling import kernel
 from ..drafting.protocol import History
 from ..requests import FinishReason
 
@@ -43,7 +43,7 @@ class StoppingCriteria:
         return finish_reasons
 
 
-@numba.njit(cache=True)
+@kernel
 def _check_tokens(
     history: History,
     limits: np.ndarray,
@@ -82,7 +82,7 @@ def _check_tokens(
     return finish_reasons, suspects[:suspect_count]
 
 
-@numba.njit(cache=True)
+@kernel
 def is_looping(prompt: np.ndarray, output: np.ndarray) -> bool:
     """Whether the output ends in a repetition far longer than any that the prompt holds.
 
@@ -98,7 +98,7 @@ def is_looping(prompt: np.ndarray, output: np.ndarray) -> bool:
     return excess >= 0 and excess >= 2 * _longest_repetition(prompt)
 
 
-@numba.njit(cache=True)
+@kernel
 def _longest_repetition(tokens: np.ndarray) -> int:
     """The length of the longest stretch that is one sequence repeated at least twice."""
     longest = 0

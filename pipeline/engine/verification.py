@@ -7,11 +7,10 @@ tokens and one more, and its text is that of plain decoding at any temperature, 
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 import torch
 
-from ..compiling import hot
+from ..compiling import hot, kernel
 from ..drafting.protocol import CommittedTokens, Drafts, History
 from ..model.step import runs
 from ..model.transfer import to_index
@@ -35,7 +34,7 @@ def verify(plan: Plan, drawn: np.ndarray, history: History) -> AcceptedPaths:
     )
 
 
-@numba.njit(cache=True)
+@kernel
 def _walk_trees(
     tokens: np.ndarray,
     subtree_ends: np.ndarray,

@@ -1,12 +1,18 @@
 """A checkpoint's small files and its tensors' headers, in a local folder or on the hub. It needs no torch."""
 
 import json
+import logging
 import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..config.sections import Model
 from ..errors import JobError, wrap_errors
+
+log = logging.getLogger(__name__)
 
 _SINGLE_FILE = "model.safetensors"
 
@@ -55,9 +61,33 @@ def tensor_names(settings: Model) -> list[str]:
 
 def tensor_headers(settings: Model) -> dict[str, TensorHeader]:
     """By name. This downloads the weights of a model on the hub."""
-    names = sorted(set(_files_by_tensor(settings).values())) or [_SINGLE_FILE]
-    paths = [_find_file(settings, name) for name in names]
+    paths = [_find_file(settings, name) for name in _weight_files(settings)]
     return {name: header for path in paths if path for name, header in _read_header(path).items()}
+
+
+@contextmanager
+def downloading_weights(settings: Model) -> Iterator[None]:
+    """Bring a hub model's weights to this machine while the block runs."""
+    thread = threading.Thread(target=_download_weights, args=(settings,), daemon=True)
+    thread.start()
+    yield
+    thread.join()
+
+
+def _download_weights(settings: Model) -> None:
+    if Path(settings.name).is_dir():
+        return
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    with suppress(Exception):  # loading the weights tries again, and explains
+        names = _weight_files(settings)
+        if not all(try_to_load_from_cache(settings.name, name, revision=settings.revision) for name in names):
+            log.info(f"Downloading {settings.name}")
+            snapshot_download(settings.name, revision=settings.revision, allow_patterns=names)
+
+
+def _weight_files(settings: Model) -> list[str]:
+    return sorted(set(_files_by_tensor(settings).values())) or [_SINGLE_FILE]
 
 
 def _files_by_tensor(settings: Model) -> dict[str, str]:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
-import numba
 import numpy as np
+
+from ..compiling import kernel
 
 PAGE = 16  # tokens in a page of the KV cache
 _Tokens = TypeVar("_Tokens", int, np.ndarray)
@@ -76,7 +77,7 @@ def chain_step(rows: Sequence[Sequence[int]], cached: Sequence[int], row_pages: 
     return step_of(tokens, counts, np.array(cached), row_pages, np.arange(len(tokens)))
 
 
-@numba.njit(cache=True)
+@kernel
 def _subtree_ends(positions: np.ndarray, row_ends: np.ndarray) -> np.ndarray:
     ends = np.empty_like(row_ends)
     for at in range(len(ends) - 1, -1, -1):

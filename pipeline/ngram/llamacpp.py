@@ -10,10 +10,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
-from ..compiling import hot
+from ..compiling import hot, kernel
 from .matches import TOKEN, address_of, word_at
 from .passages import BORDER, START, Passages
 
@@ -87,7 +86,7 @@ def _totals(ngrams: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndar
     return ngrams[firsts], np.add.reduceat(counts[order], firsts)
 
 
-@numba.njit(cache=True)
+@kernel
 def _ngrams(
     tokens: np.ndarray, sizes: np.ndarray, leads: np.ndarray, counts: np.ndarray, length: int
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -108,7 +107,7 @@ def _ngrams(
     return ngrams[:found], weights[:found]
 
 
-@numba.njit(cache=True)
+@kernel
 def _records(ngrams: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, int]:
     """Sorted n-grams as the words of a file, and the number of records."""
     words = np.full(len(ngrams) * (_HEADER + 2), -1, np.int32)
@@ -128,7 +127,7 @@ def _records(ngrams: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, int]:
     return words[:end], records
 
 
-@numba.njit(cache=True)
+@kernel
 def _read(words: np.ndarray, vocabulary: int) -> tuple[int, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """The fault, if any, and the arrays of `Passages` for the records before it."""
     tokens = np.empty(len(words) // 2 * (_HEADER + 1), np.int32)
@@ -177,7 +176,7 @@ def count_imported(parts: Sequence[Passages]) -> Counted:
     return Counted(*table[np.argsort(table[:, 0], kind="stable")].T.copy())
 
 
-@numba.njit(cache=True)
+@kernel
 def _imported(tokens: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """[n-grams, 3]: the hash of the context, the follower and the count."""
     passages = np.flatnonzero(counts > 0)

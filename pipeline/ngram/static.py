@@ -14,10 +14,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Self
 
-import numba
 import numpy as np
 
-from ..compiling import hot
+from ..compiling import hot, kernel
 from . import arrays
 from .matches import LENGTH, MOST_MATCHES, TOKEN, add_match, match_length, prefetch, word_at
 from .passages import BORDER, DEPTH, NOTHING, Passages
@@ -94,7 +93,7 @@ def plan_ranges(tokens: np.ndarray, passages: Passages, ranges: int) -> list[tup
     return list(pairwise(borders))
 
 
-@numba.njit(cache=True)
+@kernel
 def _count_positions(tokens: np.ndarray, sizes: np.ndarray, leads: np.ndarray) -> np.ndarray:
     """How many indexed positions follow each token."""
     counts = np.zeros(tokens.max() + _SHIFT + 1, np.int64)
@@ -106,7 +105,7 @@ def _count_positions(tokens: np.ndarray, sizes: np.ndarray, leads: np.ndarray) -
     return counts
 
 
-@numba.njit(cache=True)
+@kernel
 def sort_range(tokens: np.ndarray, sizes: np.ndarray, leads: np.ndarray, low: int, high: int) -> np.ndarray:
     """The part of the suffix array whose previous token is at least `low` and below `high`, as uint32."""
     counts = _count_positions(tokens, sizes, leads)[low + _SHIFT : high + _SHIFT]
@@ -134,7 +133,7 @@ def sort_range(tokens: np.ndarray, sizes: np.ndarray, leads: np.ndarray, low: in
     return order
 
 
-@numba.njit(cache=True)
+@kernel
 def _sort_by_three(tokens: np.ndarray, positions: np.ndarray, depth: int) -> np.ndarray:
     """Sort `positions` by the three tokens before the nearest `depth`, and return the keys in that order."""
     keys = np.zeros(len(positions), np.int64)

@@ -2,8 +2,10 @@
 
 from typing import TYPE_CHECKING
 
+from ..cluster.forkserver import import_for_good
 from ..cluster.placement import WorkerResources
 from .config import ResolvedJob
+from .imports import worker_modules
 
 if TYPE_CHECKING:
     from ..rewrite.rewriter import Rewriter
@@ -12,6 +14,8 @@ if TYPE_CHECKING:
 def load_rewriter(resolved: ResolvedJob, resources: WorkerResources | None) -> "Rewriter":
     """Every command gets its backend here. Without `resources`, it takes the GPU or the cores of this process."""
     # Each backend is imported only now, since the driver passes this function on and never needs torch.
+    if resources:
+        import_for_good(worker_modules(resolved.job))
     if not resolved.job.backend.is_server:
         return _load_native(resolved, resources)
     from ..backends.loading import load_server

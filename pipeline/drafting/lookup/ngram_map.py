@@ -4,10 +4,9 @@ Each takes the row's last n tokens as a key, finds it earlier in the row, and co
 They differ in which occurrence they copy from. A follower is the position just after an occurrence.
 """
 
-import numba
 import numpy as np
 
-from ...compiling import hot
+from ...compiling import hot, kernel
 from ...config.speculation import StrategySettings
 from ...ngram.matches import repeats_end
 from ..protocol import DraftPrices, Drafts, History, Resources, TargetPass, pad_to_history
@@ -111,7 +110,7 @@ def _find_first(history: History, slots: np.ndarray, starts: np.ndarray, n: int,
         starts[slot] = _next_follower(history.tokens[slot, : history.lengths[slot]], 0, n, m)
 
 
-@numba.njit(cache=True)
+@kernel
 def _find_leading(history: History, slots: np.ndarray, starts: np.ndarray, n: int, m: int, min_hits: int) -> None:
     continuations = np.zeros(_K4V_CONTINUATIONS, np.int64)  # where each first occurs
     counts = np.zeros(_K4V_CONTINUATIONS, np.int64)
@@ -150,7 +149,7 @@ def _next_follower(tokens: np.ndarray, after: int, n: int, m: int) -> int:
     return 0
 
 
-@numba.njit(cache=True)
+@kernel
 def _same_tokens(tokens: np.ndarray, first: int, second: int, count: int) -> bool:
     at = 0
     while at < count and tokens[first + at] == tokens[second + at]:

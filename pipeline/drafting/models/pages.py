@@ -5,10 +5,9 @@ Unlike the target's scheduler, it never preempts a row of the current step: one 
 
 from collections.abc import Sequence
 
-import numba
 import numpy as np
 
-from ...compiling import hot
+from ...compiling import hot, kernel
 from ...model.step import PAGE
 from ..block_table import BlockTable, attach_prefix, free_row, grow_row, new_block_table, shared_length
 from ..protocol import History
@@ -45,7 +44,7 @@ def _begin(block_table: BlockTable, history: History, slots: np.ndarray, prefix:
         attach_prefix(block_table, slot)
 
 
-@numba.njit(cache=True)
+@kernel
 def _reserve(block_table: BlockTable, slots: np.ndarray, lengths: np.ndarray, running: np.ndarray) -> np.ndarray:
     needed = (lengths + PAGE - 1) // PAGE
     missing = np.maximum(needed - block_table.held[slots], 0)
