@@ -63,4 +63,4 @@ def measure_peak() -> float:
             list(pool.map(repeat, range(cores)))
         return cores * _PRODUCTS * 2 * _WIDTH**3 / (time.perf_counter() - started)
 
-    return max(speed(product) for product in [matrix.mm, PanelLinear(matrix, None)] * _TRIES)
+    return max(max(speed(matrix.mm), speed(PanelLinear(matrix, None))) for _ in range(_TRIES))

@@ -1,4 +1,4 @@
-"""The CPU's sampling kernel beside plain torch, which bb4735d sampled with, on one core.
+"""The CPU's sampling kernel beside plain torch, on one core.
 
 The logits follow Zipf's law, from rows in which one token has nearly all the weight to rows with a wide nucleus.
 """

@@ -31,8 +31,7 @@ _WARM_UP = "import numba, pyarrow.parquet, ray, transformers.models.llama.modeli
 
 class Checkout:
     def __init__(self, source: Path, folder: Path) -> None:
-        for package in "pipeline", "redraft":
-            shutil.copytree(source / package, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(source / "pipeline", folder / "pipeline", ignore=shutil.ignore_patterns("__pycache__"))
         compileall.compile_dir(folder, quiet=1)
         self._folder = folder
         self.seconds: list[float] = []
@@ -41,7 +40,7 @@ class Checkout:
     def run(self, job: Path) -> None:
         output = self._folder / f"run-{len(self.seconds)}"
         started = time.perf_counter()
-        _python(self._folder, "-m", "redraft", "run", str(job), "--output", str(output))
+        _python(self._folder, "-m", "pipeline", "run", str(job), "--output", str(output))
         self.seconds.append(time.perf_counter() - started)
         self.texts.append(pq.read_table(output)[Job.load(job).output.column].to_pylist())
 

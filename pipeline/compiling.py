@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from numba.core import types
 from numba.core.caching import FunctionCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.registry import CPUDispatcher
 from numba.core.runtime import rtsys
+from numba.core.types.functions import Dispatcher
+from numba.core.types.misc import unliteral
 from numba.cpython import hashing  # noqa: F401 (it defines symbols that cached code may need)
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ class _Kernel(CPUDispatcher):
     @property
     def _numba_type_(self) -> Any:
         """What other kernels see under this name."""
-        return types.Dispatcher(self._callee)
+        return Dispatcher(self._callee)
 
     def compile(self, signature: Any) -> Any:
         with _lock(f"{self.__module__}.{self.__qualname__}"):
@@ -85,7 +86,7 @@ class _Callee(CPUDispatcher):
     """A function as other kernels call it. It is optimised and cached as a part of them."""
 
     def get_call_template(self, arguments: Any, keywords: Any) -> Any:
-        return super().get_call_template([types.unliteral(own) for own in arguments], keywords)
+        return super().get_call_template([unliteral(own) for own in arguments], keywords)
 
     def add_overload(self, result: Any) -> None:
         # It has no entry point, which numba would look it up by, so its descriptor stands in.

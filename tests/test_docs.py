@@ -73,7 +73,8 @@ def test_every_command_and_option_is_documented():
 
 def test_every_link_leads_somewhere():
     for page in PAGES:
-        for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", prose):
             target = page.parent / path if path else page
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
             assert target.exists(), (page, path)

@@ -168,7 +168,7 @@ def test_the_applied_patch_equals_what_is_written_in_place(tmp_path, job_with, s
     sources, expected = {}, {}
     for number in range(40):
         name = "".join(chance.choices(["a", "in", "é", " ", '"', "\\", "\t", "-", "b/"], k=3)) + f"{number}.md"
-        text = "".join(chance.choices(WORDS, k=chance.randint(1, 150))).replace("\r\r", "\r") + "end"
+        text = re.sub("\r+", "\r", "".join(chance.choices(WORDS, k=chance.randint(1, 150)))) + "end"
         text += chance.choice(["", "\n", "\r\n", " \n\n"])
         encoding, mark = chance.choice(SAVED_AS)
         sources[name], expected[name] = (mark + own.encode(encoding) for own in (text, text.replace("teh", "the")))
@@ -458,7 +458,7 @@ def test_a_night_pays_only_for_what_people_have_edited(tmp_path, job_with, write
     assert proofread(job("in", "refuse")) == 4
     write_back(tmp_path / "out")
     assert verify(tmp_path / "out")["ok"] and export(tmp_path / "out", tmp_path / "a.csv")["rows"] == 4
-    assert status(tmp_path / "out")["complete"]
+    assert status(tmp_path / "out")["rows_done"] == 4
     write_report(tmp_path / "out", tmp_path / "report.html")
     assert re.search(r"<del[^>]*>teh", (tmp_path / "report.html").read_text())
 

@@ -20,13 +20,12 @@ from triton.runtime import KernelInterface
 from pipeline.config.sections import Sampling
 from pipeline.engine.sampling import Sampler
 from pipeline.model import draws
-from pipeline.model.assembly import gpu_kernels
+from pipeline.model.assembly import fuse_layers, gpu_kernels
 from pipeline.model.attention import Scoring
 from pipeline.model.gpu import attention
 from pipeline.model.gpu import draws as gpu_draws
 from pipeline.model.gpu.layout import BLOCK_FIELDS, StepViews
 from pipeline.model.kv_cache import KVCache, KVShape
-from pipeline.model.layers import fuse_layers
 from pipeline.model.step import chain_step, pages_for
 
 from .task import SHAPES, show
@@ -97,7 +96,7 @@ def count_layer(rows: int, cached: int) -> tuple[int, int]:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
         hidden = torch.empty(1, rows, _QWEN.hidden_size, dtype=torch.bfloat16)
         angles = torch.empty(1, rows, _QWEN.head_dim, dtype=torch.bfloat16)
-    fuse_layers(model, [Scoring(1.0)] * 2, gpu_kernels())
+    fuse_layers(model.base_model.layers, [Scoring(1.0)] * 2, gpu_kernels())
 
     step = chain_step([[0]] * rows, [cached] * rows, np.zeros((rows, pages_for(cached + 1))))
     with patch.object(attention, "_PROCESSORS_WITHOUT_GPU", _H100_PROCESSORS):
@@ -115,7 +114,7 @@ def _blocks_with_queries(views: StepViews) -> int:
 
 
 def main() -> None:
-    print(f"Sampling {SAMPLES} tokens of {_QWEN.vocab_size:,}. Plain torch is the only way that bb4735d had.")
+    print(f"Sampling {SAMPLES} tokens of {_QWEN.vocab_size:,}.")
     for label, settings in SETTINGS.items():
         for way, draw in ("plain torch", draws.draw_tokens), ("Triton", gpu_draws.draw_tokens):
             counts = count_sampling(settings, draw)

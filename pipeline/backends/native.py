@@ -20,7 +20,7 @@ from ..engine.cost import probe_cost
 from ..engine.keep_bias import KeepBias
 from ..engine.loop import DecodeLoop
 from ..engine.rehearsal import rehearse
-from ..engine.sampling import Sampler
+from ..engine.sampling import Sampler, checked_draw
 from ..engine.speculator import Caches, Speculator
 from ..engine.stopping import StoppingCriteria
 from ..errors import RedraftError
@@ -100,6 +100,7 @@ class NativeBackend(Backend):
         self.model = assemble(checkpoint, device, slow_paths, margin=self._margin())
         speculator.load(self.model, memory_share, slow_paths)
         vocabulary = self.model.vocabulary
+        self._draw = checked_draw(settings.sampling, vocabulary, self.model.shape, slow_paths)
         self.capacity = choose_capacity(
             settings.workers,
             self.model.shape,
@@ -173,8 +174,7 @@ class NativeBackend(Backend):
         if keep_bias := self._new_keep_bias(1):
             keep_bias.begin(history, np.zeros(1, np.int32), [request])
             keep_bias.apply_to_row(logits, 0)
-        sampler = Sampler(self._settings.sampling, 1, self.model.vocabulary, shape.device)
-        tokens = sampler.sample_like_target(
+        tokens = self._new_sampler(1).sample_like_target(
             history,
             keys=np.array([request.key], np.uint64),
             logits=logits + rounding * signs.to(shape.device),
@@ -186,7 +186,7 @@ class NativeBackend(Backend):
     def new_loop(self, speculation: Speculation, rows: int | None = None, chain: Chain | None = None) -> DecodeLoop:
         """A loop that has learnt nothing from earlier output. Loops share the KV cache, so only one may hold rows."""
         capacity = self.capacity if rows is None else replace(self.capacity, rows=rows)
-        sampler = Sampler(self._settings.sampling, capacity.rows, self.model.vocabulary, self.model.shape.device)
+        sampler = self._new_sampler(capacity.rows)
         chain = chain or self.speculator.new_chain(speculation, capacity.rows)
         cost = copy.deepcopy(self.cost) if chain.names and speculation.budget == "auto" else None
         keep_bias = self._new_keep_bias(capacity.rows)
@@ -200,6 +200,9 @@ class NativeBackend(Backend):
         if sampling.temperature or sampling.repetition_penalty != 1 or sampling.presence_penalty:
             return None
         return self._bias + 10 * _ROUNDING[torch.float32]
+
+    def _new_sampler(self, rows: int) -> Sampler:
+        return Sampler(self._settings.sampling, rows, self.model.vocabulary, self.model.shape.device, self._draw)
 
     def _new_keep_bias(self, rows: int) -> KeepBias | None:
         return KeepBias(self._bias, self._end_token, rows) if self._bias else None

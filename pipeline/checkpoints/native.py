@@ -1,5 +1,8 @@
 """Refusing a model that the native backend can't run, before Ray starts and before any weights are downloaded."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from ..model.weights import refuse_adapter, require_supported_quantization
 from .resolve import PinnedModel
 
@@ -9,6 +12,7 @@ _COMMON_TYPES = {
     "gemma3",
     "gemma3_text",
     "gpt2",
+    "granite",
     "llama",
     "mistral",
     "mixtral",
@@ -24,9 +28,14 @@ def require_native(model: PinnedModel) -> None:
     settings = model.local_settings(weights=False)
     refuse_adapter(settings)
     require_supported_quantization(settings, model.config)
-    model_type = model.config.get("model_type")
     # A checkpoint's own code may need packages that only the workers have.
-    if model_type and model_type not in _COMMON_TYPES and not settings.trust_remote_code:
+    if model.config.get("model_type") and not _is_common(model.config) and not settings.trust_remote_code:
         from ..model.loading import load_config, require_packable  # imports torch
 
         require_packable(settings, load_config(settings))
+
+
+def _is_common(config: Mapping[str, Any]) -> bool:
+    if config["model_type"] == "granitemoehybrid":  # Granite 4.0 shares this type with the hybrid 4.0-H
+        return set(config.get("layer_types") or ()) == {"attention"}
+    return config["model_type"] in _COMMON_TYPES

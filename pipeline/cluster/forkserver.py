@@ -48,7 +48,7 @@ class ForkServer:
         self._process = subprocess.Popen(
             [sys.executable, "-P", __file__, "--serve", *modules],
             stdin=subprocess.PIPE,  # closes when this process ends, however it does
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,  # closes once the server listens
             stderr=subprocess.DEVNULL,
             env={
                 **IMPORT_DEFAULTS,
@@ -62,6 +62,8 @@ class ForkServer:
     @contextmanager
     def in_place_of(self, script: str) -> Iterator[str]:
         """Gives a script that has the same effect, for the processes that inherit this block's environment."""
+        assert self._process.stdout
+        self._process.stdout.read()
         os.environ[_VARIABLE] = json.dumps(self._socket | {"script": script})
         try:
             yield __file__
@@ -76,6 +78,7 @@ class ForkServer:
 def _serve(modules: Sequence[str], address: str, key: str, path: list[str]) -> NoReturn:
     threading.Thread(target=_end_with_driver, daemon=True).start()
     listener = Listener(address, backlog=1024, authkey=key.encode())
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     sys.path[:0] = path
     import_for_good(modules)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies

@@ -6,10 +6,9 @@ A step that a CUDA graph pads anyway has room for some at almost no cost, so the
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
-from ..compiling import hot
+from ..compiling import hot, kernel
 from ..drafting.protocol import DraftPrices, Drafts
 from .cost import StepCost, StepSize
 
@@ -70,7 +69,7 @@ class DraftBudget:
             self._drafting_seconds += weight * (drafting_seconds / rows - self._drafting_seconds)
 
 
-@numba.njit(cache=True)
+@kernel
 def _above_each_threshold(counts: np.ndarray, accept_probs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each threshold: the tokens above it, and how many of them are expected to be accepted."""
     verified = np.zeros(_BINS + 1, np.int64)

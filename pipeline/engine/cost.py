@@ -4,9 +4,9 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
+from ..compiling import kernel
 from ..model.runner import ModelRunner
 from ..model.step import chain_step, pages_for
 from .sampling import greedy
@@ -111,7 +111,7 @@ def _probe(cost: StepCost, runner: ModelRunner, rows: list[list[int]], cached: i
     return min(times)
 
 
-@numba.njit(cache=True)
+@kernel
 def _features(tokens: int, samples: int, context: int, pairs: float) -> np.ndarray:
     features = np.empty(_FEATURES)
     features[0] = 1
@@ -123,7 +123,7 @@ def _features(tokens: int, samples: int, context: int, pairs: float) -> np.ndarr
     return features
 
 
-@numba.njit(cache=True)
+@kernel
 def _padded(graph_sizes: np.ndarray, tokens: int, samples: int) -> tuple[int, int]:
     for graph in range(len(graph_sizes)):
         if graph_sizes[graph, 0] >= tokens and graph_sizes[graph, 1] >= samples:
@@ -131,7 +131,7 @@ def _padded(graph_sizes: np.ndarray, tokens: int, samples: int) -> tuple[int, in
     return tokens, samples
 
 
-@numba.njit(cache=True)
+@kernel
 def _filled(graph_sizes: np.ndarray, tokens: int, samples: int, extra: np.ndarray) -> np.ndarray:
     filled = np.empty(len(extra), np.int64)
     for at, count in enumerate(extra):
@@ -140,7 +140,7 @@ def _filled(graph_sizes: np.ndarray, tokens: int, samples: int, extra: np.ndarra
     return filled
 
 
-@numba.njit(cache=True)
+@kernel
 def _with_extra(
     weights: np.ndarray,
     graph_sizes: np.ndarray,
@@ -158,7 +158,7 @@ def _with_extra(
     return seconds
 
 
-@numba.njit(cache=True)
+@kernel
 def _fit(
     own: np.ndarray,
     other: np.ndarray,

@@ -6,10 +6,10 @@ batching change the text. `model/draws.py` defines the draw itself.
 
 from functools import partial
 
-import numba
 import numpy as np
 import torch
 
+from ..compiling import kernel
 from ..config.sections import Sampling
 from ..drafting.protocol import History
 from ..errors import brief
@@ -169,7 +169,7 @@ class Penalties:
         return logits
 
 
-@numba.njit(cache=True)
+@kernel
 def _tokens_between(tokens: np.ndarray, slots: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """[2, n]: slots and their tokens."""
     pairs = np.empty((2, np.maximum(ends[slots] - starts[slots], 0).sum()), np.int64)
@@ -182,7 +182,7 @@ def _tokens_between(tokens: np.ndarray, slots: np.ndarray, starts: np.ndarray, e
     return pairs
 
 
-@numba.njit(cache=True)
+@kernel
 def _draft_ancestors(
     tokens: np.ndarray, subtree_ends: np.ndarray, sampled: np.ndarray, sample_starts: np.ndarray
 ) -> np.ndarray:

@@ -128,13 +128,13 @@ def _fix_on(device: torch.device) -> str | None:
 
 
 def _tune(model: Any, shape: KVShape, scorings: list[Scoring], kernels: Kernels) -> PackedModel:
-    fused = can_fuse(model) and _fuse_layers(model.base_model.layers, scorings, kernels)
+    fused = can_fuse(model) and fuse_layers(model.base_model.layers, scorings, kernels)
     if kernels.linear is not PlainLinear:
         replace_linears(model, kernels.linear)
     return PackedModel(model, shape, kernels, is_fused=fused)
 
 
-def _fuse_layers(layers: Any, scorings: list[Scoring], kernels: Kernels) -> bool:
+def fuse_layers(layers: Any, scorings: list[Scoring], kernels: Kernels) -> bool:
     """If it returns True, the model must be called with `kept_tokens`, and gives logits for those tokens alone."""
     for kind in CpuLayer, FusedLayer:
         if kind.supports(parts_of(layers[0]), kernels):

@@ -1,17 +1,19 @@
 """Checks that run while a model loads. A fast path is used only after it has matched the plain one."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..config.sections import Sampling
 from .attention import AttentionFactory, ReferenceAttention, Scoring
 from .draws import UNDECIDED, DrawKernel, draw_tokens
 from .kv_cache import KVCache, KVShape
 from .packed import PackedModel
 from .step import PAGE, Step, StepLimits, chain_step, pages_for, runs, step_of
+
+if TYPE_CHECKING:
+    from ..config.sections import Sampling
 
 _PROBE_TEXT = (
     "The first party shall pay 1,250 dollars within thirty days, unless both agree in writing to a later date."
@@ -102,7 +104,7 @@ def _check_attention_step(
 
 
 @torch.inference_mode()
-def check_draws(draw: DrawKernel, settings: Sampling, vocabulary: int, shape: KVShape, max_sorted: int) -> None:
+def check_draws(draw: DrawKernel, settings: "Sampling", vocabulary: int, shape: KVShape, max_sorted: int) -> None:
     """Compare a kernel's tokens with the definition's, from flat distributions to peaked ones, with many ties."""
     random = torch.Generator(shape.device).manual_seed(0)
     spreads = torch.linspace(1, 5, _DRAWS, device=shape.device)[:, None] * min(max(settings.temperature, 0.1), 10)

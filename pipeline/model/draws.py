@@ -5,21 +5,26 @@ The draws are a stored format, since other ones would change the text of a resum
 """
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 
-from ..config.sections import Sampling
+if TYPE_CHECKING:
+    from ..config.sections import Sampling
+
 
 BLOCK = 256  # tokens of the vocabulary, for `draw`
 LANE_STEP = 0x9E3779B97F4A7C15  # between the seeds of a draw's random numbers, as in SplitMix64
 MIN_TEMPERATURE = 1e-30
 UNDECIDED = -2
 
-DrawKernel = Callable[[torch.Tensor, Sampling, torch.Tensor, int | None], torch.Tensor]
+DrawKernel = Callable[[torch.Tensor, "Sampling", torch.Tensor, int | None], torch.Tensor]
 
 
-def draw_tokens(logits: torch.Tensor, settings: Sampling, states: torch.Tensor, max_sorted: int | None) -> torch.Tensor:
+def draw_tokens(
+    logits: torch.Tensor, settings: "Sampling", states: torch.Tensor, max_sorted: int | None
+) -> torch.Tensor:
     """A token for each row of `logits`, decided by the row's int64 state, or -1 where the logits aren't numbers.
 
     A row whose nucleus is wider than `max_sorted` tokens may come back as `UNDECIDED`.
@@ -27,7 +32,7 @@ def draw_tokens(logits: torch.Tensor, settings: Sampling, states: torch.Tensor, 
     return draw(distribution(logits, settings, max_sorted), states)
 
 
-def distribution(logits: torch.Tensor, settings: Sampling, max_sorted: int | None = None) -> torch.Tensor:
+def distribution(logits: torch.Tensor, settings: "Sampling", max_sorted: int | None = None) -> torch.Tensor:
     """Unnormalised weights after temperature, top-k and top-p, in transformers' order. Ties at a cutoff stay in.
 
     Sorting a whole vocabulary costs more than a small model. With `max_sorted`, only that many top tokens are sorted,

@@ -58,8 +58,8 @@ class RowAssembler:
         if None in texts:
             whole = _flagged(whole, ["source_kept"])
         sources = row.document.pieces if row.document else [row.text]
-        texts = [source if piece.text is None else piece.text for source, piece in zip(sources, pieces, strict=True)]
-        return replace(whole, text=row.document.join(texts) if row.document else texts[0])
+        parts = [source if piece.text is None else piece.text for source, piece in zip(sources, pieces, strict=True)]
+        return replace(whole, text=row.document.join(parts) if row.document else parts[0])
 
     def _rewrite_of(self, row: SplitRow, at: int, reply: Completion) -> str | None:
         if reply.status != "ok":

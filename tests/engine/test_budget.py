@@ -11,7 +11,6 @@ from pipeline.engine import cost as probing
 from pipeline.engine.budget import DraftBudget, DraftCut, prune
 from pipeline.engine.cost import StepCost, StepSize
 
-
 GRAPHS = [(tokens, tokens) for tokens in (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 640, 768, 1024, 2048)]
 
 

@@ -89,7 +89,7 @@ def test_scores_that_are_no_numbers_give_no_token(dtype, broken):
 def test_a_nucleus_wider_than_the_sorted_tokens_gives_the_same_tokens(llama, monkeypatch):
     rewriter = load(llama, temperature=1.5, top_p=0.8, repetition_penalty=1.3, max_new_tokens=30)
     expected = [done.tokens for done in decode(rewriter, TEXTS)]
-    monkeypatch.setattr(rewriter.backend, "draw", draw_tokens)  # the CPU's kernel leaves no row undecided
+    monkeypatch.setattr(rewriter.backend, "_draw", draw_tokens)  # the CPU's kernel leaves no row undecided
     for max_sorted in 2, 100:
         monkeypatch.setattr("pipeline.engine.sampling._LIKELY_NUCLEUS", max_sorted)
         monkeypatch.setattr("pipeline.engine.sampling._CHUNK_LOGITS", 1000)

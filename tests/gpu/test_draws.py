@@ -73,7 +73,7 @@ def test_logits_that_are_no_numbers_give_no_token(draw, job):
 FAULTS = {
     "top-p is ignored": ("top_p * tl.sum(masses)", "tl.sum(masses)"),
     "ties at the cutoff are lost": ("scores >= cutoff", "(scores > cutoff) | (scores == best)"),
-    "the blocks get other waits": ("_BLOCK + blocks", "blocks"),
+    "the blocks get other waits": ("blocks + _BLOCK", "blocks"),
     "NaN gives a token": ("tl.store(tokens + sample, -1)", "tl.store(tokens + sample, 0)"),
 }
 

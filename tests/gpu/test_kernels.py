@@ -49,13 +49,14 @@ def test_split_rows_attend_like_the_reference(dtype, rows, scoring):
 
 
 def test_padding_tokens_get_zeros(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "new_empty", lambda like, size: like.new_full(size, torch.nan))
+    new_empty = torch.Tensor.new_empty
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *given, **more: new_empty(*given, **more).fill_(7))
     shape = KVShape(1, 6, 2, 24, torch.float32, DEVICE)
     step, pages = tree_step([(300, 2, [])])
     layout = attention.layout_for(shape, 5, 5, 2)
     padded = attention.TritonAttention(KVCache(shape, pages), layout.split(torch.tensor(layout.pack(step)).to(DEVICE)))
     output = padded.attend(0, *torch.ones(5, 10, 24, device=DEVICE).split([6, 2, 2], 1), Scoring(0.2))
-    assert (output[:2] > 0).all() and (output[2:] == 0).all()
+    assert (output[:2] > 0).all() and (output[:2] != 7).all() and (output[2:] == 0).all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

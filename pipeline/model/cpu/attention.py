@@ -186,7 +186,7 @@ def _first_page(step: Step, row: int, window: int) -> int:
 
 @hot
 def _address(pool: np.ndarray, page: int, kv_head: int) -> int:
-    return np.int64(pool.ctypes.data) + page * pool.strides[0] + kv_head * pool.strides[1]
+    return int(np.int64(pool.ctypes.data)) + page * pool.strides[0] + kv_head * pool.strides[1]
 
 
 @hot

@@ -1,9 +1,10 @@
-"""Draws tokens on a CPU, as `model/draws.py` defines it. Only the tokens near the cutoff's weight or above are sorted."""
+"""Draws tokens on a CPU, as `model/draws.py` defines it. It sorts only the tokens that may be above the cutoff."""
 
 import numba
 import numpy as np
 import torch
 
+from ...compiling import kernel
 from ...config.sections import Sampling
 from ..draws import BLOCK, LANE_STEP, MIN_TEMPERATURE
 from .simd import FAST_MATH, exp
@@ -20,7 +21,7 @@ def draw_tokens(logits: torch.Tensor, settings: Sampling, states: torch.Tensor, 
     return torch.from_numpy(tokens)
 
 
-@numba.njit(cache=True, parallel=True, nogil=True, error_model="numpy")
+@kernel(parallel=True, nogil=True, error_model="numpy")
 def _draw_rows(
     logits: np.ndarray, best: np.ndarray, scale: np.float32, top_k: int, top_p: float, states: np.ndarray
 ) -> np.ndarray:
@@ -34,7 +35,7 @@ def _draw_rows(
     return tokens
 
 
-@numba.njit(fastmath={"contract"})  # no more than that, so that equal logits get equal weights
+@kernel(fastmath={"contract"})  # no more than that, so that equal logits get equal weights
 def _weights(logits: np.ndarray, best: np.float32, scale: np.float32) -> np.ndarray:
     weights = np.empty(len(logits), np.float32)
     for token in range(len(logits)):
@@ -42,7 +43,7 @@ def _weights(logits: np.ndarray, best: np.float32, scale: np.float32) -> np.ndar
     return weights
 
 
-@numba.njit
+@kernel
 def _cutoff(weights: np.ndarray, top_k: int, top_p: float) -> np.float32:
     """The least weight that stays in."""
     cutoff = np.float32(0)
@@ -53,7 +54,7 @@ def _cutoff(weights: np.ndarray, top_k: int, top_p: float) -> np.float32:
     return cutoff
 
 
-@numba.njit
+@kernel
 def _least_needed(weights: np.ndarray, needed: float, counts: bool) -> np.float32:
     """Take the heaviest tokens until their weights, or their `counts`, add up to `needed`. Returns the last weight."""
     floor = np.float32(1)
@@ -75,7 +76,7 @@ def _least_needed(weights: np.ndarray, needed: float, counts: bool) -> np.float3
     return heaviest[0]
 
 
-@numba.njit(fastmath=FAST_MATH)
+@kernel(fastmath=FAST_MATH)
 def _total(weights: np.ndarray, floor: np.float32, counts: bool) -> float:
     """The sum of the weights from `floor` up, or their number. Block by block, or small weights would round away."""
     total = 0.0
@@ -85,36 +86,38 @@ def _total(weights: np.ndarray, floor: np.float32, counts: bool) -> float:
         for at in range(len(block)):
             share = np.float32(1) if counts else block[at]
             subtotal += share if block[at] >= floor else np.float32(0)
-        total += subtotal
+        total += float(subtotal)
     return total
 
 
-@numba.njit(error_model="numpy")
+@kernel(error_model="numpy")
 def _race(weights: np.ndarray, cutoff: np.float32, seed: np.uint64) -> int:
     fastest = 0.0
     first_token = 0
     for start in range(0, len(weights), BLOCK):
         weight = _total(weights[start : start + BLOCK], cutoff, False)
-        if weight and (speed := weight / _wait(seed, BLOCK + start // BLOCK)) > fastest:
+        speed = weight / _wait(seed, BLOCK + start // BLOCK) if weight else 0.0
+        if speed > fastest:
             fastest = speed
             first_token = start
 
     fastest = 0.0
     winner = 0
     for lane, weight in enumerate(weights[first_token : first_token + BLOCK]):
-        if weight >= cutoff and (speed := weight / _wait(seed, lane)) > fastest:
+        speed = weight / _wait(seed, lane) if weight >= cutoff else 0.0
+        if speed > fastest:
             fastest = speed
             winner = lane
     return first_token + winner
 
 
-@numba.njit
+@kernel
 def _wait(seed: np.uint64, lane: int) -> float:
     bits = _mix(seed + np.uint64(lane + 1) * np.uint64(LANE_STEP)) & np.uint64(2**23 - 1)
     return -np.log((bits + 0.5) / 2**23)
 
 
-@numba.njit
+@kernel
 def _mix(value: np.uint64) -> np.uint64:
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

@@ -5,6 +5,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ...compiling import kernel
 from ..layers import PlainLinear
 from .products import TILE_LANES, TILE_ROWS, UNROLL, panel_product
 from .simd import FAST_MATH, aligned_zeros, larger
@@ -87,7 +88,7 @@ def rescale(sums: torch.Tensor, by_token: torch.Tensor, by_output: torch.Tensor,
     return output
 
 
-@numba.njit(cache=True, parallel=True, nogil=True, fastmath=FAST_MATH, error_model="numpy")
+@kernel(parallel=True, nogil=True, fastmath=FAST_MATH, error_model="numpy")
 def _quantize(rows: np.ndarray, block: int, most: int) -> tuple[np.ndarray, np.ndarray]:
     integers = np.empty(rows.shape, np.int8)
     scales = np.empty(len(rows), np.float32)
@@ -106,7 +107,7 @@ def _quantize(rows: np.ndarray, block: int, most: int) -> tuple[np.ndarray, np.n
     return integers, scales
 
 
-@numba.njit(error_model="numpy")
+@kernel(error_model="numpy")
 def _hadamard_transform(row: np.ndarray, block: int) -> np.ndarray:
     """The channels of a block lie len(row) / block apart, so that every loop vectorises."""
     values = row.copy()
@@ -121,7 +122,7 @@ def _hadamard_transform(row: np.ndarray, block: int) -> np.ndarray:
     return values
 
 
-@numba.njit(cache=True, parallel=True, nogil=True, error_model="numpy")
+@kernel(parallel=True, nogil=True, error_model="numpy")
 def _rescale(
     sums: np.ndarray, by_token: np.ndarray, by_output: np.ndarray, bias: np.ndarray, output: np.ndarray
 ) -> None:

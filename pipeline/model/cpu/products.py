@@ -9,6 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.containers import BaseTuple
 from numba.extending import intrinsic
 
 from ..step import PAGE
@@ -145,7 +146,7 @@ def _unpack(context: Any, builder: Any, signature: Any, arguments: Any) -> list[
     """An intrinsic's arguments, with each array as a `Matrix` and each tuple as a list."""
 
     def unpack(kind: Any, value: Any) -> Any:
-        if isinstance(kind, types.BaseTuple):
+        if isinstance(kind, BaseTuple):
             return list(map(unpack, kind.types, cgutils.unpack_tuple(builder, value)))
         if not isinstance(kind, types.Array):
             return value

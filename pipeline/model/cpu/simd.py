@@ -10,6 +10,8 @@ from llvmlite import ir
 from numba.core import cgutils, codegen, types
 from numba.extending import intrinsic
 
+from ...compiling import kernel
+
 # The CPU features that numba compiles for. Its cache is keyed by them too.
 _FEATURES = codegen.get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 HAS_AVX2 = "+avx2" in _FEATURES
@@ -116,7 +118,7 @@ def _bounded_exp(typing: Any, x: Any) -> Any:
     return types.float32(types.float32), lambda context, builder, signature, arguments: _exp(builder, arguments[0])
 
 
-@numba.njit(fastmath={"contract"})  # a caller's other flags would undo the rounding
+@kernel(fastmath={"contract"})  # a caller's other flags would undo the rounding
 def exp(x: np.float32) -> np.float32:
     """e**x to float32's precision, and 0 below -80. Unlike libm's, it vectorises."""
     return _bounded_exp(np.float32(80) if x > np.float32(80) else x)

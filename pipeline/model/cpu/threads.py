@@ -7,7 +7,9 @@ from typing import Any
 import numba
 import torch
 
-_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy"}
+from ...compiling import kernel
+
+_OPTIONS = {"nogil": True, "error_model": "numpy"}
 
 
 def share_threads_with_torch() -> int:
@@ -28,8 +30,8 @@ def threaded(**options: Any) -> Callable[[Callable[..., None]], Callable[..., No
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
         twin = types.FunctionType(function.__code__, function.__globals__)
         twin.__qualname__ += "_parallel"  # numba's cache tells functions apart by name, and not by their options
-        serial = numba.njit(function, _nrt=False, **_OPTIONS, **options)
-        parallel = numba.njit(twin, parallel=True, **_OPTIONS, **options)
+        serial = kernel(function, _nrt=False, **_OPTIONS, **options)
+        parallel = kernel(twin, parallel=True, **_OPTIONS, **options)
         return lambda *arguments: (parallel if torch.get_num_threads() > 1 else serial)(*arguments)
 
     return decorate

@@ -96,7 +96,7 @@ def draw_kernel(
     for start in range(0, vocabulary, _TILE_BLOCKS * _BLOCK):
         blocks = start // _BLOCK + tl.arange(0, _TILE_BLOCKS)
         weights = _weights(logits, start + tile, vocabulary, best, scale, cutoff)
-        speeds = tl.sum(weights, 1) / _waits(seed, _BLOCK + blocks)
+        speeds = tl.sum(weights, 1) / _waits(seed, blocks + _BLOCK)
         leaders = tl.where(speeds > fastest, blocks, leaders)
         fastest = tl.maximum(speeds, fastest)
     first_token = tl.min(tl.where(fastest == tl.max(fastest), leaders, vocabulary)) * _BLOCK

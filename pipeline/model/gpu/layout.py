@@ -3,9 +3,9 @@
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
+from ...compiling import kernel
 from ..step import PAGE, Step
 
 # Attention works on blocks of one row's queries. For a given KV head, query q belongs to token q // group and to head
@@ -82,7 +82,7 @@ class StepBuffer(NamedTuple):
         return [0, *accumulate(size + -size % 4 for size in self._sizes())]
 
 
-@numba.njit(cache=True)
+@kernel
 def _parts_of_rows(row_starts: np.ndarray, row_cached: np.ndarray, group: int, most: int) -> np.ndarray:
     """[rows] into how many parts each is split, so that no block reads much more than its share of all keys."""
     keys = 0
@@ -96,7 +96,7 @@ def _parts_of_rows(row_starts: np.ndarray, row_cached: np.ndarray, group: int, m
     return parts
 
 
-@numba.njit(cache=True)
+@kernel
 def _fill_blocks(
     row_starts: np.ndarray,
     row_cached: np.ndarray,
