@@ -23,9 +23,11 @@ from typing import NoReturn
 _VARIABLE = "_REDRAFT_FORKSERVER"  # tells Ray's new processes where the server is
 _FAILURES = (OSError, EOFError, AuthenticationError)
 
-# Libraries read these when they are imported. With OpenMP's default, threads that wait for a core taken by another
-# program spin so long that all crawl.
-IMPORT_DEFAULTS = {"GOMP_SPINCOUNT": "10000"}
+# Libraries read these when they are imported.
+IMPORT_DEFAULTS = {
+    "GOMP_SPINCOUNT": "10000",  # by default, threads that wait for a core taken by another program make all crawl
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch's large tensors, whose page faults take much of a model's load
+}
 
 
 def import_for_good(modules: Iterable[str]) -> None:

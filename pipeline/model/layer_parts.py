@@ -34,6 +34,8 @@ class LayerParts(NamedTuple):
         """Four linear layers, since projections of the same input are one matrix product."""
 
         def joined(linears: list[nn.Linear]) -> _Linear:
+            if len(linears) == 1:
+                return make(linears[0].weight.data, linears[0].bias)
             bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
             return make(torch.cat([linear.weight for linear in linears]), bias)
 

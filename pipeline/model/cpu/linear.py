@@ -5,7 +5,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ...compiling import kernel
+from ...compiling import hot, kernel
 from ..layers import PlainLinear
 from .products import TILE_LANES, TILE_ROWS, UNROLL, panel_product
 from .simd import FAST_MATH, aligned_zeros, larger
@@ -25,21 +25,19 @@ class PanelLinear(nn.Module):
     """A float32 linear layer that stores its weights in panels of TILE_LANES outputs, and reads them in order.
 
     A token's result never depends on the other tokens in the pass. Weights that came from a bfloat16 checkpoint are
-    kept in 16 bits, which loses nothing and halves the memory traffic. docs/measurements.md has the figures.
+    kept in 16 bits, which loses nothing and halves the memory traffic.
     """
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         super().__init__()
         self._outputs, self._inputs = weight.shape
-        padding = -self._outputs % TILE_LANES
-        padded = nn.functional.pad(weight, (0, 0, 0, padding))
-        panels = padded.view(-1, TILE_LANES, self._inputs).transpose(1, 2).numpy()
-        bits = panels.view(np.uint32)
-        if not (bits & 0xFFFF).any():  # all are bfloat16 values, so two fit in a word
-            panels = bits[..., : TILE_LANES // 2] >> 16 | bits[..., TILE_LANES // 2 :]
-        self._panels = aligned_zeros(panels.shape, panels.dtype.type)  # [panels, inputs, lanes]
-        self._panels[:] = panels
-        self._bias = np.zeros(self._outputs + padding, np.float32)
+        panels = -(-self._outputs // TILE_LANES)
+        bits = weight.contiguous().numpy().view(np.uint32)
+        is_bfloat16 = not np.bitwise_or.reduce(bits, axis=None) & 0xFFFF  # then two values fit in a word
+        words = aligned_zeros((panels, self._inputs, TILE_LANES // 2 if is_bfloat16 else TILE_LANES), np.uint32)
+        _pack(bits, words)
+        self._panels = words if is_bfloat16 else words.view(np.float32)
+        self._bias = np.zeros(panels * TILE_LANES, np.float32)
         if bias is not None:
             self._bias[: self._outputs] = bias.numpy()
 
@@ -53,6 +51,18 @@ class PanelLinear(nn.Module):
         output = np.empty((len(inputs), len(self._bias)), np.float32)
         _multiply(inputs, self._panels, self._bias, output)
         return output
+
+
+@hot
+def _pack(bits: np.ndarray, panels: np.ndarray) -> None:
+    """Lay the weights out as `panel_product` reads them. With numpy's copies, this took a second of each start."""
+    words = panels.shape[2]
+    for output in range(len(bits)):
+        lane = output % TILE_LANES
+        shift = 16 if lane < words < TILE_LANES else 0
+        column = panels[output // TILE_LANES, :, lane % words]
+        for at in range(bits.shape[1]):
+            column[at] |= bits[output, at] >> shift
 
 
 @threaded()
