@@ -218,13 +218,7 @@ def run_openvino(task: Task, batch_size: int, *, lookup: bool = False) -> Timed:
         properties["prompt_lookup"] = True
         generation.num_assistant_tokens = 5
         generation.max_ngram_size = 3
-    # The first run converts the model, and saves it for the later ones. Each has its own, empty prefix cache.
-    assert task.gguf
-    is_converted = task.gguf.with_name("openvino_model.xml").exists()
-    if not is_converted:
-        properties["enable_save_ov_model"] = True
-    source = task.gguf.parent if is_converted else task.gguf
-    pipeline = genai.ContinuousBatchingPipeline(str(source), scheduler, "CPU", properties)
+    pipeline = genai.ContinuousBatchingPipeline(str(task.gguf), scheduler, "CPU", properties)
 
     other_text = task.prompts[0][::-1][:16]
     pipeline.generate([openvino.Tensor(np.array([other_text]))], [generation])  # compiles its kernels
