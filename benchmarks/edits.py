@@ -53,9 +53,9 @@ def _share(part: int, whole: int) -> str:
 def measure(workload: Workload, engine: "Engine", bias: float, halves: Sequence[str]) -> list[Any]:
     """Show the scores, and return a row for the table of speeds."""
     engine.generate([workload.rows[0] | {"text": "A first row loads the kernels."}])
-    started = time.process_time()
+    started = time.perf_counter()
     completions = engine.generate(workload.rows)
-    seconds = time.process_time() - started
+    seconds = time.perf_counter() - started
     name = f"`{workload.name}`"
     replies = [engine._rewriter.codec.decoder.text_of(done.tokens) for done in completions]
     show(name, f"{bias:g}", halves[0], "whole reply", *text_scores(workload.rows, replies), "", "")
@@ -85,7 +85,7 @@ def main() -> None:
             engine = common.make_engine(workload, arguments.model, editing={"minimal": True, "keep_bias": bias})
             speeds.append(measure(workload, engine, bias, halves))
     print()
-    show_header("workload", "bias", "output tokens", "tokens a step", "CPU seconds", "tokens a second")
+    show_header("workload", "bias", "output tokens", "tokens a step", "seconds", "tokens a second")
     for speed in speeds:
         show(*speed)
 
