@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,7 @@ ROWS = 512
 PASS_TOKENS = 2**15
 _CONTROL_IDS = 32
 _ROWS_A_SECOND = 50  # of text work, in one shard
+_TURNS = 6  # for each repeat, since one takes only two seconds and differs from the next by a tenth
 _DEVICE_SECONDS = 0.005  # for which a step waits for its GPU, without the GIL
 
 Results = Sequence[tuple[Request, Generation]]
@@ -230,15 +231,14 @@ def show_text_work(engine: Engine, workload: Workload, model: str, results: Resu
                 ("on a second thread, as on a CPU", with_thread, True),
             ]
             runs: dict[str, list[tuple[float, float]]] = {label: [] for label, _, _ in turns}
-            for label, worker, is_fed in turns * repeats:
+            for label, worker, is_fed in turns * _TURNS * repeats:
                 runs[label].append(worker.measure(ReplayedLoop(backend, rows, Speculation()), is_fed=is_fed))
 
-    show_header(f"text work beside `{workload.name}`", "rows a second", "host time for a step", "growth (range)")
+    show_header(f"text work beside `{workload.name}`", "rows a second", "host time for a step", "growth")
+    alone = mean(milliseconds for milliseconds, _ in runs["none"])
     for label, own in runs.items():
-        times, rates = zip(*own, strict=True)
-        growths = [beside / alone - 1 for beside, (alone, _) in zip(times, runs["none"], strict=True)]
-        growth = f"{median(growths):.0%} ({min(growths):.0%} to {max(growths):.0%})" if any(growths) else ""
-        show(label, f"{median(rates):.0f}", f"{median(times):.2f} ms", growth)
+        milliseconds, rate = map(mean, zip(*own, strict=True))
+        show(label, f"{rate:.0f}", f"{milliseconds:.2f} ms", f"{milliseconds / alone - 1:.0%}")
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ call raises, and the driver takes that for the worker's death.
 
 import logging
 import os
+import pickle
 import sys
 import threading
 import time
@@ -122,7 +123,11 @@ def serve() -> None:
     held = None
     while True:
         try:
-            called, arguments = connection.recv()
+            message = connection.recv_bytes()
+        except (EOFError, OSError):  # the worker has ended
+            return
+        try:
+            called, arguments = pickle.loads(message)
             if held is None:
                 held = called(*arguments)
                 outbox.send("result", None)
