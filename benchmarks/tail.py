@@ -108,12 +108,15 @@ def main() -> None:
     options.add_argument("--seconds", type=count, default=8, help="that a run takes at the least")
     options.add_argument("--repeats", type=count, default=1)
     arguments = options.parse_args()
+    with connect(None):  # it sends what is printed meanwhile to stderr
+        runs = {
+            label: [run_and_idle_seconds(workload, arguments.seconds) for _ in range(arguments.repeats)]
+            for label, workload in workloads().items()
+        }
     show_header("input", "run (s)", "one worker idle (s)", "share of the run")
-    with connect(None):
-        for label, workload in workloads().items():
-            runs = [run_and_idle_seconds(workload, arguments.seconds) for _ in range(arguments.repeats)]
-            run, idle = map(median, zip(*runs, strict=True))
-            show(label, f"{run:.1f}", f"{idle:.1f}", f"{idle / run:.0%}")
+    for label, own in runs.items():
+        run, idle = map(median, zip(*own, strict=True))
+        show(label, f"{run:.1f}", f"{idle:.1f}", f"{idle / run:.0%}")
 
 
 if __name__ == "__main__":
