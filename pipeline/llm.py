@@ -28,8 +28,8 @@ class Engine:
     """Loads a model in this process.
 
     `model` is a hub name or a folder and `prompt` the user prompt; either may also be its whole section of a job.
-    `sampling`, `speculation`, `chunking`, `editing`, `checks` and `workers` are sections too. `fields` names what the
-    prompt and the checks may use, the text first.
+    `sampling`, `speculation`, `chunking`, `editing`, `checks` and `workers` are sections too. `extract` is the key
+    `output.extract`. `fields` names what the prompt and the checks may use, the text first.
     """
 
     def __init__(
@@ -42,6 +42,7 @@ class Engine:
         chunking: Mapping[str, Any] | None = None,
         editing: Mapping[str, Any] | None = None,
         checks: Mapping[str, Any] | Literal[False] | None = None,
+        extract: str | None = None,
         workers: Mapping[str, Any] | None = None,
         fields: Sequence[str] = ("text",),
         device: str | torch.device | None = None,
@@ -58,9 +59,10 @@ class Engine:
             chunking=chunking,
             editing=editing,
             checks=checks,
+            output={"extract": extract},
             workers=workers,
         )
-        templates = PromptTemplates.parse(settings.prompt.system, settings.prompt.user, fields, fields[0])
+        templates = PromptTemplates.parse(settings.prompt.system, settings.prompt.users_by_key, fields, fields[0])
         templates = replace(templates, checked=settings.checks.fields(fields))
         warnings = lint_fields(settings.prompt, settings.checks, fields)
         for warning in warnings + lint_speculation(settings.speculation, settings.cache):

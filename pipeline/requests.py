@@ -36,13 +36,13 @@ class Request:
     source: np.ndarray | None = None  # int32: the text to rewrite as a reply would spell it, for `editing.keep_bias`
 
 
-def row_key(seed: int, file: str, row: int, piece: int = 0) -> int:
+def row_key(seed: int, file: str, row: int, piece: int = 0, variant: int = 0, sample: int = 0) -> int:
     """The 64 bits that seed a request's random draws.
 
-    This is a stored format: another value would change the text of a resumed run. Append a new field, such as a
-    variant's or a sample's number, only when it isn't 0, so that existing keys stay the same.
+    This is a stored format: another value would change the text of a resumed run. Append a new field only when it
+    isn't 0, so that existing keys stay the same.
     """
-    identity = json.dumps([seed, file, row, piece]).encode()
+    identity = json.dumps([seed, file, row, piece, *([variant, sample] if variant or sample else [])]).encode()
     return int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest(), "little")
 
 
@@ -73,6 +73,8 @@ class Generation:
     error: str | None = None
     reasoning: str | None = None  # if the backend has taken it out of `text`
     steps: int = 0  # forward passes that gave it a token
+    prefill_tokens: int | None = None  # of its prompt, that were really computed for it; None if that isn't known
+    is_reused: bool = False  # whether it is the result of an equal request, and cost nothing
     first_token_seconds: float = 0.0
     generation_seconds: float = 0.0
     drafted_by_strategy: Mapping[str, int] = field(default_factory=dict)

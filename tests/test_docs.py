@@ -124,6 +124,6 @@ def test_the_examples_on_the_sample_notices_run(clone, cluster, llama):
     assert Path("out/head").is_dir()
 
     Path("job.yaml").write_text(Path("jobs/notices.yaml").read_text().replace("data/", "jobs/data/").replace("../", ""))
-    [example] = blocks("python", [ROOT / "docs" / "jobs.md"])
+    [example] = blocks("python", [ROOT / "docs" / "python.md"])
     exec(example.replace(SMOL, str(llama)), names := {})
     assert names["summary"]["complete"] and names["completion"].status

@@ -57,7 +57,7 @@ def submit(
         command = ["run", "--restart", "--yes"]
     else:
         command = ["run"]
-    text = yaml.safe_dump(job.model_dump(mode="json", exclude_unset=True))
+    text = yaml.safe_dump(job.model_dump(mode="json", exclude_unset=True), sort_keys=False)
     server = JobServer(address)
     name = server.submit([*command, "--address=auto", "--json"], text)
     log.info(f"Submitted as {name}")

@@ -190,6 +190,8 @@ def _unsupported_by_endpoint(job: "Job") -> Refusals:
         yield "workers.kv_cache_mb", elsewhere
     if job.workers.gpus not in ("auto", 0):
         yield "workers.gpus", "its workers only send requests. Remove it"
+    if job.prompt.prefill:
+        yield "prompt.prefill", "the chat API can't continue an answer. Remove it, or show the start in prompt.examples"
     unknown = "the chat API doesn't have it, so a server may ignore it. Remove it, or make it the server's default"
     if job.sampling.top_k:
         yield "sampling.top_k", unknown

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from rapidfuzz import fuzz
@@ -74,30 +74,38 @@ class PromptTemplates:
     """A job's system and user prompts, parsed against its input."""
 
     system: Template | None
-    user: Template
+    user: Template  # of the first variant
     text_field: str
     checked: tuple[str, ...] = ()  # the fields that the patterns of `checks` use
     texts_are_files: bool = False  # each row is a whole text file, and not a table's cell
+    later_users: tuple[Template, ...] = ()  # of the other variants
 
     @classmethod
-    def parse(cls, system: str | None, user: str, columns: Collection[str], text_field: str) -> Self:
-        parsed = cls(
-            system=None if system is None else Template.parse(system, columns, "prompt.system", text_field),
-            user=Template.parse(user, columns, "prompt.user", text_field),
-            text_field=text_field,
-        )
-        if not parsed.user.fields and not (parsed.system and parsed.system.fields):
-            raise JobError(
-                f"prompt.user has no field, so every row would get the same prompt. "
-                f"Put {{{text_field}}} where the document belongs."
-            )
-        return parsed
+    def parse(
+        cls, system: str | None, user: str | Mapping[str, str], columns: Collection[str], text_field: str
+    ) -> Self:
+        """`user` is one message, or each variant's by its dotted key."""
+        system_template = None if system is None else Template.parse(system, columns, "prompt.system", text_field)
+        users = []
+        for key, text in ({"prompt.user": user} if isinstance(user, str) else user).items():
+            users.append(Template.parse(text, columns, key, text_field))
+            if not users[-1].fields and not (system_template and system_template.fields):
+                raise JobError(
+                    f"{key} has no field, so every row would get the same prompt. "
+                    f"Put {{{text_field}}} where the document belongs."
+                )
+        return cls(system_template, users[0], text_field, later_users=tuple(users[1:]))
+
+    @property
+    def variants(self) -> list[Self]:
+        """Each variant, as if it were the job's only prompt."""
+        return [replace(self, user=user, later_users=()) for user in (self.user, *self.later_users)]
 
     @property
     def fields(self) -> list[str]:
         """Every field that a row must supply, the text first."""
-        system = self.system.fields if self.system else []
-        return list(dict.fromkeys([self.text_field, *system, *self.user.fields, *self.checked]))
+        prompted = [name for own in (self.system, self.user, *self.later_users) if own for name in own.fields]
+        return list(dict.fromkeys([self.text_field, *prompted, *self.checked]))
 
 
 def near_misses(text: str, columns: Collection[str]) -> Iterator[tuple[str, str]]:

@@ -20,6 +20,7 @@ from .sections import (
     Limits,
     Model,
     Output,
+    OutputText,
     Prompt,
     Sampling,
     Section,
@@ -30,6 +31,8 @@ from .validation import InvalidKeys, with_line_numbers, without_empty_sections, 
 
 NOWHERE = "memory://nowhere"  # the path of an input or output that a command doesn't use
 _MINIMAL_PIECE_TOKENS = 256
+_PARAGRAPH_TOKENS = 512
+_REPLACES = (*PROMPT_FILES.items(), ("user", "variants"), ("user_file", "variants"), ("variants", "user"))
 _PLACEHOLDERS: dict[str, dict[str, Any]] = {
     "input": {"paths": [NOWHERE]},
     "output": {"path": NOWHERE},
@@ -47,19 +50,44 @@ class EngineSettings(Section):
     editing: Editing = Editing()
     chunking: Chunking = Field(Chunking(), validate_default=True)
     checks: Checks = Checks()
+    output: OutputText = OutputText()
     workers: Workers = Workers()
 
     def __init__(self, /, **sections: Any) -> None:
         with wrap_validation_errors():
             super().__init__(**resolve_paths(without_empty_sections(sections), Path.cwd()))
+        if messages := self._conflicts_with_shape():
+            raise InvalidKeys(messages)
+
+    @property
+    def has_several_rewrites(self) -> bool:
+        """Whether the output says which variant and sample each row is."""
+        return bool(self.prompt.variants) or self.sampling.n > 1
+
+    @property
+    def rewrites(self) -> list[tuple[str, int]]:
+        """The variant's name and the sample's number of each rewrite that a row gets, in the output's order."""
+        return [(name, sample) for name in self.prompt.users for sample in range(self.sampling.n)]
 
     @field_validator("chunking")
     @classmethod
-    def _split_for_minimal_edits(cls, chunking: Chunking, info: ValidationInfo) -> Chunking:
-        """A small model loses its way in a long text."""
+    def _implied_piece_size(cls, chunking: Chunking, info: ValidationInfo) -> Chunking:
+        """Minimal edits split too, since a small model loses its way in a long text."""
         if info.data.get("editing", Editing()).minimal and "max_tokens" not in chunking.model_fields_set:
             return chunking.model_copy(update={"max_tokens": _MINIMAL_PIECE_TOKENS})
+        if chunking.by == "paragraph" and not chunking.max_tokens:
+            return chunking.model_copy(update={"max_tokens": _PARAGRAPH_TOKENS})
         return chunking
+
+    def _conflicts_with_shape(self) -> dict[str, str]:
+        key = self.sampling.shape_key
+        if key and self.editing.minimal:
+            return {key: f"{key} doesn't work with editing.minimal, whose output is the edited source. Remove one."}
+        if key and self.chunking.max_tokens:
+            return {key: f"{key} doesn't work with chunking, since joined pieces would lose the shape. Remove one."}
+        if key and self.prompt.prefill:
+            return {key: f"{key} doesn't work with prompt.prefill, since it decides how the answer starts. Remove one."}
+        return {}
 
 
 @dataclass(frozen=True)
@@ -74,7 +102,7 @@ class Job(EngineSettings):
     """A validated job. Each argument is a section of the job file, as a mapping. Raises JobError."""
 
     input: Input
-    output: Output
+    output: Output = Field()
     backend: Backend = Backend()
     limits: Limits = Limits()
     _origin: _Origin = PrivateAttr(_Origin())
@@ -108,7 +136,7 @@ class Job(EngineSettings):
             values = resolve_paths(overridden(file.values, overrides), Path.cwd())
             for name in optional:
                 section = values.get(name) or {}
-                if isinstance(section, Mapping):
+                if isinstance(section, Mapping) and not section.get("variants"):
                     values[name] = {**_PLACEHOLDERS[name], **section}
             job = cls(**values)
         if "input.paths" in lines:
@@ -124,6 +152,6 @@ def load_job(
 
 
 def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Like `with_overrides`, but an override of `prompt.user_file` also drops `prompt.user`, and so for `system`."""
-    replaced = {f"prompt.{target}": None for key, target in PROMPT_FILES.items() if overrides.get(f"prompt.{key}")}
+    """Like `with_overrides`, but a prompt that is given in one way replaces one that was given in another."""
+    replaced = {f"prompt.{old}": None for new, old in _REPLACES if overrides.get(f"prompt.{new}")}
     return with_overrides(values, {**replaced, **overrides})

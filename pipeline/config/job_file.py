@@ -1,6 +1,7 @@
 """Reads job files and `--set` overrides into plain values with absolute paths, ready for validation."""
 
 import codecs
+import json
 import logging
 import os
 import re
@@ -92,7 +93,7 @@ def with_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
 
 
 def resolve_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
-    """`values` with absolute paths, and with the text of each prompt that has its own file."""
+    """`values` with absolute paths, and with the content of each prompt or schema that has its own file."""
     if isinstance(values.get("backend"), str):  # the short form, spelt out so that overrides can add to it
         values = {**values, "backend": {"name": values["backend"]}}
     values = _with_absolute_paths(values, base)
@@ -107,7 +108,18 @@ def resolve_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
                     raise JobError(f"prompt.{target} is set too. Keep one of them.")
                 # Editors end a file with a line break, which is no part of the prompt.
                 prompt[target] = _read_text(Path(str(path)), "prompt file").replace("\r\n", "\n").removesuffix("\n")
+    if isinstance(values.get("sampling"), Mapping) and isinstance(path := values["sampling"].get("json_schema"), str):
+        with _errors_under_key("sampling.json_schema"):
+            values = with_overrides(values, {"sampling.json_schema": _read_schema(Path(path))})
     return values
+
+
+def _read_schema(path: Path) -> Any:
+    source = _read_text(path, "schema file")
+    try:
+        return parse_yaml(source)[0] if path.suffix.lower() in (".yaml", ".yml") else json.loads(source)
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise JobError(f"{path} holds no JSON Schema: {brief(error)}.") from None
 
 
 def refuse_credentials(urls: Any) -> None:
@@ -162,6 +174,7 @@ def _with_absolute_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any
         ("input", "paths", anchor),
         ("output", "path", anchor),
         *(("prompt", key, anchor) for key in PROMPT_FILES),
+        ("sampling", "json_schema", anchor),
         ("cache", "url", anchor),
         ("cache", "lookup_static", anchor),
         ("cache", "lookup_dynamic", anchor),

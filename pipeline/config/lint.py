@@ -8,8 +8,8 @@ from .fields import looks_like_code, near_misses, no_such_field
 from .sections import Cache, Checks, Prompt, one_or_many
 from .speculation import REGISTRY, Speculation, StrategySettings
 
-_TEXT_KEYS = ("prompt.user", "prompt.system", "sampling.stop")
-_PATTERN_KEYS = ("checks.required", "checks.forbidden")
+_TEXT_KEYS = ("prompt.user", "prompt.system", "prompt.prefill", "sampling.stop")
+_PATTERN_KEYS = ("checks.required", "checks.forbidden", "sampling.regex", "output.extract")
 _UNQUOTED_HASH = re.compile(r"""\s*\w+:\s+[^\s"'|>\[{#][^#]* #\S""")
 _NOT_DOUBLE_QUOTED = re.compile(r"""\s*\w+:\s+\[?\s*[^\s"|>\[].*?(?<!\\)\\n(?![a-z])""")  # unlike LaTeX's \newline
 
@@ -36,7 +36,7 @@ def lint_fields(prompt: Prompt, checks: Checks, columns: Collection[str], *, is_
 
     A job that `is_stored` in a run only gets warnings, since that run couldn't go on with another prompt.
     """
-    texts = [("prompt.system", prompt.system or ""), ("prompt.user", prompt.user)]
+    texts = [("prompt.system", prompt.system or ""), *prompt.users_by_key.items()]
     texts += [(f"checks.{key}", pattern) for key in ("required", "forbidden") for pattern in getattr(checks, key)]
     warnings = []
     for key, text in texts:

@@ -23,6 +23,8 @@ def job_schema() -> dict[str, Any]:
     for key, target in PROMPT_FILES.items():
         description = f"A file that holds prompt.{target}."
         schema["$defs"]["Prompt"]["properties"][key] = {"type": "string", "description": description}
+    path = {"type": "string", "description": "A file that holds the schema."}
+    schema["$defs"]["Sampling"]["properties"]["json_schema"]["anyOf"].append(path)
     return {
         "$schema": _YamlSchemaGenerator.schema_dialect,
         **schema,

@@ -10,10 +10,12 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 import regex
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+from pydantic_core import PydanticKnownError
 
 from .fields import Template
+from .shapes import JsonSchema, Regex
 
-Format = Literal["parquet", "jsonl", "csv", "tsv", "text"]
+Format = Literal["parquet", "jsonl", "csv", "tsv", "xlsx", "text"]
 Block = Literal["code_fences", "front_matter", "indented_code", "markup"]
 Protected = Literal["code", "links", "html", "math", "placeholders"]
 
@@ -23,6 +25,7 @@ PROMPT_FILES = {"user_file": "user", "system_file": "system"}
 _REGEX_BRACES = re.compile(r"(?<=\\[pPN])\{[^{}]*\}|(?<!\{)\{[\d,]+\}")  # as in \p{Lu}, x{2,4}
 _FIELD = re.compile(r"(?<!\\[pPN])(?<!\\)\{[^\W\d][^{}\\]*\}")
 _EDIT_WORDS = 3
+ONLY_PROMPT = "default"  # the name of `prompt.user` in a job with several samples
 _AUTO_KEEP_BIAS = 2.0  # runs store `auto`, so another value would change the text of a resumed one
 
 
@@ -93,6 +96,8 @@ class Input(Section):
     encoding: Annotated[Text, AfterValidator(_encoding)] = "utf-8"
     delimiter: Annotated[Text, AfterValidator(_delimiter)] | None = None
     quoting: bool = True
+    sheet: Text | None = None
+    header_row: Auto | Count = "auto"
     text_column: Text = "text"
     limit: Annotated[Whole, Field(ge=1)] | None = None
     on_new: Literal["add", "ignore", "refuse"] = "add"
@@ -100,7 +105,22 @@ class Input(Section):
     on_too_long: Literal["mark", "truncate"] = "mark"
 
 
-class Output(Section):
+def _pattern(pattern: str) -> str:
+    try:
+        regex.compile(pattern)
+    except (regex.error, RecursionError) as error:
+        raise ValueError(
+            f"must be a regular expression ({error}; put a backslash before a sign that is meant as typed)"
+        ) from None
+    return pattern
+
+
+# The part of `output` that doesn't concern files.
+class OutputText(Section):
+    extract: Annotated[Text, AfterValidator(_pattern)] | None = None
+
+
+class Output(OutputText):
     path: Text
     column: Text = "output"
     keep_columns: Literal["all"] | Texts = "all"
@@ -127,11 +147,56 @@ class Model(Section):
         return self.model_copy(update={"name": name, "revision": None, "max_context": "auto"})
 
 
+def _folder_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w .-]{0,99}", name) or name.endswith((".", " ")):
+        raise ValueError("must be a plain name such as contracts-eu: letters, digits, '_', '-', '.' and spaces")
+    return name
+
+
+def _variant_names(variants: dict[str, str]) -> dict[str, str]:
+    """An export makes a folder of each name, and some file systems ignore case."""
+    try:
+        names = {_folder_name(name).casefold() for name in variants}
+    except ValueError:
+        raise ValueError("must have plain names such as faq: letters, digits, '_', '-', '.' and spaces") from None
+    if len(names) < len(variants):
+        raise ValueError("must have names that differ by more than their case")
+    return variants
+
+
+class Example(Section):
+    user: Text
+    assistant: Text
+
+
 class Prompt(Section):
     system: Text | None = None
-    user: Text
+    user: Text | None = None
+    variants: Annotated[dict[str, Text], Field(min_length=1), AfterValidator(_variant_names)] | None = None
+    examples: tuple[Example, ...] = ()
+    prefill: Text | None = None
     thinking: bool = False
     template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+
+    @property
+    def users(self) -> dict[str, str]:
+        """The user message of each variant, by name. Without variants there is one."""
+        return self.variants or {ONLY_PROMPT: self.user or ""}
+
+    @property
+    def users_by_key(self) -> dict[str, str]:
+        """The same, by the dotted key that a message would name."""
+        return {
+            f"prompt.variants.{name}" if self.variants else "prompt.user": user for name, user in self.users.items()
+        }
+
+    @model_validator(mode="after")
+    def _has_user_or_variants(self) -> Self:
+        if self.user is None and self.variants is None:
+            raise PydanticKnownError("missing")
+        if self.user and self.variants:
+            raise ValueError("variants takes the place of user. Remove user, or make it one of the variants")
+        return self
 
     @model_validator(mode="after")
     def _thinking_has_one_key(self) -> Self:
@@ -150,12 +215,22 @@ class Sampling(Section):
     stop: Texts = ()
     max_new_tokens: Auto | Count = "auto"
     stop_loops: bool = True
+    n: Annotated[Count, Field(le=1024)] = 1
+    json_schema: JsonSchema | None = None
+    regex: Regex | None = None
 
+    @property
+    def shape_key(self) -> str | None:
+        """The dotted key that gives the answer a fixed shape, if one does."""
+        if self.json_schema is not None:
+            return "sampling.json_schema"
+        return "sampling.regex" if self.regex else None
 
-def _folder_name(name: str) -> str:
-    if not re.fullmatch(r"\w[\w .-]{0,99}", name) or name.endswith((".", " ")):
-        raise ValueError("must be a plain name such as contracts-eu: letters, digits, '_', '-', '.' and spaces")
-    return name
+    @model_validator(mode="after")
+    def _has_one_shape(self) -> Self:
+        if self.json_schema is not None and self.regex:
+            raise ValueError("json_schema and regex both say what an answer looks like. Keep one of them")
+        return self
 
 
 class Cache(Section):
@@ -163,6 +238,7 @@ class Cache(Section):
     domain: Annotated[str, AfterValidator(_folder_name)] = "default"
     version: Literal["latest"] | Count = "latest"
     read_only: bool = False
+    reuse: bool = True
     max_mb: Annotated[Number, Field(gt=0, le=16000)] = 1024  # positions in a segment are 32 bits
     max_age_days: Annotated[Number, Field(gt=0)] | None = 180
     dynamic_mb: Annotated[Number, Field(ge=0, le=16000)] = 32
@@ -212,6 +288,7 @@ def _sorted_set(kinds: tuple[str, ...]) -> tuple[str, ...]:
 
 class Chunking(Section):
     max_tokens: Count | None = None
+    by: Literal["size", "paragraph"] = "size"
     on_failure: Literal["keep_source", "fail"] = "keep_source"
     pass_through: Annotated[tuple[Block, ...], BeforeValidator(one_or_many), AfterValidator(_sorted_set)] = get_args(
         Block

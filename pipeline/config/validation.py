@@ -79,7 +79,8 @@ def _describe(key: str, details: list[ErrorDetails]) -> str:
         if len(first["loc"]) <= 2:
             return _describe_unknown_key(key)
         setting = str(first["loc"][-1])
-        return f"{key}: unknown key '{setting}'.{suggest(setting, Strategy.model_fields)}"
+        entry = sections.Example if key == "prompt.examples" else Strategy
+        return f"{key}: unknown key '{setting}'.{suggest(setting, entry.model_fields)}"
     if first["type"] == "missing":
         if len(first["loc"]) > 2:
             return f"{key}: an entry lacks its '{first['loc'][-1]}'."
@@ -90,6 +91,10 @@ def _describe(key: str, details: list[ErrorDetails]) -> str:
         return f"{key} is a section, with the keys {keys}; got {repr(first['input'])[:200]}."
     if key in _SECTIONS:
         return f"{key}: {_reason(first)}."
+    if key == "prompt.variants" and first["type"] == "dict_type":
+        return f'{key} must give each prompt a name, as in faq: "{{text}} ..."; got {repr(first["input"])[:200]}.'
+    if key == "prompt.examples" and first["type"] in ("tuple_type", "model_type"):
+        return f"{key} must be a list whose entries have 'user' and 'assistant'; got {repr(first['input'])[:200]}."
     inner_path = first["loc"][2:]
     if inner_path and isinstance(inner_path[0], int):  # one entry of a list at a time
         details = [detail for detail in details if detail["loc"][2:3] == inner_path[:1]]

@@ -30,7 +30,7 @@ FLAGS = (
     *(check.flag for check in MARKUP_CHECKS),
     "character_lost",
     *("preamble", "refusal", "negation_lost", "negation_added", "unchanged", "much_changed"),
-    *("required_missing", "forbidden_found", "invalid_python", "invalid_json", "unchecked"),
+    *("required_missing", "forbidden_found", "invalid_python", "invalid_json", "not_extracted", "unchecked"),
 )
 
 _LENGTH_SLACK = 20  # characters; a ratio says little about a few words

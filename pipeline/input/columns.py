@@ -54,7 +54,7 @@ def parse_prompts(job: Job, files: Sequence[InputFile], *, is_stored: bool = Fal
         names |= dict.fromkeys(column if name == found else name for name in own or [column])
     for warning in lint_fields(job.prompt, job.checks, names, is_stored=is_stored):
         log.warning(warning)
-    templates = PromptTemplates.parse(job.prompt.system, job.prompt.user, names, column)
+    templates = PromptTemplates.parse(job.prompt.system, job.prompt.users_by_key, names, column)
     are_files = all(file.source and file.source.dialect.format == "text" for file in distinct)
     templates = replace(templates, checked=job.checks.fields(names), texts_are_files=are_files)
     for file, own in zip(distinct, paths, strict=True):
@@ -83,7 +83,7 @@ def kept_schema(job: Job, files: Sequence[InputFile]) -> pa.Schema:
                 )
             types[field.name] = merged
     # Spark and DuckDB ignore case in column names.
-    results = result_fields(job.output.column, job.prompt.thinking, job.editing.minimal)
+    results = result_fields(job.output.column, job.prompt.thinking, job.editing.minimal, job.has_several_rewrites)
     ours = {field.name.casefold() for field in results}
     if clashes := [name for name in names if name.casefold() in ours]:
         raise JobError(

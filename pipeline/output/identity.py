@@ -1,5 +1,6 @@
 """What makes two jobs the same job: the settings that decide the output. Speed settings may differ."""
 
+import json
 from datetime import date
 from functools import cache
 from typing import Any, Self
@@ -8,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_serializer, model_valid
 
 from ..checkpoints.resolve import PinnedModel, is_folder
 from ..config.job import Job, load_job
-from ..config.sections import Editing
+from ..config.sections import ONLY_PROMPT, Editing
 from ..errors import JobError
 
 
@@ -26,6 +27,7 @@ def decisive_settings(job: Job, model: PinnedModel, dtype: str) -> dict[str, Any
         "input.text_column": job.input.text_column,
         "input.on_too_long": job.input.on_too_long,
         "output.column": job.output.column,
+        "output.extract": job.output.extract,
         "output.keep_columns": job.output.model_dump(mode="json")["keep_columns"],
         # A folder is known by its files, so that it may move.
         "model.name": None if is_folder(job.model.name) else job.model.name,
@@ -94,6 +96,16 @@ class Settings(BaseModel):
     def column(self) -> str:
         return self.decisive["output.column"]
 
+    @property
+    def has_several_rewrites(self) -> bool:
+        """As in `EngineSettings`, and so is `rewrites`."""
+        return bool(self.decisive["prompt.variants"]) or self.decisive["sampling.n"] > 1
+
+    @property
+    def rewrites(self) -> list[tuple[str, int]]:
+        names = self.decisive["prompt.variants"] or [ONLY_PROMPT]
+        return [(name, sample) for name in names for sample in range(self.decisive["sampling.n"])]
+
     def dtype_for(self, model: PinnedModel) -> str:
         """In this run, `auto` keeps the meaning that it had at the start, whatever devices there are now."""
         stored = self.decisive["model.dtype"]
@@ -138,13 +150,18 @@ def require_same_job(job: Job, model: PinnedModel, stored: Settings) -> None:
     changes = [
         f"  {key}: was {_short(before.get(key))}, now {_short(now.get(key))}"
         for key in before | now
-        if before.get(key) != now.get(key)
+        if _comparable(key, before.get(key)) != _comparable(key, now.get(key))
     ]
     if changes:
         raise JobError(
             f"{job.output.path} holds the results of another job. These settings differ:\n" + "\n".join(changes) + "\n"
             "Choose another output folder, or discard the earlier results with --restart."
         )
+
+
+def _comparable(key: str, value: Any) -> Any:
+    """In these two mappings, the order decides the output too."""
+    return json.dumps(value) if key in ("prompt.variants", "sampling.json_schema") else value
 
 
 def _short(value: Any) -> str:

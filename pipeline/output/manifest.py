@@ -139,6 +139,11 @@ class Manifest(Stored):
     def rows(self) -> int:
         return sum(file.planned_rows for file in self.files)
 
+    @property
+    def rewrites(self) -> list[tuple[str, int]]:
+        """The variant and the sample of each row of output that an input row gets, in order."""
+        return self.settings[0].rewrites
+
     def ranges(self, spans: Iterable[Span]) -> tuple[FileRange, ...]:
         return tuple((self.files[file], start, stop) for file, start, stop in spans)
 

@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from ..rewrite.completion import Completion
+from .identity import Settings
 from .manifest import FORMAT
 from .stats import COUNTS, ShardStats
 
@@ -14,12 +15,14 @@ FOOTER_KEY = b"redraft"
 _TIMES = ("first_token_seconds", "generation_seconds")
 
 
-def result_fields(column: str, thinking: bool, minimal: bool = False) -> list[pa.Field]:
+def result_fields(column: str, thinking: bool, minimal: bool = False, several: bool = False) -> list[pa.Field]:
+    """`several` says that an input row may have several rewrites."""
     edit = [("start", pa.int64()), ("end", pa.int64()), ("old", pa.string()), ("new", pa.string())]
     source = [("file", pa.string()), ("row", pa.int64()), ("settings", pa.int32())]
     stats = [*((name, pa.int64()) for name in COUNTS), *((name, pa.float64()) for name in _TIMES)]
     return [
         pa.field(column, pa.string()),
+        *([pa.field(f"{column}_prompt", pa.string()), pa.field(f"{column}_sample", pa.int64())] if several else []),
         *([pa.field(f"{column}_reasoning", pa.string())] if thinking else []),
         *([pa.field(f"{column}_edits", pa.list_(pa.struct(edit)))] if minimal else []),
         pa.field(f"{column}_flags", pa.list_(pa.string())),
@@ -28,6 +31,11 @@ def result_fields(column: str, thinking: bool, minimal: bool = False) -> list[pa
         pa.field(f"{column}_source", pa.struct(source)),
         pa.field(f"{column}_stats", pa.struct(stats)),
     ]
+
+
+def stored_result_fields(settings: Settings) -> list[pa.Field]:
+    thinking, minimal = settings.decisive["prompt.thinking"], settings.decisive["editing.minimal"]
+    return result_fields(settings.column, thinking, minimal, settings.has_several_rewrites)
 
 
 def with_results(
@@ -39,9 +47,13 @@ def with_results(
     settings: int = 0,
     *,
     minimal: bool = False,
+    several: bool = False,
 ) -> pa.Table:
+    """`kept` and `sources` have an entry for each completion."""
     values: dict[str, list[Any]] = {
         "": [completion.text for completion in completions],
+        "_prompt": [completion.prompt for completion in completions],
+        "_sample": [completion.sample for completion in completions],
         "_reasoning": [completion.reasoning for completion in completions],
         "_edits": [completion.edits for completion in completions],
         "_flags": [completion.flags for completion in completions],
@@ -50,7 +62,7 @@ def with_results(
         "_source": [(file, row, settings) for file, row in sources],
         "_stats": [tuple(getattr(completion, name) for name in (*COUNTS, *_TIMES)) for completion in completions],
     }
-    fields = result_fields(column, thinking, minimal)
+    fields = result_fields(column, thinking, minimal, several)
     results = [pa.array(values[field.name.removeprefix(column)], field.type) for field in fields]
     return pa.Table.from_arrays([*kept.columns, *results], schema=pa.schema([*kept.schema, *fields]))
 

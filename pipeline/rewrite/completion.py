@@ -19,6 +19,8 @@ class Completion:
     text: str | None
     status: str
     error: str | None = None
+    prompt: str | None = None  # the variant's name; this and `sample` only where a row has several rewrites
+    sample: int | None = None
     reasoning: str | None = None
     edits: tuple[Edit, ...] | None = None  # only with `editing.minimal`, and a text
     flags: tuple[str, ...] = ()

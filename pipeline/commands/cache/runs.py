@@ -18,7 +18,7 @@ from ...ngram.passages import KnownRow, Passages, shard_passages
 from ...output.folder import OutputFolder
 from ...output.identity import Settings
 from ...output.manifest import FileRange, Manifest
-from ...output.parts import result_fields
+from ...output.parts import stored_result_fields
 from ...output.stats import ShardStats
 from ...output.status import finished_statistics
 from ...rewrite.completion import SOUND
@@ -47,7 +47,7 @@ class ShardOfRun:
         """An encoder that makes prompts as the run did."""
         stored = self.section("prompt")
         prompt = Prompt(**{key: stored[key] for key in Prompt.model_fields})
-        templates = PromptTemplates.parse(prompt.system, prompt.user, self.fields, self.fields[0])
+        templates = PromptTemplates.parse(prompt.system, prompt.users_by_key, self.fields, self.fields[0])
         return PromptEncoder(tokenizer, prompt, templates, self.settings.date)
 
 
@@ -129,8 +129,7 @@ def written_rows(shard: ShardOfRun) -> list[WrittenRow]:
     """The rows that neither looped nor failed, and were made with the run's first settings rather than a retry's."""
     table = OutputFolder(shard.url).read_part(shard.number)
     column = shard.settings.column
-    decisive = shard.settings.decisive
-    names = [field.name for field in result_fields(column, decisive["prompt.thinking"], decisive["editing.minimal"])]
+    names = [field.name for field in stored_result_fields(shard.settings)]
     # The result columns are keyed by their suffix, so the text's key is empty.
     results = table.select(names).rename_columns([name.removeprefix(column) for name in names]).to_pylist()
     inputs = _prompt_fields(shard, table.drop_columns(names)) or [{} for _ in results]
