@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,22 +19,24 @@ from ..config.job import Job
 from ..config.sections import Format, Input
 from ..errors import JobError, brief, counted, listing
 from ..output.manifest import PlannedFile, Source, encode_schema
+from ..storage import hub
 from ..storage.files import Location, is_within, locate, map_in_threads
-from ..storage.formats import Dialect, format_of
-from ..storage.listing import Listed, is_underscored, list_files, partitions_of, would_list
+from ..storage.formats import Dialect, Malformed, format_of
+from ..storage.listing import Listed, list_files, partitions_of, would_list
 from ..storage.parquet import NotParquet, is_all_null, read_footer
 from ..storage.records import is_valid_unicode
+from ..storage.schemas import field_paths
 from ..storage.sources import scan
 from .exclusion import excluding
+from .kinds import choose_formats, is_about_the_data, optional_names
 
 log = logging.getLogger(__name__)
 
-
-_ABOUT_THE_DATA = re.compile(r"(.*/)?(readme|license|licence|notice)[^/]*", re.IGNORECASE)
-_TABLES: tuple[Format, ...] = ("jsonl", "csv", "tsv")
 _SMALL_BYTES = 1 << 20
 _MOST_LARGE_SCANS = 8
-_NAMES = {"parquet": "parquet", "jsonl": "JSON Lines", "csv": "CSV", "tsv": "TSV", "text": "text"}
+_MOST_NOTICES = 10
+_NAMES = {"parquet": "parquet", "jsonl": "JSON Lines", "csv": "CSV", "tsv": "TSV", "xlsx": "a workbook", "text": "text"}
+_OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
 
 
 @dataclass(frozen=True)
@@ -57,20 +59,23 @@ def discover_input(job: Job, planned: Sequence[PlannedFile] = ()) -> list[InputF
     listed = _list_input(job)
     inspector = _Inspector(job, planned, alone=len(listed) == 1)
     so_far = {key: file.format for file in planned for key in (file.name, file.url)}
-    formats = _choose_formats(job.input, listed, so_far, lambda: inspector.finds_parquet(listed))
+    formats = choose_formats(job.input, listed, so_far, lambda: inspector.finds_parquet(listed))
     chosen = [(file, format) for file, format in zip(listed, formats, strict=True) if format]
     # Hive and Spark leave such files for tasks without rows.
     blank = {file.name for file, format in chosen if format == "parquet" and not file.size and file.name not in so_far}
     if len(blank) == len(chosen):  # then reading them gives the right message
         blank = set()
     chosen = [(file, format) for file, format in chosen if file.name not in blank]
-    files = [found for found in map_in_threads(lambda pair: inspector.inspect(*pair), chosen) if found]
+    optional = optional_names(job.input, [file for file, _ in chosen], so_far)
+    inspected = map_in_threads(lambda pair: inspector.inspect(*pair, is_optional=pair[0].name in optional), chosen)
+    files = [found for found in inspected if found]
     read = {file.url for file in files}
     others = [file.name for file in listed if file.location.url not in read and file.name not in blank]
-    fix = "To read other files, name them in input.paths and their format in input.format."
+    fix = _fix_for(others)
     if not files:
         raise JobError(
-            f"There are no parquet, JSON Lines, CSV, TSV, .txt or .md files to read in {listing(job.input.paths)}"
+            "There are no parquet, JSON Lines, CSV, TSV, .xlsx, .txt or .md files to read in "
+            + listing(job.input.paths)
             + (" that input.exclude leaves in." if job.input.exclude else ".")
             + (f" It has {listing(others, 5)}. {fix}" if others else "")
         )
@@ -79,15 +84,26 @@ def discover_input(job: Job, planned: Sequence[PlannedFile] = ()) -> list[InputF
         raise JobError(f"The input has no rows: there are none in {listing(empty, 5)}. Check what wrote it.")
     if empty := [*empty, *sorted(blank)]:
         log.warning(f"There are no rows in {counted(len(empty), 'file')} of the input: {listing(empty, 5)}.")
-    if others:
+    if others := [name for name in others if not is_about_the_data(name)]:
         log.warning(f"Left out {counted(len(others), 'file')} of another kind: {listing(others, 5)}. {fix}")
-    if broken := inspector.broken:
-        total = counted(sum(rows for rows, _ in broken.values()), "row is", "rows are")
-        log.warning(
-            f"{total} broken in {listing(sorted(broken), 5)}, and will be invalid_input. "
-            f"In {min(broken)}, {broken[min(broken)][1]}."
-        )
+    inspector.warn()
+    _require_sheet_for_its_keys(job.input, files)
     return files
+
+
+def _fix_for(unread: Sequence[str]) -> str:
+    if any(name.lower().endswith(_OTHER_SPREADSHEETS) for name in unread):
+        return "To read a spreadsheet, save it as an Excel Workbook (.xlsx)."
+    return "To read other files, name them in input.paths and their format in input.format."
+
+
+def _require_sheet_for_its_keys(settings: Input, files: Sequence[InputFile]) -> None:
+    key = "sheet" if settings.sheet else "header_row" if settings.header_row != "auto" else None
+    if key and not any(file.source and file.source.dialect.layout for file in files):
+        raise JobError(
+            f"input.{key} is only for .xlsx files, but the job reads {listing((file.name for file in files), 3)}. "
+            "Remove the key, or set input.format: xlsx."
+        )
 
 
 def would_read(settings: Input, so_far: Format, path: Location, files: Sequence[Location]) -> list[Location]:
@@ -98,7 +114,7 @@ def would_read(settings: Input, so_far: Format, path: Location, files: Sequence[
     if settings.on_new == "ignore":
         return []
     listed = excluding(settings.exclude, would_list(path, files, partial(_is_document, settings)))
-    formats = _choose_formats(settings, listed, {file.name: so_far for file in listed}, has_parquet=lambda: False)
+    formats = choose_formats(settings, listed, {file.name: so_far for file in listed}, has_parquet=lambda: False)
     return [file.location for file, format in zip(listed, formats, strict=True) if format not in (None, "parquet")]
 
 
@@ -112,7 +128,21 @@ class _Inspector:
         self._schemas: dict[bytes, pa.Schema] = {}  # one object for each distinct schema
         # A scan may hold a row of many megabytes, and gains nothing from more threads than cores.
         self._large_scans = Semaphore(min(os.cpu_count() or 1, _MOST_LARGE_SCANS))
-        self.broken: dict[str, tuple[int, str]] = {}  # by file name: how many rows are, and the first one's cause
+        self._broken: dict[str, tuple[int, str]] = {}  # by file name: how many rows are, and the first one's cause
+        self._notices: list[tuple[str, str]] = []  # each with its file's name
+
+    def warn(self) -> None:
+        """Of what the scans have met."""
+        if broken := self._broken:
+            total = counted(sum(rows for rows, _ in broken.values()), "row is", "rows are")
+            log.warning(
+                f"{total} broken in {listing(sorted(broken), 5)}, and will be invalid_input. "
+                f"In {min(broken)}, {broken[min(broken)][1]}."
+            )
+        for name, notice in sorted(self._notices)[:_MOST_NOTICES]:
+            log.warning(f"In {name}, {notice}.")
+        if unshown := self._notices[_MOST_NOTICES:]:
+            log.warning(f"{counted(len(unshown), 'more such warning is', 'more such warnings are')} not shown.")
 
     def finds_parquet(self, listed: Sequence[Listed]) -> bool:
         """Outside the typed files. Hive's have no suffix, so any that a name doesn't explain may be parquet."""
@@ -122,8 +152,8 @@ class _Inspector:
         unexplained = [file for file, format in formats if not format]
         return any(map_in_threads(lambda file: self.inspect(file, None), unexplained))
 
-    def inspect(self, file: Listed, format: Format | None) -> InputFile | None:
-        """None for a file that only might have been parquet, and isn't."""
+    def inspect(self, file: Listed, format: Format | None, *, is_optional: bool = False) -> InputFile | None:
+        """None for a file that only might have been parquet and isn't, or `is_optional` and holds no documents."""
         url = file.location.url
         known = self._planned.get(url)
         is_typed = url in self._typed or (file.named and self._alone)
@@ -136,10 +166,14 @@ class _Inspector:
                     return None if is_copy else found
             if format is None or format == "parquet":
                 return None
-            return self._from_scan(file, format)
+            if not is_optional:
+                return self._from_scan(file, format)
+            with suppress(Malformed):
+                found = self._from_scan(file, format)
+                return found if find_column(self._settings.text_column, field_paths(found.schema)) else None
+            return None
         except Exception as error:  # each storage driver has its own
-            fix = "" if format_of(file.name) else " If it is of another format, name that in input.format."
-            raise JobError(f"Can't read {url} as {_NAMES[format or 'parquet']}: {brief(error)}.{fix}") from error
+            raise _unreadable(file, format or "parquet", error) from error
 
     def _from_footer(self, file: Listed) -> InputFile:
         metadata, digest = read_footer(file.location, file.size)
@@ -154,16 +188,16 @@ class _Inspector:
         return replace(found, kept_bytes=_kept_bytes(metadata, self._keep_columns))
 
     def _from_scan(self, file: Listed, format: Format) -> InputFile:
-        settings = self._settings
         known = self._planned.get(file.location.url)
-        dialect = Dialect(format, settings.encoding, settings.delimiter, settings.quoting)
+        dialect = Dialect.of(self._settings, format)
         stored = known.source if known and known.source and known.source.dialect == dialect else None
         if known and stored and file.stamp and (known.size, known.stamp) == (file.size, file.stamp):
             return self._found(file, known.rows, known.digest, stored.text_bytes, stored.schema, stored)
         with self._large_scans if file.size > _SMALL_BYTES else nullcontext():
             found = scan(file.location, dialect)
         if found.broken_rows and format != "text":
-            self.broken[file.name] = found.broken_rows, found.first_broken
+            self._broken[file.name] = found.broken_rows, found.first_broken
+        self._notices += [(file.name, notice) for notice in found.notices]
         columns = "" if format == "text" else sys.intern(encode_schema(found.schema))
         source = Source(dialect, columns, found.text_bytes, found.large)
         if known and stored and known.digest == found.digest:  # its types stay those that its release inferred
@@ -186,6 +220,16 @@ class _Inspector:
         return InputFile(
             file.name, url, rows, file.size, file.stamp, digest, text_bytes, schema, partitions, source, kept_bytes
         )
+
+
+def _unreadable(file: Listed, format: Format, error: Exception) -> JobError:
+    url = file.location.url
+    if refusal := hub.refusal(error):
+        return JobError(f"Can't read {url}: {refusal}.")
+    if format == "parquet" and file.name.lower().endswith(_OTHER_SPREADSHEETS):
+        return JobError(f"Can't read {url}. {_fix_for([file.name])}")
+    fix = "" if format_of(file.name) else " If it is of another format, name that in input.format."
+    return JobError(f"Can't read {url} as {_NAMES[format]}: {brief(error)}.{fix}")
 
 
 def _list_input(job: Job) -> list[Listed]:
@@ -224,6 +268,8 @@ def _is_document(settings: Input, name: str) -> bool:
 def _why(job: Job, missing: str) -> str:
     if variable := re.search(r"\$(\w+)", missing):
         return f" For an environment variable, write ${{{variable[1]}}}."
+    if hub.is_on_hub(missing):
+        return hub.why_missing(missing)
     if ", " in missing:
         return " Several paths need a list, [a, b], or an --input each."
     file = job.file_anchoring(missing)
@@ -256,55 +302,3 @@ def _kept_bytes(metadata: pq.FileMetaData, kept: Sequence[str]) -> tuple[tuple[i
     columns = [at for at, path in enumerate(paths) if path.startswith(starts)]
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     return tuple((group.num_rows, sum(group.column(at).total_uncompressed_size for at in columns)) for group in groups)
-
-
-def _choose_formats(
-    settings: Input, listed: Sequence[Listed], planned: Mapping[str, Format], has_parquet: Callable[[], bool]
-) -> list[Format | None]:
-    """Each file's format, or None to leave it out. `planned` has the formats so far, by URL and by name.
-
-    Folders and globs give files of one kind: parquet, other tables, or documents. What is typed is always read.
-    """
-    if settings.format != "auto":
-        wanted = settings.format
-        return [
-            wanted if file.named or wanted in ("parquet", format_of(file.name, named=True)) else None for file in listed
-        ]
-    typed = set(settings.paths)
-    own = [format_of(file.name, named=file.named) for file in listed]
-    found = [(file, format) for file, format in zip(listed, own, strict=True) if file.location.url not in typed]
-    # A resumed run keeps its kind, whatever has been put beside its files.
-    earlier = next(filter(None, (planned.get(file.location.url) or planned.get(file.name) for file, _ in found)), None)
-    if earlier:
-        kind = _kind_of(earlier)
-    elif has_parquet():
-        kind = _kind_of("parquet")
-    else:
-        kind = _only_kind(found)
-
-    def choose(file: Listed, format: Format | None) -> Format | None:
-        if file.location.url in typed:
-            return format or "parquet"
-        if "parquet" in kind:  # whatever its name: its footer will tell
-            return "parquet"
-        return format if format in kind else None
-
-    return list(map(choose, listed, own))
-
-
-def _kind_of(format: Format) -> tuple[Format, ...]:
-    return _TABLES if format in _TABLES else (format,)
-
-
-def _only_kind(found: Sequence[tuple[Listed, Format | None]]) -> tuple[Format, ...]:
-    tables = [file.name for file, format in found if format in _TABLES]
-    texts = [file.name for file, format in found if format == "text"]
-    documents = [name for name in texts if not _ABOUT_THE_DATA.fullmatch(name) and not is_underscored(name)]
-    if tables and documents:
-        raise JobError(
-            f"The input holds both tables ({listing(tables, 3)}) and documents ({listing(documents, 3)}). "
-            "Say which to read with input.format: jsonl, csv, tsv or text."
-        )
-    if tables:
-        return _TABLES
-    return ("text",) if texts else ("parquet",)

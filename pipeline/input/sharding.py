@@ -244,8 +244,9 @@ def pair_files(
         elif _changed(file, now):
             stale[at] = f"{now.url} has changed"
         elif file.source and now.source and file.source.dialect != now.source.dialect:
+            keys = "sheet, header_row or text_column" if file.format == "xlsx" else "encoding, delimiter or quoting"
             raise JobError(
-                f"{now.url} was read with another input.format, encoding, delimiter or quoting. "
+                f"{now.url} was read with another input.format, {keys}. "
                 "Restore those, choose another output folder, or discard the earlier results with --restart."
             )
     return known, list(unclaimed.values()), stale

@@ -3,7 +3,6 @@
 import codecs
 import csv
 import re
-from collections import Counter
 from itertools import islice
 
 import numpy as np
@@ -15,7 +14,7 @@ from ..config.fields import MOST_ROW_BYTES, oversized
 from ..errors import counted
 from .formats import Dialect, Malformed
 from .lines import LineReader, RecordTooLong
-from .records import Broken, Record, Row, not_text
+from .records import Broken, Record, Row, column_names, not_text
 
 _DELIMITERS = ",;\t|"
 _QUOTED_NAME = re.compile(rf'(?:^|[{_DELIMITERS}]) *"(?:[^"]|"")*+("?)')
@@ -38,9 +37,7 @@ class DelimitedParser:
         if lines.undecodable:
             raise Malformed(not_text(lines.undecodable, encoding))
         self._header_line = lines.first
-        if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-            raise Malformed(f"its header on line {lines.first} has two columns named '{repeated[0]}'. Rename one")
-        self._names = [name or f"column_{number}" for number, name in enumerate(names, 1)]
+        self._names = column_names(names, f"on line {lines.first}")
         self._min_cells = max((number for number, name in enumerate(names, 1) if name), default=0)
         # Spreadsheets leave empty columns without a name at the edge; pandas writes its index without one.
         self._unnamed = {at for at, name in enumerate(names) if not name}

@@ -4,7 +4,7 @@ import codecs
 import re
 from typing import NamedTuple
 
-from ..config.sections import Format
+from ..config.sections import Format, Input
 
 _PARQUET = re.compile(r"\.(parquet|parq|pq)(\.(gzip|gz|snappy|zstd?|lz4|br|brotli))?$", re.IGNORECASE)
 _COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd|lz4)$", re.IGNORECASE)
@@ -13,6 +13,8 @@ _BY_SUFFIX: dict[str, Format] = {
     "ndjson": "jsonl",
     "csv": "csv",
     "tsv": "tsv",
+    "xlsx": "xlsx",
+    "xlsm": "xlsx",
     "txt": "text",
     "md": "text",
     "markdown": "text",
@@ -28,6 +30,14 @@ _BYTE_ORDER_MARKS = {
 }
 
 
+class SheetLayout(NamedTuple):
+    """Where a workbook's table is. What the job leaves open is found by the name of the documents' column."""
+
+    sheet: str | None
+    header_row: int | None
+    text_column: str
+
+
 class Dialect(NamedTuple):
     """How to read a file that isn't parquet."""
 
@@ -35,10 +45,24 @@ class Dialect(NamedTuple):
     encoding: str
     delimiter: str | None  # None to detect it from the header
     quoting: bool
+    layout: SheetLayout | None = None  # only for a workbook
+
+    @classmethod
+    def of(cls, settings: Input, format: Format) -> "Dialect":
+        header_row = None if settings.header_row == "auto" else settings.header_row
+        layout = SheetLayout(settings.sheet, header_row, settings.text_column) if format == "xlsx" else None
+        return cls(format, settings.encoding, settings.delimiter, settings.quoting, layout)
 
     @property
     def has_header(self) -> bool:
         return self.format in ("csv", "tsv")
+
+    @property
+    def header_advice(self) -> str:
+        """A sentence for one whose column wasn't found."""
+        if self.layout:
+            return " If another row names the columns, give its number in input.header_row."
+        return " Its first line must name the columns." if self.has_header else ""
 
 
 class Malformed(Exception):
@@ -46,15 +70,20 @@ class Malformed(Exception):
 
 
 def format_of(name: str, *, named: bool = False) -> Format | None:
-    """A `.json` file in a folder is usually metadata, so it counts as JSON Lines only if the job `named` it."""
+    """A plain `.json` file in a folder is usually metadata, so it counts as JSON Lines only if the job `named` it."""
     if _PARQUET.search(name):
         return "parquet"
     _, dot, suffix = uncompressed(name).lower().rpartition(".")
     if not dot:
         return None
-    if named and suffix == "json":
+    if suffix == "json" and (named or is_compressed_json(name)):
         return "jsonl"
     return _BY_SUFFIX.get(suffix)
+
+
+def is_compressed_json(name: str) -> bool:
+    """Corpora such as Dolma and C4 keep JSON Lines under such names."""
+    return uncompressed(name) != name and uncompressed(name).lower().endswith(".json")
 
 
 def encoding_of(start: bytes, named: str) -> tuple[bytes, str]:

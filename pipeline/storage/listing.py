@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from fsspec.utils import glob_translate
 
 from ..errors import listing
+from . import hub
 from .files import Location, locate, path_within, stamp_of
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 _KNOWN_SIDE_FILES = re.compile(
     r"_(SUCCESS|metadata|common_metadata|redraft|temporary|delta_log|spark_metadata|(started|committed)_[^.]*)"
 )
+_EXCEL_LOCK = re.compile(r"~\$.*\.xls[xm]?", re.IGNORECASE)  # lies beside a workbook while that is open
 
 
 class Listed(NamedTuple):
@@ -37,6 +39,9 @@ def list_files(url: str, is_document: Callable[[str], bool] = lambda name: False
 
     `_` marks side files only among tables: documents have such names as Hugo's `_index.md`, and are listed.
     """
+    hub.refuse_web_page(url)
+    if hub.is_on_hub(url):
+        hub.forget_listings()
     location = locate(url)
     lister = _Lister(is_document)
     files = location.with_short_retries(lambda: lister.files_at(location, url))
@@ -162,7 +167,7 @@ def _fixed_part(location: Location) -> str:
 
 
 def _is_never_data(name: str) -> bool:
-    return name.startswith(".") or bool(_KNOWN_SIDE_FILES.fullmatch(name))
+    return name.startswith(".") or bool(_KNOWN_SIDE_FILES.fullmatch(name) or _EXCEL_LOCK.fullmatch(name))
 
 
 def _listed(location: Location, name: str, info: dict[str, Any], *, named: bool) -> Listed:

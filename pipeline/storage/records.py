@@ -4,7 +4,8 @@ pyarrow parses a table block by block. What it refuses, or might read otherwise,
 That is several times slower, but forgives more and can name a broken line.
 """
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TextIO, TypeAlias
 
 import pyarrow as pa
@@ -24,6 +25,13 @@ _ENOUGH_BROKEN_LINES = 10_000  # to refuse a file without reading on
 class Row(NamedTuple):
     values: dict[str, Any]
     mended: tuple[str, ...] = ()  # the dotted paths of values in which U+FFFD has replaced half a surrogate pair
+    faults: tuple[tuple[str, str], ...] = ()  # values that no prompt may use: each one's dotted path, and the cause
+
+
+class Notice(NamedTuple):
+    """What a user should know about how a file is read."""
+
+    text: str
 
 
 class Broken(NamedTuple):
@@ -78,6 +86,13 @@ def read_document(text: TextIO) -> tuple[Record, int]:
         cause = f"the file is not {text.encoding} text; save it as UTF-8, or set input.encoding"
         return Unusable("invalid_input", cause), 0
     return Row({TEXT_COLUMN: whole}), len(whole)
+
+
+def column_names(header: Sequence[str], place: str) -> list[str]:
+    """A name for each cell of a header, also for the empty ones. Raises Malformed."""
+    if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
+        raise Malformed(f"its header {place} has two columns named '{repeated[0]}'. Rename one")
+    return [name or f"column_{number}" for number, name in enumerate(header, 1)]
 
 
 def not_text(line: int, encoding: str) -> str:

@@ -19,13 +19,15 @@ from .delimited import DelimitedParser
 from .files import Location
 from .formats import Dialect, Malformed, encoding_of
 from .jsonl import JsonLinesParser
-from .records import TEXT_COLUMN, Piece, Record, Row, read_document, read_table
+from .records import TEXT_COLUMN, Notice, Piece, Record, Row, read_document, read_table
 from .schemas import conform, storable_schema
 from .shapes import MAX_KEYS, Shape, arrow_schema, coerce, large_int_paths, widen, widest_value
 
-# Extra columns beside a file's own: why a row can't be used, and its `Row.mended`.
+# Extra columns beside a file's own: why a row can't be used, its `Row.mended` and its `Row.faults`.
 FAULT = pa.field("_redraft_fault", pa.struct([("status", pa.string()), ("cause", pa.string())]))
 MENDED = pa.field("_redraft_mended", pa.list_(pa.string()))
+_VALUE_FAULTS = pa.field("_redraft_value_faults", pa.list_(pa.struct([("path", pa.string()), ("cause", pa.string())])))
+FAULT_COLUMNS = (FAULT.name, MENDED.name, _VALUE_FAULTS.name)
 DOCUMENT_SCHEMA = pa.schema([(TEXT_COLUMN, pa.string())])
 
 BATCH_BYTES = 4 << 20
@@ -41,15 +43,20 @@ class Scan(NamedTuple):
     digest: str  # of the whole file
     broken_rows: int
     first_broken: str  # its cause
+    notices: tuple[str, ...]
 
 
 def scan(file: Location, dialect: Dialect) -> Scan:
     """Read a whole file, to learn what a parquet footer would tell. Raises Malformed."""
     rows = text_bytes = broken_rows = 0
     first_broken = ""
+    notices = []
     shapes: dict[str, Shape] = {}
     with _open_hashing(file) as stream:
         for piece, size in _pieces(stream, dialect, lambda: arrow_schema(shapes)):
+            if isinstance(piece, Notice):
+                notices.append(piece.text)
+                continue
             rows += piece.num_rows if isinstance(piece, pa.RecordBatch) else 1
             text_bytes += size
             for name, value in _telling_values(piece).items():
@@ -60,10 +67,11 @@ def scan(file: Location, dialect: Dialect) -> Scan:
                 broken_rows += 1
                 first_broken = first_broken or piece.cause
         digest = stream.digest()
-    if taken := shapes.keys() & {FAULT.name, MENDED.name}:
+    if taken := shapes.keys() & FAULT_COLUMNS:
         raise Malformed(f"Redraft needs the column name '{min(taken)}' for itself. Rename the column")
     schema = DOCUMENT_SCHEMA if dialect.format == "text" else arrow_schema(shapes)
-    return Scan(rows, text_bytes, schema, tuple(large_int_paths(shapes)), digest, broken_rows, first_broken)
+    large = tuple(large_int_paths(shapes))
+    return Scan(rows, text_bytes, schema, large, digest, broken_rows, first_broken, tuple(notices))
 
 
 def digest_of(file: Location) -> str:
@@ -76,7 +84,20 @@ def digest_of_bytes(data: bytes) -> str:
 
 
 def staged_schema(schema: pa.Schema) -> pa.Schema:
-    return pa.schema([*storable_schema(schema), FAULT, MENDED])
+    return pa.schema([*storable_schema(schema), FAULT, MENDED, _VALUE_FAULTS])
+
+
+def value_faults(batch: pa.RecordBatch) -> Iterator[tuple[int, str, Unusable]]:
+    """The values of staged rows that no prompt may use, each with its row and its dotted path."""
+    if MENDED.name in batch.schema.names:  # the copies that earlier releases staged may lack either column
+        for row, paths in enumerate(batch[MENDED.name].to_pylist()):
+            for path in paths or ():
+                cause = f"'{path}' is not valid Unicode: it holds half of a surrogate pair"
+                yield row, path, Unusable("invalid_input", cause)
+    if _VALUE_FAULTS.name in batch.schema.names:
+        for row, faults in enumerate(batch[_VALUE_FAULTS.name].to_pylist()):
+            for fault in faults or ():
+                yield row, fault["path"], Unusable("invalid_input", fault["cause"])
 
 
 def read_batches(file: Location, dialect: Dialect, schema: pa.Schema) -> Generator[pa.RecordBatch]:
@@ -86,6 +107,8 @@ def read_batches(file: Location, dialect: Dialect, schema: pa.Schema) -> Generat
     batch_bytes = 0
     with file.fs.open(file.path, "rb", block_size=_BLOCK_BYTES) as stream:
         for piece, size in _pieces(_Reader(stream), dialect, lambda: schema):
+            if isinstance(piece, Notice):
+                continue
             pieces.append(piece)
             batch_bytes += size
             if batch_bytes >= BATCH_BYTES or len(pieces) == _BATCH_RECORDS:
@@ -136,12 +159,17 @@ def _open_hashing(file: Location) -> Iterator[_HashingReader]:
         yield _HashingReader(stream)
 
 
-def _pieces(raw: _Reader, dialect: Dialect, schema: Callable[[], pa.Schema]) -> Iterator[tuple[Piece, int]]:
+def _pieces(raw: _Reader, dialect: Dialect, schema: Callable[[], pa.Schema]) -> Iterator[tuple[Piece | Notice, int]]:
     """Blocks of rows and single records, each with its approximate size. `schema` gives the types known so far."""
     stream, _ = decompressed(raw)
+    if dialect.layout:
+        from .xlsx.table import read_sheet  # openpyxl is slow to import
+
+        yield from read_sheet(stream.read(), dialect.layout)
+        return
     start = stream.peek()
     if start.startswith(b"PK\x03\x04"):
-        raise Malformed("it is a zip archive or a workbook. Unpack it, or save the sheet as CSV")
+        raise Malformed("it is a zip archive or a workbook. Unpack it, or set input.format: xlsx")
     mark, encoding = encoding_of(start, dialect.encoding)
     stream.read(len(mark))
     text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline="")
@@ -179,8 +207,9 @@ def _batch(pieces: Sequence[Piece], staged: pa.Schema) -> pa.RecordBatch:
 def _batch_of_records(records: Sequence[Record], staged: pa.Schema) -> pa.RecordBatch:
     values = [record.values if isinstance(record, Row) else {} for record in records]
     columns = []
-    for name, kind in zip(staged.names[:-2], staged.types, strict=False):
+    for name, kind in zip(staged.names[: -len(FAULT_COLUMNS)], staged.types, strict=False):
         columns.append(pa.array([coerce(row.get(name), kind) for row in values], kind))
     faults = pa.array([record if isinstance(record, Unusable) else None for record in records], FAULT.type)
     mended = pa.array([(isinstance(record, Row) and record.mended) or None for record in records], MENDED.type)
-    return pa.RecordBatch.from_arrays([*columns, faults, mended], schema=staged)
+    of_values = pa.array([(isinstance(own, Row) and own.faults) or None for own in records], _VALUE_FAULTS.type)
+    return pa.RecordBatch.from_arrays([*columns, faults, mended, of_values], schema=staged)

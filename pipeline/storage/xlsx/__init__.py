@@ -1,0 +1,1 @@
+"""Excel workbooks, as tables of the text that their cells show."""
