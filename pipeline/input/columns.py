@@ -38,7 +38,7 @@ def parse_prompts(job: Job, files: Sequence[InputFile], *, is_stored: bool = Fal
     for file, own in zip(distinct, paths, strict=True):
         found = find_column(column, own) if own else column
         if found is None:
-            header = " Its first line must name the columns." if file.source and file.source.dialect.has_header else ""
+            header = file.source.dialect.header_advice if file.source else ""
             texts = [name for name, (_, kind) in own.items() if is_string(kind)]
             hint = suggest(column, own) or (f" Did you mean '{texts[0]}'?" if len(texts) == 1 else "")
             raise JobError(

@@ -15,7 +15,7 @@ from ..storage.files import Location, locate, stamp_of
 from ..storage.parquet import NotParquet, RangeReader, Ranges, read_footer
 from ..storage.retries import with_retries
 from ..storage.schemas import conform, values_at
-from ..storage.sources import FAULT, MENDED, digest_of, read_batches
+from ..storage.sources import FAULT, FAULT_COLUMNS, digest_of, read_batches, value_faults
 
 _READ_ATTEMPTS = 3
 
@@ -52,7 +52,7 @@ class ShardReader:
         self._retries = retries
         # A dotted field may be a column itself, or lie within any column that its name starts with.
         starts = (".".join(name.split(".")[:end]) for name in fields for end in range(1, name.count(".") + 2))
-        self._columns = list(dict.fromkeys([*kept.names, *starts, FAULT.name, MENDED.name]))
+        self._columns = list(dict.fromkeys([*kept.names, *starts, *FAULT_COLUMNS]))
         self._open: tuple[str, Ranges] | None = None
         self._opened_as: _FileState | None = None  # of the open file, if that is parquet input
         self._missing: set[str] = set()  # staged copies
@@ -109,11 +109,8 @@ class ShardReader:
             for row, fault in zip(rows, batch[FAULT.name].to_pylist(), strict=True):
                 if fault:
                     row.update(dict.fromkeys(row, Unusable(**fault)))
-        if has_faults and MENDED.name in batch.schema.names:  # older staged copies lack it
-            for row, paths in zip(rows, batch[MENDED.name].to_pylist(), strict=True):
-                for path in paths or ():
-                    cause = f"'{path}' is not valid Unicode: it holds half of a surrogate pair"
-                    row.update({name: Unusable("invalid_input", cause) for name in row if _holds(name, path)})
+            for at, path, fault in value_faults(batch):
+                rows[at].update({name: fault for name in self._fields if _holds(name, path)})
         return rows
 
     def _reader(self, file: PlannedFile) -> tuple[Ranges, int]:
