@@ -2,26 +2,31 @@
 
 import hashlib
 import logging
+import mmap
 import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
 from ..errors import RedraftError
-from ..ngram.static import Segment
 from ..storage.files import Location, locate, node_folder
+from .results import ResultFile
 from .store import reading
 from .versions import PinnedVersion, StoredFile, UnusableCache, damaged
+
+if TYPE_CHECKING:
+    from ..ngram.static import Segment
 
 log = logging.getLogger(__name__)
 
 _UNUSED_SECONDS = 3 * 24 * 3600  # a machine deletes a copy that it hasn't used for this long
 
 
-def open_static(pinned: PinnedVersion | None) -> tuple[list[Segment], int | None]:
+def open_static(pinned: PinnedVersion | None) -> tuple[list["Segment"], int | None]:
     """The static level's segments and its version's number. An unusable cache only gives a warning."""
     if pinned is None:
         return [], None
@@ -32,11 +37,13 @@ def open_static(pinned: PinnedVersion | None) -> tuple[list[Segment], int | None
         return [], None
 
 
-def open_segments(pinned: PinnedVersion) -> list[Segment]:
+def open_segments(pinned: PinnedVersion) -> list["Segment"]:
     return [open_segment(pinned.folder, entry, pinned.version.tokenizer) for entry in pinned.version.segments]
 
 
-def open_segment(folder: str, entry: StoredFile, tokenizer: str) -> Segment:
+def open_segment(folder: str, entry: StoredFile, tokenizer: str) -> "Segment":
+    from ..ngram.static import Segment  # imports numba, which a worker that only reuses results does without
+
     file = locate(folder).join(entry.name)
     with local_copy(file, entry) as path:
         try:
@@ -48,14 +55,46 @@ def open_segment(folder: str, entry: StoredFile, tokenizer: str) -> Segment:
     return segment
 
 
+def open_stored_results(pinned: PinnedVersion | None) -> dict[str, ResultFile]:
+    """A version's files of results, by URL. One that is unusable only gives a warning."""
+    if pinned is None:
+        return {}
+    files = {}
+    for entry in pinned.version.segments:
+        if entry.results:
+            try:
+                files[locate(pinned.folder).join(entry.results.name).url] = open_results(pinned.folder, entry.results)
+            except RedraftError as error:
+                log.warning(f"{error} Going on without its results.")
+    return files
+
+
+def open_results(folder: str, entry: StoredFile) -> ResultFile:
+    file = locate(folder).join(entry.name)
+    with local_copy(file, entry) as path, path.open("rb") as stream:
+        try:
+            return ResultFile(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+        except ValueError as error:
+            raise UnusableCache(f"Can't use the cache file {file.url}: {error}.") from error
+
+
+def require_intact(pinned: PinnedVersion) -> None:
+    """Raise UnusableCache for any damage. Opening the files verifies their checksums."""
+    open_segments(pinned)
+    for entry in pinned.version.segments:
+        if entry.results:
+            open_results(pinned.folder, entry.results)
+
+
 def check_segments(pinned: PinnedVersion) -> None:
     """Raise UnusableCache for the damage that can be found without a download."""
     folder = locate(pinned.folder)
     if folder.is_local:
-        open_segments(pinned)
+        require_intact(pinned)
     for entry in pinned.version.segments:
-        with reading(folder):
-            _check_size(folder.join(entry.name), entry)
+        for file in entry.files:
+            with reading(folder):
+                _check_size(folder.join(file.name), file)
 
 
 @contextmanager

@@ -18,33 +18,45 @@ from ..ngram import arrays
 from ..ngram.passages import Passages
 from ..ngram.static import Segment, encode_segment, padded, plan_ranges, sort_range, stored_bytes
 from ..storage.files import locate
-from .fetch import check_segments, local_copy, open_segment
+from .fetch import check_segments, local_copy, open_results, open_segment
+from .results import NO_RESULTS, Results
 from .store import Store
 from .versions import Limits, SegmentEntry, Source, StoredFile, Version
 
 MAX_SEGMENTS = 6  # every lookup searches each segment
 COMPACTED_FRACTION = 0.9  # of the size limit; the rest is left for the jobs that follow a compaction
 POSITIONS_PER_TASK = 4_000_000  # about a second of sorting; a task's result passes through Ray's small object store
-_SEGMENT_OVERHEAD = 1536  # the most bytes that the header, borders and alignment take
+_SEGMENT_OVERHEAD = 2048  # the most bytes that the headers, borders and alignment take
 _MAX_ATTEMPTS = 50
 
 
-class SourcePassages(NamedTuple):
-    """The passages that one run or file contributes to a cache."""
+class Contribution(NamedTuple):
+    """What one run or file adds to a cache."""
 
     source: Source
     passages: Passages
+    results: Results
 
     @classmethod
-    def of(cls, source: Source, passages: Passages) -> Self:
-        """Fills in the source's counts of passages and tokens."""
-        counts = {"passages": len(passages.sizes), "tokens": _indexed_tokens(passages)}
-        return cls(source.model_copy(update=counts), passages)
+    def of(cls, source: Source, passages: Passages, results: Results = NO_RESULTS) -> Self:
+        """Fills in the source's counts."""
+        counts = {"passages": len(passages.sizes), "tokens": _indexed_tokens(passages), "results": len(results.sizes)}
+        return cls(source.model_copy(update=counts), passages, results)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.source.passages and not self.source.results
 
     @property
     def size(self) -> float:
-        """Its bytes in a segment."""
-        return float(stored_bytes(self.passages).sum())
+        """Its bytes in a segment's files."""
+        return float(stored_bytes(self.passages).sum() + self.results.stored_bytes.sum())
+
+    def trimmed(self, max_bytes: float) -> "Contribution":
+        """Its last results and passages, as far as they fit. Results go first, since they save more for their size."""
+        results = self.results.cut(_first_fitting(self.results.stored_bytes, max_bytes), len(self.results.sizes))
+        first = _first_fitting(stored_bytes(self.passages), max_bytes - results.stored_bytes.sum())
+        return Contribution.of(self.source, self.passages.cut(first, len(self.passages.sizes)), results)
 
 
 @dataclass(frozen=True)
@@ -52,7 +64,7 @@ class Change:
     """What a writer wants the next version to differ in."""
 
     note: str
-    additions: Callable[[Version | None], list[SourcePassages]]  # what a version lacks; called again after a lost race
+    additions: Callable[[Version | None], list[Contribution]]  # what a version lacks; called again after a lost race
     compact: bool = False  # merge all segments into one
     leave_out: frozenset[str] = frozenset()  # ids of sources to remove for good
 
@@ -64,8 +76,9 @@ class PendingVersion:
     base: Version | None
     kept: list[SegmentEntry]
     new_segment: bytearray | None
-    new_sources: list[Source]  # of the new segment
-    added: list[SourcePassages]  # what the change brought, before any eviction
+    new_results: bytearray | None  # of the new segment, as are its sources
+    new_sources: list[Source]
+    added: list[Contribution]  # what the change brought, before any eviction
     left_out: set[str]
 
     def open_segments(self, store: Store) -> list[Segment]:
@@ -109,16 +122,19 @@ def is_expired(source: Source, limits: Limits) -> bool:
     return limits.max_age_days is not None and time.time() - source.written_at > limits.max_age_days * 86400
 
 
-def split_by_source(entry: SegmentEntry, segment: Segment) -> list[SourcePassages]:
-    tokens, *by_passage = segment.passages
-    starts = segment.passages.starts
+def split_by_source(store: Store, entry: SegmentEntry) -> list[Contribution]:
+    passages = open_segment(store.segments.url, entry, store.tokenizer).passages
+    results = open_results(store.segments.url, entry.results).results if entry.results else NO_RESULTS
+    passage_starts, result_starts = passages.starts, results.starts
+    tokens, *by_passage = passages
     parts = []
-    first = 0
+    first = first_result = 0
     for source in entry.sources:
-        end = first + source.passages
-        passages = Passages(tokens[starts[first] : starts[end]], *(array[first:end] for array in by_passage))
-        parts.append(SourcePassages(source, passages))
-        first = end
+        end, end_result = first + source.passages, first_result + source.results
+        own = Passages(tokens[passage_starts[first] : passage_starts[end]], *(array[first:end] for array in by_passage))
+        words = results.words[result_starts[first_result] : result_starts[end_result]]
+        parts.append(Contribution(source, own, Results(words, results.sizes[first_result:end_result])))
+        first, first_result = end, end_result
     return parts
 
 
@@ -142,42 +158,45 @@ def _prepare(store: Store, base: Version | None, change: Change, task_map: TaskM
 
     # Decide which segments stay as they are. The others are merged into the new one.
     max_bytes = limits.max_bytes
-    size = sum(entry.size for entry in entries) + sum(part.size + _SEGMENT_OVERHEAD for part in added)
+    size = sum(entry.total_size for entry in entries) + sum(part.size + _SEGMENT_OVERHEAD for part in added)
     if size > max_bytes or (change.compact and (len(entries) > 1 or added)):
         kept = []
         max_bytes *= COMPACTED_FRACTION
     else:
         kept = [entry for entry in entries if all(map(survives, entry.sources))]
         if len(kept) >= MAX_SEGMENTS:
-            kept = sorted(kept, key=lambda entry: -entry.size)[: MAX_SEGMENTS // 3]
+            kept = sorted(kept, key=lambda entry: -entry.total_size)[: MAX_SEGMENTS // 3]
 
-    parts: list[SourcePassages] = []
+    parts: list[Contribution] = []
     for entry in entries:
         if entry not in kept:
-            segment = open_segment(store.segments.url, entry, store.tokenizer)
-            parts += [part for part in split_by_source(entry, segment) if survives(part.source)]
+            parts += [part for part in split_by_source(store, entry) if survives(part.source)]
     parts += [part for part in added if is_allowed(part.source)]
     parts = _evict_oldest(parts, max_bytes)
     new_segment = _index(store, Passages.join([part.passages for part in parts]), task_map) if parts else None
-    return PendingVersion(base, kept, new_segment, [part.source for part in parts], added, left_out)
+    results = Results.join([part.results for part in parts])
+    new_results = results.to_bytes() if len(results.sizes) else None
+    return PendingVersion(base, kept, new_segment, new_results, [part.source for part in parts], added, left_out)
 
 
-def _evict_oldest(parts: Sequence[SourcePassages], max_bytes: float) -> list[SourcePassages]:
-    """The newest parts that fit in one segment, oldest first. The oldest of them may keep only its last passages."""
+def _evict_oldest(parts: Sequence[Contribution], max_bytes: float) -> list[Contribution]:
+    """The newest parts that fit in one segment, oldest first. The oldest of them may keep only its end."""
     oldest_first = sorted(parts, key=lambda part: part.source.written_at)
     free_bytes = max_bytes - _SEGMENT_OVERHEAD
     kept = []
     for part in reversed(oldest_first):
         if part.size > free_bytes:
-            bytes_from_end = np.cumsum(stored_bytes(part.passages)[::-1])
-            fitting = int(np.searchsorted(bytes_from_end, free_bytes, side="right"))
-            if fitting:
-                end = len(part.passages.sizes)
-                kept.append(SourcePassages.of(part.source, part.passages.cut(end - fitting, end)))
+            if not (rest := part.trimmed(free_bytes)).is_empty:
+                kept.append(rest)
             break
         kept.append(part)
         free_bytes -= part.size
     return kept[::-1]
+
+
+def _first_fitting(sizes: np.ndarray, max_bytes: float) -> int:
+    """From this entry on, the `sizes` add up to at most `max_bytes`."""
+    return len(sizes) - int(np.searchsorted(np.cumsum(sizes[::-1]), max_bytes, side="right"))
 
 
 def _indexed_tokens(passages: Passages) -> int:
@@ -215,10 +234,12 @@ def _commit(store: Store, pending: PendingVersion, note: str) -> Version | None:
     """Store the version. Returns None if it must be prepared again, on a newer base."""
     base = pending.base
     segments = list(pending.kept)
-    file = None
+    files: list[StoredFile] = []
     if pending.new_segment is not None:
-        file = store.put(pending.new_segment, "segment")
-        segments.append(SegmentEntry(**file.model_dump(), sources=tuple(pending.new_sources)))
+        segment = store.put(pending.new_segment, "segment")
+        results = store.put(pending.new_results, "results") if pending.new_results else None
+        segments.append(SegmentEntry(**segment.model_dump(), sources=tuple(pending.new_sources), results=results))
+        files = segments[-1].files
     for _ in range(_MAX_ATTEMPTS):
         after = base.number if base else 0
         lineage = base.lineage if base else ()
@@ -231,7 +252,7 @@ def _commit(store: Store, pending: PendingVersion, note: str) -> Version | None:
             break
         base = newest
         segments += added_by_others
-    if file:
+    for file in files:
         store.segments.join(file.name).remove()
     return None
 
@@ -245,7 +266,7 @@ def _compatible_additions(base: Version | None, newest: Version, pending: Pendin
         return None
     if any(source.id in pending.left_out for entry in added for source in entry.sources):
         return None
-    for source, _ in pending.added:
+    for source, *_ in pending.added:
         if len(missing_shards(newest, source.id, source.shard_numbers)) < len(source.shard_numbers):
             return None
     return added

@@ -10,7 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ..errors import JobError
 
-FORMAT = 1
+FORMAT = 2
+_READABLE = (1, 2)  # format 1 has no results
 
 
 class UnusableCache(JobError):
@@ -26,7 +27,7 @@ class _Stored(BaseModel):
 
 
 class Source(_Stored):
-    """The run or file that some consecutive passages of a segment came from."""
+    """The run or file that some consecutive passages and results of a segment came from."""
 
     id: str  # a run's id, or a hash of a file
     kind: Literal["run", "corpus", "import"]
@@ -35,6 +36,7 @@ class Source(_Stored):
     shards: tuple[tuple[int, int], ...] = ((0, 1),)  # ranges of shard numbers, since a run may be added in parts
     passages: int = 0
     tokens: int = 0  # those that are indexed
+    results: int = 0
 
     @property
     def shard_numbers(self) -> set[int]:
@@ -50,7 +52,17 @@ class StoredFile(_Stored):
 
 
 class SegmentEntry(StoredFile):
-    sources: tuple[Source, ...]  # in the order of their passages
+    sources: tuple[Source, ...]  # in the order of their passages, and of their results
+    results: StoredFile | None = None
+
+    @property
+    def files(self) -> list[StoredFile]:
+        """The n-grams' file, and that of the results if there are any."""
+        return [self, self.results] if self.results else [self]
+
+    @property
+    def total_size(self) -> int:
+        return sum(file.size for file in self.files)
 
 
 class Limits(_Stored):
@@ -77,7 +89,7 @@ class Version(_Stored):
     def from_bytes(cls, data: bytes, url: str) -> Self:
         try:
             values = json.loads(data)
-            if values["format"] != FORMAT:
+            if values["format"] not in _READABLE:
                 raise NewerFormat(
                     f"{url} has format {values['format']}, and this Redraft reads format {FORMAT}. Upgrade Redraft."
                 )
@@ -97,7 +109,7 @@ class Version(_Stored):
 
     @property
     def size(self) -> int:
-        return sum(segment.size for segment in self.segments)
+        return sum(segment.total_size for segment in self.segments)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ _takes_cache_job = takes_job("input", "output", "prompt")
 
 @click.group("cache")
 def cache_group() -> None:
-    """Look after a domain's n-gram cache.
+    """Look after a domain's cache of n-grams and results.
 
     Of the job, these commands need only model.name and the cache section.
     """
@@ -120,7 +120,7 @@ def export_command(job: Job, file: str, dynamic: bool, as_json: bool) -> None:
 def _describe_version(result: Result) -> str:
     return (
         f"Version {result['version']} ({result['note']}): {counted(result['tokens'], 'token')}, "
-        f"{_size(result['bytes'])}, in {result['cache']}"
+        f"{counted(result['results'], 'result')}, {_size(result['bytes'])}, in {result['cache']}"
     )
 
 
@@ -154,6 +154,7 @@ def _describe_list(result: Result) -> str:
         "version": lambda row: row["version"],
         "created": lambda row: _time(row["created_at"]),
         "tokens": lambda row: f"{row['tokens']:,}",
+        "results": lambda row: f"{row['results']:,}",
         "size": lambda row: _size(row["bytes"]),
         "segments": lambda row: row["segments"],
         "made by": lambda row: row["note"] + "".join(f"; pinned by {holder}" for holder in row["pinned_by"]),
@@ -167,6 +168,7 @@ def _describe_show(result: Result) -> str:
         "kind": lambda row: row["kind"],
         "written": lambda row: _time(row["written_at"]),
         "tokens": lambda row: f"{row['tokens']:,}",
+        "results": lambda row: f"{row['results']:,}",
         "source": lambda row: row["label"],
     }
     left_out = f"\nLeft out: {listing(result['left_out'])}" if result["left_out"] else ""

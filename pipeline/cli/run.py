@@ -242,7 +242,11 @@ def describe_run(summary: dict[str, Any]) -> str:
         lines.append(f"  pauses       {tally(pauses)}")
     if cache_use := _describe_cache_use(summary):
         lines.append(f"  cache        {cache_use}")
-    if summary["output_tokens"]:
+    if summary.get("reused_tokens"):
+        lines.append(f"  reused       {_describe_reuse(summary)}")
+    if saved := describe_savings(summary.get("savings", {})):
+        lines.append(f"  saved        {saved}")
+    if summary["tokens_per_worker_second"]:
         lines.append(
             f"  worker time  {duration(summary['worker_seconds'])}, "
             f"{summary['tokens_per_worker_second']:,.0f} tokens/s for each worker"
@@ -258,11 +262,26 @@ def describe_run(summary: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def _describe_reuse(summary: dict[str, Any]) -> str:
+    share = summary["reused_tokens"] / (summary["prompt_tokens"] + summary["output_tokens"])
+    return f"{share:.0%} of the tokens; {counted(summary['reused_rows'], 'row')} whole"
+
+
+def describe_savings(savings: dict[str, dict[str, Any]]) -> str:
+    """Empty if nothing was saved."""
+    parts = []
+    for name, own in savings.items():
+        if own["tokens"]:
+            time_saved = f" and {duration(own['worker_seconds'])}" if (own["worker_seconds"] or 0) > 0 else ""
+            parts.append(f"{name} {counted(own['tokens'], 'token')}{time_saved}")
+    return f"{'; '.join(parts)} (worker time is an estimate)" if parts else ""
+
+
 def _describe_cache_use(summary: dict[str, Any]) -> str:
     parts = []
     if used := summary["cache_version"]:
         by_level = summary["accepted_by_level"]  # a server doesn't tell the levels apart
-        gain = f"gave {by_level.get('static', 0):,} accepted tokens" if by_level else "was drafted from"
+        gain = f"gave {by_level.get('static', 0):,} accepted tokens" if by_level else "was used"
         parts.append(f"version {used} {gain}")
     if published := summary.get("cache_version_published"):
         parts.append(f"published version {published}")

@@ -15,7 +15,7 @@ from ..input.reader import read_fields
 from ..input.sharding import match_stored_input
 from ..output.manifest import FileRange, Manifest
 from ..requests import Request
-from ..rewrite.codec import RequestGroup
+from ..rewrite.group import RequestGroup
 from ..rewrite.rewriter import Rewriter
 from ..worker.config import Loader, ResolvedJob, resolve_stored_job
 from ..worker.loading import load_rewriter
@@ -30,6 +30,7 @@ class StoredRow(NamedTuple):
     shard: int
     file: int
     row: int
+    rewrite: int  # its place in the manifest's `rewrites`
     settings: int
     text: str | None
     reasoning: str | None
@@ -69,7 +70,7 @@ def _judge(
     takes_replies = not resolved.job.editing.minimal and resolved.job.checks.on_flag == "mark"
     verdicts: list[Verdict] = []
     with closing(rewriter.backend):
-        group = rewriter.prepare(read.fields, read.sources)
+        group = rewriter.prepare(read.fields, read.sources, [[row.rewrite] for row in rows])
         for at, (stored, fresh) in enumerate(zip(rows, rewriter.run_alone(group), strict=True)):
             if (fresh.text, fresh.reasoning) == (stored.text, stored.reasoning):
                 verdicts.append("equal")

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 from ..checkpoints.served import pin_for_backend
@@ -22,8 +23,8 @@ from ..input.sharding import InputPlan, match_stored_input
 from ..output.folder import OutputFolder, open_run
 from ..output.identity import Settings, decisive_settings
 from ..output.lease import Lease
-from ..output.manifest import Amendment, Manifest, Span
-from ..output.pending import count_rows, current, pending_work, rows_of, spans_of
+from ..output.manifest import Amendment, Manifest
+from ..output.pending import Numbers, current, pending_work, rows_of, spans_of
 from ..output.stats import ShardStats
 from ..output.status import take_inventory
 from ..rewrite.completion import CUT, FAILED, STATUSES
@@ -34,7 +35,14 @@ from ..worker.loading import load_rewriter
 
 log = logging.getLogger(__name__)
 
-_SHAPE_THE_PARTS = ("input.text_column", "output.column", "output.keep_columns", "prompt.thinking", "editing.minimal")
+_SHAPE_THE_PARTS = (
+    "input.text_column",
+    "output.column",
+    "output.keep_columns",
+    "prompt.thinking",
+    "editing.minimal",
+    "sampling.n",
+)
 
 
 def retry(
@@ -78,14 +86,16 @@ def retry_rows(
     settings, index = _with_settings(job, earlier, overrides)
     if any(key.startswith(("prompt", "checks")) for key in overrides):
         parse_prompts(job, files, is_stored=index < len(earlier.settings))
-    rows = _select(folder, earlier, current(earlier, inventory.finished), input_plan, statuses, flags)
-    counts = {"rows_retried": sum(map(count_rows, rows.values())), "settings": index}
+    chosen = _select(folder, earlier, current(earlier, inventory.finished), input_plan, statuses, flags)
+    counts = {"rows_retried": sum(len(own) for rows in chosen.values() for own in rows.values()), "settings": index}
     if dry_run:
         return {"output": folder.url, "dry_run": True, **counts}
 
     manifest = earlier.model_copy(update={"files": input_plan.files})
-    if rows:
-        amendments = (*earlier.amendments, Amendment(cause="retry", settings=index, rows=rows))
+    if chosen:
+        rows = {shard: spans_of(own) for shard, own in chosen.items()}
+        rewrites = {shard: tuple(own.values()) for shard, own in chosen.items() if job.has_several_rewrites}
+        amendments = (*earlier.amendments, Amendment(cause="retry", settings=index, rows=rows, rewrites=rewrites))
         manifest = manifest.model_copy(update={"settings": settings, "amendments": amendments})
     work = pending_work(manifest.shards, manifest.amendments, inventory.finished)
     input_plan.require_readable(span for pending in work.values() if pending.amends for span in pending.spans)
@@ -131,6 +141,8 @@ def _with_settings(job: Job, manifest: Manifest, overrides: Mapping[str, Any]) -
     decisive = decisive_settings(job, model, first.dtype_for(model))
     fixed = ["output.path"] if "output.path" in overrides else []
     fixed += [key for key in _SHAPE_THE_PARTS if decisive[key] != first.decisive[key]]
+    if list(job.prompt.variants or ()) != list(first.decisive["prompt.variants"] or ()):
+        fixed.append("the names of prompt.variants")
     if fixed:
         raise JobError(f"A retry can't change {listing(fixed)}, since all parts have one place and one schema.")
     for at, settings in enumerate(manifest.settings):
@@ -148,8 +160,8 @@ def _select(
     input_plan: InputPlan,
     statuses: Collection[str],
     flags: Collection[str],
-) -> dict[int, tuple[Span, ...]]:
-    """By shard, the rows with any of these statuses or flags whose input can still be read.
+) -> dict[int, dict[tuple[int, int], Numbers]]:
+    """By shard and input row, the rewrites with any of these statuses or flags whose input can still be read.
 
     A document that has taken its rewrite keeps it. Beside another one, it would count as edited.
     """
@@ -163,14 +175,15 @@ def _select(
             continue
         part = with_retries(f"read shard {shard}", partial(folder.read_part, shard))
         results = zip(part[f"{column}_status"].to_pylist(), part[f"{column}_flags"].to_pylist(), strict=True)
-        chosen = [
-            row
-            for row, (status, own_flags) in zip(rows_of(manifest.shards[shard]), results, strict=False)
-            if status in statuses or any(flag in flags for flag in own_flags)
-        ]
-        matching |= {file for file, _ in chosen}
-        if spans := spans_of(row for row in chosen if input_plan.is_readable(row[0]) and row[0] not in applied):
-            selected[shard] = spans
+        places = product(rows_of(manifest.shards[shard]), range(len(manifest.rewrites)))
+        chosen: dict[tuple[int, int], Numbers] = {}
+        for ((file, row), number), (status, own_flags) in zip(places, results, strict=False):
+            if status in statuses or any(flag in flags for flag in own_flags):
+                matching.add(file)
+                if input_plan.is_readable(file) and file not in applied:
+                    chosen[file, row] = (*chosen.get((file, row), ()), number)
+        if chosen:
+            selected[shard] = chosen
     unreadable = {file for file in matching - applied if not input_plan.is_readable(file)}
     for files, cause in (unreadable, "has changed or vanished"), (matching & applied, "already holds its rewrite"):
         if files:

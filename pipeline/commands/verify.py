@@ -7,6 +7,7 @@ import random
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import product
 from typing import Any, NamedTuple, get_args
 
 import pyarrow as pa
@@ -18,7 +19,7 @@ from ..input.discovery import discover_input
 from ..input.sharding import pair_files
 from ..output.folder import OutputFolder, UnsoundPart, open_run, part_name, stats_in_footer
 from ..output.manifest import Manifest
-from ..output.parts import result_fields, sources_of
+from ..output.parts import identities_of, stored_result_fields
 from ..output.pending import outdated, pending_work, rows_of
 from ..output.status import take_inventory
 from ..storage.files import map_in_threads
@@ -86,6 +87,8 @@ def verify(
     for row, verdict in checked.items():
         if verdict == "different":
             cause = f"row {row.row} of {manifest.files[row.file].name} comes out differently without speculation"
+            if manifest.settings[0].has_several_rewrites:
+                cause += ", in sample {1} of the prompt {0}".format(*manifest.rewrites[row.rewrite])
             if (backend := manifest.settings[row.settings].decisive["backend.name"]) != "native":
                 cause += f"; with the backend {backend}, rounding or sampling alone can cause that"
             problems.append(Problem("different", part_name(row.shard), cause))
@@ -113,12 +116,8 @@ class _PartChecker:
         self._folder = folder
         self._manifest = manifest
         self._sample_rows = sample_rows
-        first = manifest.settings[0].decisive
-        self._column = first["output.column"]
-        self._names = [
-            *manifest.kept.names,
-            *(field.name for field in result_fields(self._column, first["prompt.thinking"], first["editing.minimal"])),
-        ]
+        self._column = manifest.settings[0].column
+        self._names = [*manifest.kept.names, *(field.name for field in stored_result_fields(manifest.settings[0]))]
         self._drawn: list[tuple[float, StoredRow]] = []
         self.rows = 0
         self.unsound: dict[int, UnsoundPart] = {}
@@ -132,7 +131,7 @@ class _PartChecker:
                 self._draw(shard, part)
 
     def sample(self) -> list[StoredRow]:
-        return sorted((row for _, row in self._drawn), key=lambda row: (row.file, row.row))
+        return sorted((row for _, row in self._drawn), key=lambda row: (row.file, row.row, row.rewrite))
 
     def _checked(self, shard: int) -> pa.Table | UnsoundPart:
         """The part without its kept columns, which may be wide."""
@@ -146,10 +145,12 @@ class _PartChecker:
             return error
         if part.column_names != self._names:
             return UnsoundPart(f"{url} doesn't have the run's columns")
-        planned = [(manifest.files[file].name, row) for file, row in rows_of(manifest.shards[shard])]
-        if (sources := sources_of(part, self._column)) != planned:
-            lost = len(set(planned) - set(sources))
-            twice = len(sources) - len(set(sources))
+        rows = [(manifest.files[file].name, row) for file, row in rows_of(manifest.shards[shard])]
+        planned = [row + rewrite for row, rewrite in product(rows, manifest.rewrites)]
+        found = identities_of(part, self._column, several=manifest.settings[0].has_several_rewrites)
+        if found != planned:
+            lost = len(set(planned) - set(found))
+            twice = len(found) - len(set(found))
             return UnsoundPart(f"{url} doesn't hold its {len(planned):,} rows in order: {lost} lack, {twice} repeat")
         return part.drop_columns(manifest.kept.names)
 
@@ -158,9 +159,10 @@ class _PartChecker:
             return
         chance = random.Random(shard)
         column = self._column
-        places = list(rows_of(self._manifest.shards[shard]))
-        steps = part.select([f"{column}_stats"]).flatten()[f"{column}_stats.steps"].to_pylist()
-        lots = heapq.nsmallest(self._sample_rows, ((chance.random(), at) for at, count in enumerate(steps) if count))
+        rewrites = range(len(self._manifest.rewrites))
+        places = [(*row, number) for row in rows_of(self._manifest.shards[shard]) for number in rewrites]
+        tokens = part.select([f"{column}_stats"]).flatten()[f"{column}_stats.output_tokens"].to_pylist()
+        lots = heapq.nsmallest(self._sample_rows, ((chance.random(), at) for at, count in enumerate(tokens) if count))
         names = [name for name in self._names if name in (column, f"{column}_reasoning", f"{column}_source")]
         for lot, at in lots:
             [row] = part.select(names).slice(at, 1).to_pylist()

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from .fields import looks_like_code, near_misses, no_such_field
-from .sections import Cache, Checks, Prompt, one_or_many
+from .sections import Cache, Checks, Prompt, Sampling, one_or_many
 from .speculation import REGISTRY, Speculation, StrategySettings
 
 _TEXT_KEYS = ("prompt.user", "prompt.system", "prompt.prefill", "sampling.stop")
@@ -45,6 +45,19 @@ def lint_fields(prompt: Prompt, checks: Checks, columns: Collection[str], *, is_
                 raise no_such_field(key, name, f" Did you mean '{column}'?", columns)
             warnings.append(f"{key} keeps {{{name}}} as it is typed. For the column's value, write {{{column}}}.")
     return list(dict.fromkeys(warnings))
+
+
+def lint_rewrites(prompt: Prompt, sampling: Sampling, text_field: str) -> Iterator[str]:
+    """Warnings about variants and samples that cost more than they need to."""
+    if sampling.n > 1 and not sampling.temperature:
+        yield f"sampling.n is {sampling.n}, but greedy samples are all the same. Set sampling.temperature, such as 0.7."
+    field = f"{{{text_field}}}"
+    openings = {user.partition(field)[0] for user in prompt.users.values() if field in user}
+    if len(openings) > 1:
+        yield (
+            f"The variants differ before {field}, so the model reads each document {len(openings)} times. "
+            f"Start each variant with {field} and put its instruction after that, and it reads each once."
+        )
 
 
 def lint_speculation(speculation: Speculation, cache: Cache, *, is_chain: bool = True) -> list[str]:

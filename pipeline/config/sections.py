@@ -186,9 +186,9 @@ class Prompt(Section):
     @property
     def users_by_key(self) -> dict[str, str]:
         """The same, by the dotted key that a message would name."""
-        return {
-            f"prompt.variants.{name}" if self.variants else "prompt.user": user for name, user in self.users.items()
-        }
+        if not self.variants:
+            return {"prompt.user": self.user or ""}
+        return {f"prompt.variants.{name}": user for name, user in self.variants.items()}
 
     @model_validator(mode="after")
     def _has_user_or_variants(self) -> Self:

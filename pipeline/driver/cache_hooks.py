@@ -1,20 +1,23 @@
-"""A run's dealings with the n-gram caches. A cache can only change speed, so each failure here is a warning."""
+"""A run's dealings with the caches. A cache can only change speed, so each failure here is a warning."""
 
 import logging
 import math
 from collections import Counter, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from ..cache.results import Results, read_shard, salt_of
 from ..cache.store import Store
 from ..cache.versions import PinnedVersion, Source, Version, as_ranges
 from ..checkpoints.resolve import PinnedModel
 from ..cluster.executor import TaskMap
+from ..config.job import Job
 from ..config.sections import Cache
 from ..errors import RedraftError, brief, listing
+from ..output.folder import OutputFolder
 from ..output.stats import ShardStats
 from ..worker.config import ResolvedJob
 from ..worker.messages import WorkerStatus
@@ -47,6 +50,30 @@ def with_cache_version(resolved: ResolvedJob) -> ResolvedJob:
     return resolved
 
 
+def reuses(job: Job) -> bool:
+    return job.cache.reuse and not job.sampling.temperature
+
+
+def reuse_salt(job: Job, decisive: Mapping[str, Any]) -> bytes | None:
+    """For a job with these decisive settings, if it reuses results."""
+    return salt_of(decisive, bias=job.editing.bias, url=job.backend.url) if reuses(job) else None
+
+
+def read_results(folder: OutputFolder, shards: Collection[int], most_bytes: float) -> Results:
+    """That a run has left for these shards. Of more than `most_bytes`, only the last would stay in a cache."""
+    read = []
+    for shard in sorted(shards, reverse=True):
+        if most_bytes <= 0:
+            break
+        file = folder.results.of(shard)
+        try:
+            read.append(read_shard(file.read()))
+            most_bytes -= read[-1].stored_bytes.sum()
+        except ValueError as error:
+            log.warning(f"Left {file.url} out of the cache: {brief(error)}.")
+    return Results.join(read[::-1])
+
+
 class RunCache:
     """The static level: a run pins a version of its domain's cache at its start, and adds to the cache at its end."""
 
@@ -61,15 +88,18 @@ class RunCache:
         was_cut_off = plan.resumed is not None and not plan.folder.is_marked_complete()
         self._may_have_pinned = has_store and was_cut_off and not plan.most_shards
         self._contributes = has_store and not self._settings.read_only
-        self.wants_tokens = self._contributes or self._settings.lookup_dynamic is not None
+        self._has_ngrams = plan.job.backend.name in ("native", "llama-server")  # the others draft from no stored text
+        self.wants_tokens = (self._contributes and self._has_ngrams) or self._settings.lookup_dynamic is not None
+        self.wants_results = has_store
 
     @cached_property
     def _store(self) -> Store:
         return store_of(self._settings, self._resolved.model)
 
     def pin(self) -> PinnedVersion | None:
-        """The version that this run drafts from: on a resume, the one that it began with."""
-        if self._settings.url is None or not self._resolved.job.speculation.chain():
+        """The version that this run drafts from and reuses: on a resume, the one that it began with."""
+        job = self._resolved.job
+        if self._settings.url is None or not (reuses(job) or (self._has_ngrams and job.speculation.chain())):
             return None
         with _only_warning(_WITHOUT):
             store = self._store
@@ -97,30 +127,39 @@ class RunCache:
         """Leave the run's outputs in the cache, and return the new version's number."""
         version = None
         with _only_warning("This run's outputs are not in the cache; run the job again to add them."):
-            shards = self._folder.tokens.shards() & {stats.shard for stats in finished}
-            if shards and self._contributes:
-                version = self._contribute(shards, written_at=max(stats.finished_at for stats in finished))
+            stored = {stats.shard for stats in finished}
+            shards = self._folder.tokens.shards() & stored
+            with_results = self._folder.results.shards() & stored
+            if (shards or with_results) and self._contributes:
+                version = self._contribute(shards, with_results, max(stats.finished_at for stats in finished))
             if shards and self._settings.lookup_dynamic:
                 from ..cache.lookup_files import add_to_lookup_file
 
                 outputs = self._read_tokens(sorted(shards), most_bytes=math.inf)
                 add_to_lookup_file(self._settings.lookup_dynamic, list(outputs.values()))
+            if self._contributes or not self.wants_results:  # else they stay for `redraft cache build --from`
+                self._folder.results.remove()
             self._folder.tokens.remove()
         self.unpin()
         return version.number if version else None
 
-    def _contribute(self, shards: set[int], written_at: float) -> Version | None:
-        """Publish the shards as one more segment. None if the cache has them all already."""
-        from ..cache.publish import Change, SourcePassages, missing_shards, publish
+    def _contribute(self, shards: set[int], with_results: set[int], written_at: float) -> Version | None:
+        """Publish these shards' tokens, and those shards' results, as one more segment. None if nothing is new."""
+        from ..cache.publish import Change, Contribution, missing_shards, publish
         from ..ngram.passages import join_shards
 
         store, url = self._store, self._folder.url
 
-        def additions(base: Version | None) -> list[SourcePassages]:
-            read = self._read_tokens(missing_shards(base, self._run_id, shards), store.limits(base).max_bytes)
+        def additions(base: Version | None) -> list[Contribution]:
+            max_bytes = store.limits(base).max_bytes
+            missing = missing_shards(base, self._run_id, shards)
+            read = self._read_tokens(missing, max_bytes)
             passages = join_shards([read[shard] for shard in sorted(read)])
+            # An amended shard has results but no tokens, and they are new although the cache has had that shard.
+            results = read_results(self._folder, with_results - shards.difference(missing), max_bytes)
             source = Source(id=self._run_id, kind="run", label=url, written_at=written_at, shards=as_ranges(read))
-            return [SourcePassages.of(source, passages)] if len(passages.sizes) else []
+            contribution = Contribution.of(source, passages, results)
+            return [] if contribution.is_empty else [contribution]
 
         return publish(store, Change(f"run {url}", additions), self._task_map, lambda pending: bool(pending.added))
 
@@ -147,8 +186,8 @@ class _FinishedShard:
     known_to: set[str]
 
 
-class TokenExchange:
-    """The dynamic level: which shards of other workers a worker is told to draft from."""
+class ShardExchange:
+    """Which shards of other workers a worker is told about, to draft from and to reuse."""
 
     def __init__(self) -> None:
         self._recent: deque[_FinishedShard] = deque(maxlen=_SHARDS_REMEMBERED)

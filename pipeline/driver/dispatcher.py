@@ -11,7 +11,7 @@ from ..output.manifest import Manifest
 from ..output.pending import PendingWork
 from ..worker.messages import Receipt, ShardTask, WorkerStatus
 from .backlog import Backlog
-from .cache_hooks import TokenExchange
+from .cache_hooks import ShardExchange
 from .supervisor import WorkerSupervisor
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Dispatcher:
         self._manifest = manifest
         self._work = work
         self._metrics = Metrics(manifest.run_id)
-        self._exchange = TokenExchange()
+        self._exchange = ShardExchange()
         self._warned: set[str] = set()
         self.backlog = backlog
         self.supervisor = WorkerSupervisor(pool, request, self.backlog, lease, stall_seconds, self._metrics)
@@ -91,6 +91,7 @@ class Dispatcher:
         return ShardTask(
             shard,
             manifest.ranges(pending.spans),
+            pending.rewrites,
             attempt=self.backlog.attempts[shard],
             amendments=pending.amendments,
             whole_part=manifest.ranges(manifest.shards[shard]) if pending.amends else None,

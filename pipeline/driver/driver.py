@@ -58,6 +58,7 @@ class WorkGroup(NamedTuple):
     """The pending work that one set of workers can do. A run has more than one only after a retry."""
 
     settings_index: int  # into the manifest's settings
+    is_retry: bool
     work: dict[int, PendingWork]  # by shard
 
 
@@ -81,6 +82,7 @@ class Driver:
         self._folder = folder
         self._manifest = manifest
         self._rows = manifest.rows
+        self._rewrites_per_row = len(manifest.rewrites)
         self._lease = lease
         self._started = started
         self._show_progress = show_progress
@@ -103,8 +105,8 @@ class Driver:
             work = {shard: pending for shard, pending in work.items() if pending.amends}
         if not work:
             return None
-        settings = min(pending.settings for pending in work.values())
-        return WorkGroup(settings, {shard: pending for shard, pending in work.items() if pending.settings == settings})
+        first = min((own.settings, own.is_retry) for own in work.values())
+        return WorkGroup(*first, {shard: own for shard, own in work.items() if (own.settings, own.is_retry) == first})
 
     @contextmanager
     def start_workers(
@@ -197,7 +199,7 @@ class Driver:
             )
 
     def _show(self, dispatcher: "Dispatcher", seconds: float | None) -> None:
-        rows_done = self._rows - dispatcher.backlog.rows_left
+        rows_done = self._rows - self._rewrites_per_row * dispatcher.backlog.rows_left
         self._show_progress(Progress(self._rows, rows_done, dispatcher.output_tokens, seconds))
 
     def _summary(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from ..cluster.placement import WorkerLayout
 from ..config.job import Job
-from ..config.lint import lint_speculation
+from ..config.lint import lint_rewrites, lint_speculation
 from ..errors import JobError, listing
 from ..input.applied import applied_among
 from ..input.columns import kept_schema, parse_prompts, require_exact_values
@@ -112,7 +112,7 @@ class RunPlan:
 
 def plan_run(job: Job, *, restart: bool = False) -> RunPlan:
     """Reads the input, the model's small files and the output folder. It writes nothing."""
-    for warning in lint_speculation(job.speculation, job.cache):
+    for warning in lint_job(job):
         log.warning(warning)
     require_exclusive_writes("output.path", job.output.path)
     if job.cache.url and not job.cache.read_only:
@@ -141,6 +141,12 @@ def plan_run(job: Job, *, restart: bool = False) -> RunPlan:
     plan = RunPlan(resolved, folder, earlier, resumed, inventory, files, input_plan, kept)
     input_plan.require_readable(span for pending in plan.pending.values() for span in pending.spans)
     return plan
+
+
+def lint_job(job: Job) -> list[str]:
+    """The warnings that need no look at the input."""
+    about_rewrites = lint_rewrites(job.prompt, job.sampling, job.input.text_column)
+    return [*lint_speculation(job.speculation, job.cache), *about_rewrites]
 
 
 def _refuse_strays(folder: OutputFolder, strays: list[str]) -> None:

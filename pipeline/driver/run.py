@@ -23,7 +23,7 @@ from ..storage.retries import with_retries
 from ..worker.config import Loader, WorkerConfig
 from ..worker.imports import worker_modules
 from ..worker.loading import load_rewriter
-from .cache_hooks import RunCache
+from .cache_hooks import RunCache, reuse_salt, reuses
 from .driver import Driver, ShowProgress, call_summary, show_nothing
 from .plan import RunPlan, plan_run
 
@@ -90,7 +90,15 @@ def _run_on_workers(
             if resolved.model.revision == plan.resolved.model.revision:  # a retry may have used another model
                 resolved = replace(resolved, cache_version=cache_version)
             config = WorkerConfig(
-                resolved, load, manifest.run_id, group.settings_index, manifest.kept, lease, shares_tokens
+                resolved,
+                load,
+                manifest.run_id,
+                group.settings_index,
+                manifest.kept,
+                lease,
+                shares_tokens,
+                reuse_salt=None if group.is_retry else reuse_salt(job, manifest.settings[0].decisive),
+                shares_results=reuses(job) and (cache.wants_results or request.workers() > 1),
             )
             with driver.start_workers(group, request, config, plan.row_sizes(request.layout)) as dispatcher:
                 driver.wait_for_worker(dispatcher)
@@ -160,7 +168,7 @@ def describe_plan(plan: RunPlan, address: str | None) -> dict[str, Any]:
         **summarise(plan.folder, manifest, plan.inventory.finished),
         **call_summary(),
         "shards_to_compute": len(work),
-        "rows_to_compute": sum(pending.rows for pending in work.values()),
+        "rows_to_compute": sum(pending.output_rows(len(manifest.rewrites)) for pending in work.values()),
         "workers": min(workers, len(work)),
     }
 

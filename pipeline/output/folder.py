@@ -18,7 +18,6 @@ from .manifest import FORMAT, Manifest
 from .parts import FOOTER_KEY
 from .stats import SCHEMA, ShardStats
 
-_TOKEN_FILE = re.compile(r"(\d{8})\.tokens")
 _TABLE_ROWS = 1024  # converted at once
 
 
@@ -56,21 +55,24 @@ class Damage:
         self._note.remove()
 
 
-class TokenFiles:
-    """A file of tokens for each shard, which other workers and the domain's cache learn from, until the run ends."""
+class ShardFiles:
+    """A file for each shard, which other workers and the domain's cache learn from, until the run ends."""
 
-    def __init__(self, folder: Location) -> None:
-        self._folder = folder
+    def __init__(self, own: Location, kind: str) -> None:
+        """`own` is `_redraft`."""
+        self._folder = own.join(kind)
+        self._kind = kind
+        self._name = re.compile(rf"(\d{{8}})\.{kind}")
 
     def of(self, shard: int) -> Location:
-        return self._folder.join(f"{shard:08d}.tokens")
+        return self._folder.join(f"{shard:08d}.{self._kind}")
 
     def shards(self) -> set[int]:
-        return {int(match[1]) for name in self._folder.names() if (match := _TOKEN_FILE.fullmatch(name))}
+        return {int(match[1]) for name in self._folder.names() if (match := self._name.fullmatch(name))}
 
     def remove(self) -> None:
         self._folder.remove_all(
-            name for name in self._folder.names() if _TOKEN_FILE.fullmatch(name) or is_leftover(name)
+            name for name in self._folder.names() if self._name.fullmatch(name) or is_leftover(name)
         )
 
 
@@ -90,7 +92,8 @@ class OutputFolder:
         self._manifest = self._own.join("manifest.json")
         self._stats = self._own.join("stats.parquet")
         self.damage = Damage(self._own, self.part)
-        self.tokens = TokenFiles(self._own.join("tokens"))
+        self.tokens = ShardFiles(self._own, "tokens")
+        self.results = ShardFiles(self._own, "results")
         self.staged = self._own.join("staged")
         self._success = self.root.join("_SUCCESS")
 
@@ -194,6 +197,7 @@ class OutputFolder:
         self._stats.remove()
         self.damage.forget()
         self.tokens.remove()
+        self.results.remove()
         self._remove_leftovers()
         self.root.remove_all(set(self.root.names()).intersection(map(part_name, range(len(manifest.shards)))))
         self.staged.remove_all(set(self.staged.names()).difference(kept_packs))

@@ -16,8 +16,8 @@ from ..storage.parquet import TAIL_BYTES
 from ..storage.sources import DOCUMENT_SCHEMA
 from .identity import Settings
 
-FORMAT = 2
-_READABLE = (1, 2)  # format 1 lacks only fields that have defaults, and keys that `Settings` fills in
+FORMAT = 3
+_READABLE = (1, 2, 3)  # the earlier ones lack only fields that have defaults, and keys that `Settings` fills in
 
 
 class NewerManifest(Exception):
@@ -95,6 +95,8 @@ class Amendment(Stored):
     cause: Literal["retry", "input"]
     settings: int
     rows: dict[int, tuple[Span, ...]]  # by shard; empty where the shard has only lost rows
+    # Where rows have several rewrites, a retry makes only some: by shard, the numbers of those for each of its rows.
+    rewrites: dict[int, tuple[tuple[int, ...], ...]] = {}
 
 
 class Manifest(Stored):
@@ -136,8 +138,13 @@ class Manifest(Stored):
         return decode_schema(self.kept_columns)
 
     @property
-    def rows(self) -> int:
+    def input_rows(self) -> int:
         return sum(file.planned_rows for file in self.files)
+
+    @property
+    def rows(self) -> int:
+        """Of the output."""
+        return self.input_rows * len(self.rewrites)
 
     @property
     def rewrites(self) -> list[tuple[str, int]]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from ..config.sections import ONLY_PROMPT
 from ..rewrite.completion import Completion
 from .identity import Settings
 from .manifest import FORMAT
@@ -71,6 +72,15 @@ def sources_of(part: pa.Table, column: str) -> list[tuple[str, int]]:
     """Each row's file name, and its place in that file."""
     files, rows, _ = part[f"{column}_source"].flatten()
     return list(zip(files.to_pylist(), rows.to_pylist(), strict=True))
+
+
+def identities_of(part: pa.Table, column: str, *, several: bool) -> list[tuple[str, int, str, int]]:
+    """Each row's source, and then its variant and its sample. No two rows of a run have the same."""
+    sources = sources_of(part, column)
+    if not several:
+        return [(*source, ONLY_PROMPT, 0) for source in sources]
+    rewrites = zip(part[f"{column}_prompt"].to_pylist(), part[f"{column}_sample"].to_pylist(), strict=True)
+    return [source + rewrite for source, rewrite in zip(sources, rewrites, strict=True)]
 
 
 def footer_of(run_id: str, stats: ShardStats) -> dict[bytes, bytes]:

@@ -6,10 +6,13 @@ part's footer says how many of the amendments it has taken in. The difference is
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 from .manifest import Amendment, Manifest, Span
 from .stats import ShardStats
+
+Numbers = tuple[int, ...]  # of some rewrites of a row, as places in the manifest's `rewrites`
 
 
 class PendingWork(NamedTuple):
@@ -17,10 +20,15 @@ class PendingWork(NamedTuple):
     settings: int  # which of the manifest's to compute them with
     amendments: int  # that the part will then have taken in
     amends: bool  # whether its other rows come from the part that is there
+    is_retry: bool = False
+    rewrites: tuple[Numbers, ...] | None = None  # for each row, the numbers of those to make; None for all
 
     @property
     def rows(self) -> int:
         return count_rows(self.spans)
+
+    def output_rows(self, rewrites_per_row: int) -> int:
+        return self.rows * rewrites_per_row if self.rewrites is None else sum(map(len, self.rewrites))
 
 
 def pending_work(
@@ -41,13 +49,34 @@ def pending_work(
         for at in own:
             if at < finished[shard].amendments:
                 continue
-            overruled = [span for later in own if later > at for span in amendments[later].rows[shard]]
-            wanted = set(rows_of(amendments[at].rows[shard])) - set(rows_of(overruled))
-            rows = spans_of(row for row in rows_of(spans) if row in wanted)
-            if rows or amendments[at].cause == "input":  # changed input may only take rows away
-                work[shard] = PendingWork(rows, amendments[at].settings, at + 1, amends=True)
+            amendment = amendments[at]
+            wanted = _not_overruled(shard, amendment, [amendments[later] for later in own if later > at])
+            rows = [row for row in rows_of(spans) if row in wanted]
+            if rows or amendment.cause == "input":  # changed input may only take rows away
+                rewrites = tuple(wanted[row] for row in rows) if amendment.rewrites else None
+                is_retry = amendment.cause == "retry"
+                work[shard] = PendingWork(spans_of(rows), amendment.settings, at + 1, True, is_retry, rewrites)
                 break
     return work
+
+
+def _not_overruled(shard: int, amendment: Amendment, later: Sequence[Amendment]) -> dict[tuple[int, int], Numbers]:
+    """The rows of a shard that an amendment asks for and no later one does, as in `_asked_for`."""
+    wanted = _asked_for(shard, amendment)
+    for other in later:
+        for row, numbers in _asked_for(shard, other).items():
+            if not numbers:
+                wanted.pop(row, None)
+            elif wanted.get(row):
+                wanted[row] = tuple(number for number in wanted[row] if number not in numbers)
+                if not wanted[row]:
+                    del wanted[row]
+    return wanted
+
+
+def _asked_for(shard: int, amendment: Amendment) -> dict[tuple[int, int], Numbers]:
+    """Each row with the numbers of its rewrites. No numbers stand for all."""
+    return dict(zip(rows_of(amendment.rows[shard]), amendment.rewrites.get(shard) or repeat(()), strict=False))
 
 
 def outdated(manifest: Manifest, finished: Mapping[int, ShardStats]) -> set[int]:

@@ -13,6 +13,7 @@ from ..rewrite.completion import STATUSES, Completion, add_up
 
 COUNTS = ("prompt_tokens", "output_tokens", "steps", "drafted_tokens", "accepted_tokens")
 BREAKDOWNS = ("drafted_by_strategy", "accepted_by_strategy", "drafted_by_level", "accepted_by_level")
+SPARED = ("reused_rows", "reused_tokens", "reused_output_tokens")
 PHASES = ("read", "draft", "forward", "verify", "write")
 _WORK = {"worker": pa.string(), "attempts": pa.int64(), "started_at": pa.float64(), "finished_at": pa.float64()}
 
@@ -46,6 +47,9 @@ SCHEMA = pa.schema(
         ("backend", pa.string()),
         ("kernels", pa.map_(pa.string(), pa.string())),
         ("earlier_work", pa.list_(pa.struct(_WORK))),
+        ("prefill_tokens", pa.int64()),
+        *((name, pa.int64()) for name in SPARED),
+        ("saved_seconds", pa.map_(pa.string(), pa.float64())),
     ]
 )
 
@@ -80,6 +84,12 @@ class ShardStats:
     strategy_notes: Mapping[str, str] = field(default_factory=dict)
     cache_version: int | None = None
 
+    prefill_tokens: int | None = None  # None if the shard was written before they were counted
+    reused_rows: int = 0
+    reused_tokens: int = 0  # of the prompts and the outputs
+    reused_output_tokens: int = 0
+    saved_seconds: Mapping[str, float] = field(default_factory=dict)  # estimates, by each of `SAVINGS`
+
     started_at: float = 0.0
     finished_at: float = 0.0
     earlier_work: list[dict[str, Any]] = field(default_factory=list)  # the fields of _WORK before each amendment
@@ -92,6 +102,14 @@ class ShardStats:
     @property
     def rows(self) -> int:
         return sum(self.rows_by_status.values())
+
+    @property
+    def computed_prompt_tokens(self) -> int:
+        return self.prompt_tokens if self.prefill_tokens is None else self.prefill_tokens
+
+    @property
+    def computed_output_tokens(self) -> int:
+        return self.output_tokens - self.reused_output_tokens
 
     def rows_with(self, statuses: Iterable[str]) -> int:
         return sum(self.rows_by_status.get(status, 0) for status in statuses)
@@ -108,6 +126,11 @@ class ShardStats:
             **_outcomes([row.status for row in completions], [row.flags for row in completions]),
             **counts,
             **breakdowns,
+            prefill_tokens=sum(row.prefill_tokens for row in completions),
+            reused_rows=sum(row.is_reused for row in completions),
+            reused_tokens=sum(row.reused_prompt_tokens + row.reused_output_tokens for row in completions),
+            reused_output_tokens=sum(row.reused_output_tokens for row in completions),
+            saved_seconds=add_up(row.saved_seconds for row in completions),
             seconds=self.seconds + sum(step_seconds.values()),
             seconds_by_phase=add_up([self.seconds_by_phase, step_seconds]),
             first_token_seconds_median=median,
@@ -124,12 +147,20 @@ class ShardStats:
             total = "drafted_tokens" if name.startswith("drafted") else "accepted_tokens"
             share_kept = ratio(counts[total] - getattr(new, total), getattr(self, total)) or 0
             breakdowns[name] = add_up([_scaled(getattr(self, name), share_kept), getattr(new, name)])
+        # Nor does it say how much of it was reused or shared.
+        kept = ratio(counts["prompt_tokens"] - new.prompt_tokens, self.prompt_tokens) or 0
+        spared = {name: round(kept * getattr(self, name)) + getattr(new, name) for name in SPARED}
+        spared["reused_rows"] = min(spared["reused_rows"], len(part))
+        spared["reused_output_tokens"] = min(spared["reused_output_tokens"], counts["output_tokens"])
         of_most_rows = new if 2 * new.rows > len(part) else self
         return replace(
             new,
             **_outcomes(part[f"{column}_status"].to_pylist(), part[f"{column}_flags"].to_pylist()),
             **counts,
             **breakdowns,
+            **spared,
+            prefill_tokens=round(kept * self.computed_prompt_tokens) + new.computed_prompt_tokens,
+            saved_seconds=add_up([self.saved_seconds, new.saved_seconds]),
             seconds=self.seconds + new.seconds,
             seconds_by_phase=add_up([self.seconds_by_phase, new.seconds_by_phase]),
             earlier_work=[*self.earlier_work, {name: getattr(self, name) for name in _WORK}],
@@ -142,7 +173,7 @@ class ShardStats:
             **{f"rows_{status}": self.rows_by_status.get(status, 0) for status in STATUSES},
             **{f"{phase}_seconds": self.seconds_by_phase.get(phase, 0.0) for phase in PHASES},
             "acceptance_rate": ratio(self.accepted_tokens, self.drafted_tokens),
-            "tokens_per_step": ratio(self.output_tokens, self.steps),
+            "tokens_per_step": ratio(self.computed_output_tokens, self.steps),
             "tokens_per_second": ratio(self.output_tokens, self.seconds),
         }
         return {name: derived[name] if name in derived else getattr(self, name) for name in _COLUMNS}

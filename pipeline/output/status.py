@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..errors import RedraftError, wrap_errors
-from ..rewrite.completion import STATUSES, add_up
+from ..rewrite.completion import SAVINGS, STATUSES, add_up
 from ..storage.files import map_in_threads
 from .folder import OutputFolder, UnsoundPart, open_run, part_name
 from .manifest import Manifest
 from .pending import current
-from .stats import COUNTS, ShardStats, ratio
+from .stats import COUNTS, SPARED, ShardStats, ratio
 
 log = logging.getLogger(__name__)
 
@@ -80,10 +80,20 @@ def summarise(folder: OutputFolder, manifest: Manifest, finished: Mapping[int, S
     counts = {name: sum(getattr(stats, name) for stats in shards) for name in COUNTS}
     by_status = add_up(stats.rows_by_status for stats in shards)
     seconds = sum(stats.seconds for stats in shards)
+    spared = {name: sum(getattr(stats, name) for stats in shards) for name in SPARED}
+    reused_output = spared.pop("reused_output_tokens")
+    prefill = sum(stats.computed_prompt_tokens for stats in shards)
+    saved_tokens = {
+        "reuse": spared["reused_tokens"],
+        "prefixes": max(0, counts["prompt_tokens"] - prefill - (spared["reused_tokens"] - reused_output)),
+        "drafts": counts["accepted_tokens"],
+    }
+    saved_seconds = add_up(stats.saved_seconds for stats in shards)
     return {
         "output": folder.url,
         "complete": len(shards) == len(manifest.shards) and folder.is_marked_complete(),
         "rows": manifest.rows,
+        "input_rows": manifest.input_rows,
         "rows_done": sum(by_status.values()),
         "rows_by_status": {name: by_status[name] for name in STATUSES if name in by_status},
         "rows_flagged": sum(stats.rows_flagged or 0 for stats in shards),
@@ -91,13 +101,18 @@ def summarise(folder: OutputFolder, manifest: Manifest, finished: Mapping[int, S
         "shards": len(manifest.shards),
         "shards_done": len(shards),
         **counts,
+        "prefill_tokens": prefill,
+        **spared,
+        "savings": {
+            name: {"tokens": saved_tokens[name], "worker_seconds": saved_seconds.get(name, 0.0)} for name in SAVINGS
+        },
         "accepted_by_strategy": add_up(stats.accepted_by_strategy for stats in shards),
         "pauses_by_strategy": add_up(stats.pauses_by_strategy for stats in shards),
         "strategy_notes": newest.strategy_notes if newest else {},
         "drafted_by_level": add_up(stats.drafted_by_level for stats in shards),
         "accepted_by_level": add_up(stats.accepted_by_level for stats in shards),
         "acceptance_rate": ratio(counts["accepted_tokens"], counts["drafted_tokens"]),
-        "tokens_per_step": ratio(counts["output_tokens"], counts["steps"]),
+        "tokens_per_step": ratio(counts["output_tokens"] - reused_output, counts["steps"]),
         "worker_seconds": seconds,
         "tokens_per_worker_second": ratio(counts["output_tokens"], seconds),
         "cache_version": max((stats.cache_version or 0 for stats in shards), default=0) or None,

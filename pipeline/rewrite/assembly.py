@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 
+import regex
+
 from ..config.fields import PromptTemplates
 from ..config.job import EngineSettings
 from ..documents.checks import FLAGS, Checker
@@ -19,6 +21,7 @@ from .completion import CUT, Completion, add_up
 from .pieces import SplitRow
 
 _WORST_FIRST = ("error", "invalid_input", "too_long", "looping", "truncated")
+_PATTERN_SECONDS = 2.0
 
 
 class RowAssembler:
@@ -28,6 +31,7 @@ class RowAssembler:
         self, settings: EngineSettings, templates: PromptTemplates, can_express: Callable[[str], bool]
     ) -> None:
         self._editing = settings.editing
+        self._extract = regex.compile(settings.output.extract, regex.DOTALL) if settings.output.extract else None
         self._checker = Checker(settings.checks, templates, can_express)
         self._keeps_flagged = settings.checks.on_flag == "keep_source"
         self._keeps_failed = settings.chunking.on_failure == "keep_source"
@@ -40,6 +44,8 @@ class RowAssembler:
     def assemble(self, row: SplitRow, replies: Sequence[Completion]) -> Completion:
         if row.refusal:
             return row.refusal
+        if self._extract:
+            replies = [_extracted(reply, self._extract) for reply in replies]
         take = self._edited if self._editing.minimal else self._rewritten
         whole = take(row, replies)
         if whole.text is not None:
@@ -123,6 +129,18 @@ class RowAssembler:
         return _with_source_kept(whole, f"the whole text keeps its source ({', '.join(faults)})", row.text)
 
 
+def _extracted(reply: Completion, pattern: regex.Pattern[str]) -> Completion:
+    """Only the pattern's first group, or all of its match if it has none. A reply without a match stays whole."""
+    if reply.text is None:
+        return reply
+    try:
+        match = pattern.search(reply.text, timeout=_PATTERN_SECONDS)
+    except TimeoutError:
+        match = None
+    found = match and match[min(1, pattern.groups)]
+    return replace(reply, text=found) if found and found.strip() else _flagged(reply, ["not_extracted"])
+
+
 def _flagged(completion: Completion, flags: Iterable[str]) -> Completion:
     new = set(flags)
     return replace(completion, flags=tuple(sorted(new.union(completion.flags), key=FLAGS.index))) if new else completion
@@ -155,6 +173,10 @@ def _joined(pieces: Sequence[Completion]) -> Completion:
         reasoning="\n\n".join(piece.reasoning for piece in pieces if piece.reasoning) or None,
         tokens=tuple(chain.from_iterable(piece.tokens for piece in pieces)),
         prompt_tokens=sum(piece.prompt_tokens for piece in pieces),
+        prefill_tokens=sum(piece.prefill_tokens for piece in pieces),
+        reused_prompt_tokens=sum(piece.reused_prompt_tokens for piece in pieces),
+        reused_output_tokens=sum(piece.reused_output_tokens for piece in pieces),
+        saved_seconds=add_up(piece.saved_seconds for piece in pieces),
         steps=sum(piece.steps for piece in pieces),
         # Pieces run side by side, so their times don't add up.
         first_token_seconds=min((piece.first_token_seconds for piece in pieces if piece.steps), default=0.0),

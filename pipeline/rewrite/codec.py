@@ -1,10 +1,9 @@
 """Rows into requests, and generations into completions. Every row gets a status; none raises."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from datetime import date
-from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import heartbeat
 from ..config.fields import PromptTemplates
@@ -13,53 +12,18 @@ from ..errors import counted
 from ..requests import BackendInfo, FinishReason, Generation, Request, row_key
 from .assembly import RowAssembler
 from .completion import Completion
+from .group import PieceRequest, RequestGroup, RewriteId
 from .outputs import OutputDecoder
-from .pieces import Piece, RowSplitter, SplitRow
+from .pieces import Piece, Row, RowSplitter, SplitRow
 from .prompts import PromptEncoder
 
-Row = Mapping[str, Any]  # the fields that the prompt and the checks use
 RowSource = tuple[str, int]  # a file's name and a row's number there, which seed the row's random draws
 
 
-@dataclass(frozen=True)
-class PieceRequest:
-    """A piece that can run, and what to say if it reaches its token limit."""
-
-    request: Request
-    limit_cause: str
-    is_short_of_memory: bool
-
-
-class RequestGroup:
-    """The requests of some rows, usually a shard's, and their generations so far."""
-
-    def __init__(self, rows: Sequence[SplitRow], pieces: Sequence[Sequence[PieceRequest | Completion]]) -> None:
-        """`pieces` has a list for each row. A piece that can't run already has its completion there."""
-        self.rows = rows
-        self.pieces = pieces
-        self.generations: dict[int, Generation] = {}  # by request id
-        by_row = [self.requests_of(row) for row in range(len(rows))]
-        self.requests = list(chain.from_iterable(by_row))
-        self._row_of = {request.id: row for row, requests in enumerate(by_row) for request in requests}
-        self._running_by_row = [len(requests) for requests in by_row]
-        self.rows_done = self._running_by_row.count(0)
-
-    @property
-    def running(self) -> int:
-        return len(self.requests) - len(self.generations)
-
-    def requests_of(self, row: int) -> list[Request]:
-        return [piece.request for piece in self.pieces[row] if isinstance(piece, PieceRequest)]
-
-    def record(self, generation: Generation) -> None:
-        self.generations[generation.id] = generation
-        row = self._row_of[generation.id]
-        self._running_by_row[row] -= 1
-        if not self._running_by_row[row]:
-            self.rows_done += 1
-
-    def results(self) -> Iterator[tuple[Request, Generation]]:
-        return ((request, self.generations[request.id]) for request in self.requests)
+class _Variant(NamedTuple):
+    name: str
+    splitter: RowSplitter
+    assembler: RowAssembler
 
 
 class RowCodec:
@@ -79,28 +43,58 @@ class RowCodec:
         """`sends_messages` says that the backend reads `Request.messages`, and applies the chat template itself."""
         self.encoder = PromptEncoder(tokenizer, settings.prompt, templates, today, sends_messages=sends_messages)
         self.encoder.require_every_message()
-        self.splitter = RowSplitter(self.encoder, settings, context, truncate=truncate)
         self.decoder = OutputDecoder(tokenizer, settings.sampling.stop, self.encoder.reasoning)
+        self._variants = [
+            _Variant(
+                name,
+                RowSplitter(encoder, settings, context, truncate=truncate),
+                RowAssembler(settings, encoder.templates, self.decoder.can_express),
+            )
+            for name, encoder in zip(settings.prompt.users, self.encoder.variants(), strict=True)
+        ]
+        self.splitter = self._variants[0].splitter
         self._settings = settings
-        self._assembler = RowAssembler(settings, templates, self.decoder.can_express)
         self._requests_made = 0
 
-    def encode(self, rows: Sequence[Row], sources: Sequence[RowSource], backend: BackendInfo) -> RequestGroup:
-        seed = self._settings.sampling.seed
-        split = self.splitter.split(rows)
-        pieces = [
-            [self._request(piece, row_key(seed, *source, at), backend) for at, piece in enumerate(row.pieces)]
-            for row, source in zip(split, sources, strict=True)
+    def encode(
+        self,
+        rows: Sequence[Row],
+        sources: Sequence[RowSource],
+        backend: BackendInfo,
+        chosen: Sequence[Collection[int]] | None = None,
+    ) -> RequestGroup:
+        """Each row gets all of the job's `rewrites`, or only those whose numbers are `chosen` for it."""
+        sampling = self._settings.sampling
+        every = range(len(self._variants) * sampling.n)
+        ids = [
+            RewriteId(row, *divmod(number, sampling.n))
+            for row in range(len(rows))
+            for number in (every if chosen is None else chosen[row])
         ]
-        return RequestGroup(split, pieces)
+        by_variant = [variant.splitter.split(rows) for variant in self._variants]
+        split = [by_variant[variant][row] for row, variant, _ in ids]
+        pieces = [
+            [
+                self._request(piece, row_key(sampling.seed, *sources[row], at, variant, sample), backend)
+                for at, piece in enumerate(own.pieces)
+            ]
+            for own, (row, variant, sample) in zip(split, ids, strict=True)
+        ]
+        return RequestGroup(split, pieces, ids)
 
     def decode(self, group: RequestGroup) -> list[Completion]:
-        """One completion for each row, once no request is running."""
+        """One completion for each rewrite, once no request is running."""
         completions = []
-        for row, pieces in zip(group.rows, group.pieces, strict=True):
-            results = [self._piece_completion(piece, group) for piece in pieces]
-            completions.append(self._assembler.assemble(row, results))
+        is_labelled = self._settings.has_several_rewrites
+        for row, pieces, own in zip(group.rows, group.pieces, group.ids, strict=True):
+            variant = self._variants[own.variant]
+            done = variant.assembler.assemble(row, [self._piece_completion(piece, group) for piece in pieces])
+            completions.append(replace(done, prompt=variant.name, sample=own.sample) if is_labelled else done)
         return completions
+
+    def prompt_texts(self, row: SplitRow, variant: int) -> list[str]:
+        """The prompt of each piece as the model sees it, with the chat template."""
+        return [self._variants[variant].splitter.prompt_text(row, piece) for piece in row.pieces]
 
     def _request(self, piece: Piece, key: int, backend: BackendInfo) -> PieceRequest | Completion:
         if piece.refusal:
@@ -134,8 +128,12 @@ class RowCodec:
         if reason == FinishReason.NOT_A_NUMBER:
             tokens.pop()
         text = generation.text
+        prefill = self._settings.prompt.prefill or ""
         if text is None:
-            text = self.decoder.text_of(tokens[:-1] if reason == FinishReason.END_TOKEN else tokens)
+            written = tokens[:-1] if reason == FinishReason.END_TOKEN else tokens
+            text = (
+                self.decoder.continuation(piece.request.prompt, written) if prefill else self.decoder.text_of(written)
+            )
         prompt = "\n".join(message["content"] for message in piece.request.messages)
         reply = self.decoder.parse(
             text, prompt, is_cut=reason != FinishReason.END_TOKEN, reasoning=generation.reasoning
@@ -143,13 +141,17 @@ class RowCodec:
         if reply.stopped and reason in (FinishReason.LIMIT, FinishReason.LOOP):  # a server has written on past it
             generation = replace(generation, finish_reason=FinishReason.STOP_STRING)
         status, error = _status(piece, generation, reasoning_is_open=reply.text is None)
+        prompt_tokens = len(piece.request.prompt)
         return Completion(
-            text=None if status == "error" else reply.text,
+            text=None if status == "error" or reply.text is None else prefill + reply.text,
             status=status,
             error=error,
             reasoning=reply.reasoning if self._settings.prompt.thinking else None,
             tokens=tuple(tokens),
-            prompt_tokens=len(piece.request.prompt),
+            prompt_tokens=prompt_tokens,
+            prefill_tokens=prompt_tokens if generation.prefill_tokens is None else generation.prefill_tokens,
+            reused_prompt_tokens=prompt_tokens if generation.is_reused else 0,
+            reused_output_tokens=len(tokens) if generation.is_reused else 0,
             steps=generation.steps,
             first_token_seconds=generation.first_token_seconds,
             generation_seconds=generation.generation_seconds,

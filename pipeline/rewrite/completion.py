@@ -10,6 +10,7 @@ STATUSES = ("ok", "truncated", "looping", "empty_input", "too_long", "invalid_in
 FAILED = ("too_long", "invalid_input", "error")  # the input wasn't empty, but couldn't be rewritten
 CUT = ("truncated", "looping")  # its rewrite doesn't reach its end
 SOUND = ("ok", "truncated")  # what the model wrote is fit to learn from, and to time
+SAVINGS = ("reuse", "prefixes", "drafts")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,9 @@ class Completion:
     flags: tuple[str, ...] = ()
     tokens: tuple[int, ...] = ()
     prompt_tokens: int = 0
+    prefill_tokens: int = 0  # of its prompts, that were really computed
+    reused_prompt_tokens: int = 0  # these two are of the pieces that took the result of an equal request
+    reused_output_tokens: int = 0
     steps: int = 0
     first_token_seconds: float = 0.0
     generation_seconds: float = 0.0
@@ -34,6 +38,11 @@ class Completion:
     drafted_by_level: Mapping[str, int] = field(default_factory=dict)
     accepted_by_level: Mapping[str, int] = field(default_factory=dict)
     seconds_by_phase: Mapping[str, float] = field(default_factory=dict)
+    saved_seconds: Mapping[str, float] = field(default_factory=dict)  # estimates, by each of `SAVINGS`
+
+    @property
+    def is_reused(self) -> bool:
+        return 0 < self.prompt_tokens == self.reused_prompt_tokens
 
     @property
     def output_tokens(self) -> int:

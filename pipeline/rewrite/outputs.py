@@ -7,6 +7,8 @@ import numpy as np
 
 from .reasoning import ReasoningParser
 
+_LEAD_TOKENS = 8
+
 
 class Reply(NamedTuple):
     text: str | None  # None while the reasoning block is open
@@ -68,6 +70,11 @@ class OutputDecoder:
     def can_express(self, character: str) -> bool:
         """Whether it survives the tokenizer."""
         return character in self.text_of(self._backend.encode(character, add_special_tokens=False).ids)
+
+    def continuation(self, prompt: np.ndarray, tokens: Sequence[int]) -> str:
+        """The text that `tokens` add to a prompt. At a text's start, a decoder may drop the first token's space."""
+        last = prompt[-_LEAD_TOKENS:].tolist()
+        return self.text_of([*last, *tokens]).removeprefix(self.text_of(last))
 
     def text_of(self, tokens: Sequence[int]) -> str:
         return self._backend.decode([token for token in tokens if token not in self._hidden], skip_special_tokens=False)

@@ -17,6 +17,8 @@ from ..requests import Message
 from .completion import Completion
 from .prompts import PromptEncoder
 
+Row = Mapping[str, Any]  # the fields that the prompt and the checks use
+
 _LONGEST_TOKEN = 64  # characters that a token averages at the very most; longer rows aren't tokenized
 _AUTO_MARGIN = 128
 _REASONING_MARGIN = 8192
@@ -70,20 +72,21 @@ class RowSplitter:
         if encoder.expects_reasoning and settings.editing.keep_bias not in ("auto", 0):
             raise JobError("editing.keep_bias doesn't work with a model that reasons before it answers. Remove it.")
         most = self._chunking.max_tokens
-        if encoder.overhead >= context:
+        overhead = encoder.overhead
+        if overhead >= context:
             raise JobError(
-                f"The prompt alone has {encoder.overhead} tokens, but the context holds {context}. "
+                f"The prompt alone has {overhead} tokens, but the context holds {context}. "
                 "Shorten the prompt, or raise model.max_context."
             )
         if most and self._text_field not in prompted:
             raise JobError(f"chunking splits '{self._text_field}', so the prompt needs {{{self._text_field}}}.")
-        if most and encoder.overhead + most >= context:
+        if most and overhead + most >= context:
             raise JobError(
                 f"chunking.max_tokens is {most:,}, but the context of {context:,} tokens must hold the prompt, a piece "
-                f"and its rewrite. Set it to {max(1, (context - encoder.overhead) // 3):,} or less."
+                f"and its rewrite. Set it to {max(1, (context - overhead) // 3):,} or less."
             )
 
-    def split(self, rows: Sequence[Mapping[str, Any]]) -> list[SplitRow]:
+    def split(self, rows: Sequence[Row]) -> list[SplitRow]:
         """Never raises: a row or piece that can't run has a `refusal`."""
         results = [self._laid_out(row) for row in rows]
         waiting = [
@@ -105,7 +108,7 @@ class RowSplitter:
         """The piece's prompt as the model sees it, with the chat template."""
         return self._encoder.render({**row.fields, self._text_field: piece.source})
 
-    def _laid_out(self, row: Mapping[str, Any]) -> SplitRow:
+    def _laid_out(self, row: Row) -> SplitRow:
         heartbeat.beat()
         fields = {}
         for name in self.templates.fields:
@@ -117,7 +120,8 @@ class RowSplitter:
         text = fields[self._text_field]
         if most := self._chunking.max_tokens:
             fit = partial(self._encoder.fitting, tokens=most)
-            document = split(text, fit, self._chunking.pass_through, markdown=self._chunking.markdown)
+            chunking = self._chunking
+            document = split(text, fit, chunking.pass_through, markdown=chunking.markdown, by=chunking.by)
             return SplitRow(fields, document, text)
         fields[self._text_field] = text[: self._longest]
         return SplitRow(fields, text=text, is_shortened=len(text) > self._longest)

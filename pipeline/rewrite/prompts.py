@@ -1,11 +1,12 @@
 """From a row's fields to the tokens of its prompt."""
 
+import copy
 import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import date
 from itertools import accumulate, takewhile
-from typing import Any
+from typing import Any, Self
 
 from tokenizers import Tokenizer
 
@@ -23,14 +24,15 @@ _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class PromptEncoder:
+    """It makes the prompts of a job's first variant. `variants` gives an encoder for each."""
+
     def __init__(
         self, tokenizer: Any, settings: Prompt, templates: PromptTemplates, today: date, *, sends_messages: bool = False
     ) -> None:
         """`sends_messages` says that a server gets the chat turns, and applies the chat template itself."""
         self._tokenizer = tokenizer
         self.templates = templates
-        by_role = {"system": templates.system, "user": templates.user}
-        self._turns = {role: template for role, template in by_role.items() if template}
+        self._examples = [{"role": role, "content": text} for example in settings.examples for role, text in example]
         self._chat_template = _dated(tokenizer.get_chat_template(), today) if tokenizer.chat_template else None
         self._template_arguments = {
             "enable_thinking": settings.thinking,
@@ -69,12 +71,30 @@ class PromptEncoder:
             or self.reasoning.may_start_inside
             or any(tags.is_compulsory or _asks_for_reasoning(probe + self._suffix, tags) for tags in declared)
         )
+        if settings.prefill and self.expects_reasoning:
+            raise JobError("prompt.prefill doesn't work with a model that reasons before it answers. Remove it.")
+        self._suffix += settings.prefill or ""
 
-        first, second = self._tokenize([self._render_probe("a"), self._render_probe("7")])
-        self.prefix = [
-            token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
-        ]
-        self.overhead = len(self._tokenize([self._render_probe("")])[0])
+        probes = [variant._render_probe(value) for variant in self.variants() for value in ("a", "7")]
+        shared = takewhile(lambda tokens: len(set(tokens)) == 1, zip(*self._tokenize(probes), strict=False))
+        self.prefix = [token for token, *_ in shared]  # that all prompts start with
+
+    def variants(self) -> list[Self]:
+        encoders = []
+        for templates in self.templates.variants:
+            encoders.append(copy.copy(self))
+            encoders[-1].templates = templates
+        return encoders
+
+    @property
+    def overhead(self) -> int:
+        """The tokens of a prompt whose fields are empty."""
+        return len(self._tokenize([self._render_probe("")])[0])
+
+    @property
+    def _turns(self) -> dict[str, Template]:
+        by_role = {"system": self.templates.system, "user": self.templates.user}
+        return {role: template for role, template in by_role.items() if template}
 
     def require_every_message(self) -> None:
         """Refuse a chat template that leaves out a message without complaint."""
@@ -82,16 +102,17 @@ class PromptEncoder:
             if not self._renders(role, as_parts=self._takes_parts):
                 fix = "Move that text into prompt.user" if role == "system" else "Use a model that is made for chat"
                 raise JobError(f"The model's chat template leaves out the {role} message. {fix}.")
+        if self._examples and self._examples[0]["content"].strip() not in self._render_probe("a"):
+            raise JobError("The model's chat template leaves out earlier turns. Move prompt.examples into prompt.user.")
 
     def encode(self, rows: Sequence[Mapping[str, str]]) -> list[list[int]]:
         return self._tokenize([self._render(row) for row in rows])
 
     def messages(self, row: Mapping[str, str]) -> list[Message]:
         """The prompt as chat turns, without the chat template."""
-        return [
-            {"role": role, "content": "".join(piece.text for piece in template.fill(row))}
-            for role, template in self._turns.items()
-        ]
+        return self._chat(
+            {role: "".join(piece.text for piece in template.fill(row)) for role, template in self._turns.items()}
+        )
 
     def encode_text(self, texts: Sequence[str]) -> list[list[int]]:
         """Without the prompt around them."""
@@ -126,14 +147,17 @@ class PromptEncoder:
         texts = {role: self._fill(template, row) for role, template in self._turns.items()}
         return self._apply_template(texts, as_parts=self._takes_parts) + self._suffix
 
+    def _chat(self, texts: Mapping[str, str]) -> list[Message]:
+        """`texts` has a message for each role. The examples stand before the user's."""
+        *system, user = ({"role": role, "content": text} for role, text in texts.items())
+        return [*system, *self._examples, user]
+
     def _apply_template(self, texts: Mapping[str, str], *, as_parts: bool) -> str:
-        """`texts` has a message for each role."""
+        messages: list[Any] = self._chat(texts)
         if self._chat_template is None:
-            return "\n\n".join(texts.values())
-        messages = [
-            {"role": role, "content": [{"type": "text", "text": text}] if as_parts else text}
-            for role, text in texts.items()
-        ]
+            return "\n\n".join(message["content"] for message in messages)
+        if as_parts:
+            messages = [{**own, "content": [{"type": "text", "text": own["content"]}]} for own in messages]
         return self._tokenizer.apply_chat_template(messages, **self._template_arguments)
 
     def _renders(self, role: str, *, as_parts: bool) -> bool:

@@ -1,10 +1,12 @@
 """Rows in, completions out, on any backend."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ..requests import Backend
-from .codec import RequestGroup, Row, RowCodec, RowSource
+from .codec import RowCodec, RowSource
 from .completion import Completion
+from .group import RequestGroup
+from .pieces import Row
 
 
 class Rewriter:
@@ -22,14 +24,15 @@ class Rewriter:
     def busy(self) -> bool:
         return bool(self._groups)
 
-    def prepare(self, rows: Sequence[Row], sources: Sequence[RowSource]) -> RequestGroup:
-        """Split and tokenize the rows."""
-        return self.codec.encode(rows, sources, self.backend.info)
+    def prepare(
+        self, rows: Sequence[Row], sources: Sequence[RowSource], chosen: Sequence[Collection[int]] | None = None
+    ) -> RequestGroup:
+        """Split and tokenize the rows. See `RowCodec.encode`."""
+        return self.codec.encode(rows, sources, self.backend.info, chosen)
 
     def start(self, group: RequestGroup) -> None:
         self._groups.update((request.id, group) for request in group.requests)
-        # The longest go first, so that short requests fill the batch while the long ones end.
-        self.backend.add(sorted(group.requests, key=lambda request: -len(request.prompt)))
+        self.backend.add(group.in_starting_order())
 
     def step(self) -> int:
         """Advance all started groups. Returns the output tokens of the requests that have finished."""

@@ -105,3 +105,5 @@ class WorkerConfig:
     kept: pa.Schema  # the input columns that go into the output
     lease: Lease
     shares_tokens: bool = False  # whether a shard's tokens are stored, for other workers or for a cache
+    reuse_salt: bytes | None = None  # from `salt_of`; None if every request is to be computed
+    shares_results: bool = False  # as for tokens

@@ -26,7 +26,7 @@ def load_rewriter(resolved: ResolvedJob, resources: WorkerResources | None) -> "
         resolved.model,
         resources,
         today=resolved.today,
-        cache_version=resolved.cache_version,
+        cache_version=resolved.cache_version if resolved.job.speculation.chain() else None,
         api_key=resolved.api_key.get_secret_value() if resolved.api_key else None,
     )
 
@@ -53,7 +53,8 @@ def _load_native(resolved: ResolvedJob, resources: WorkerResources | None) -> "R
 
     transformers.logging.disable_progress_bar()
     model = resolved.model.local_settings()
-    segments, version = open_static(resolved.cache_version)
+    drafts = any(speculation.chain() for speculation in resolved.speculations)
+    segments, version = open_static(resolved.cache_version if drafts else None)
     imported_segments, earlier_outputs = read_lookup_files(job.cache, model)
     return load_native(
         job.model_copy(update={"model": model}),

@@ -14,6 +14,7 @@ RowGroup = tuple[int, ...]  # some of a task's rows, by their numbers within it
 class ShardTask:
     shard: int
     ranges: tuple[FileRange, ...]  # the rows to compute
+    rewrites: tuple[tuple[int, ...], ...] | None = None  # for each, the numbers of its rewrites to make; None for all
     attempt: int = 1
     amendments: int = 0  # of the manifest's, that the part will have taken in
     # If the new rows replace some in a part that is there: all of that part's rows.

@@ -9,9 +9,9 @@ from ..input.reader import ShardReader, ShardRows
 from ..output.folder import OutputFolder
 from ..output.stats import ShardStats
 from ..requests import BackendInfo, Generation
-from ..rewrite.codec import RequestGroup, RowCodec
+from ..rewrite.codec import RowCodec
 from ..rewrite.completion import Completion
-from ..rewrite.pieces import SplitRow
+from ..rewrite.group import RequestGroup
 from .config import WorkerConfig
 from .messages import Receipt, ShardTask
 from .spill import KeptColumns
@@ -22,7 +22,8 @@ from .writer import PartWriter
 class _OpenShard:
     rows: ShardRows  # without the kept columns
     kept: KeptColumns
-    completions: dict[int, Completion]  # so far, by row
+    rewrites: Sequence[Sequence[int]]  # for each row, the numbers of those to make
+    completions: dict[int, list[Completion]]  # so far, by row
 
 
 class TextWork:
@@ -34,6 +35,7 @@ class TextWork:
     def __init__(self, config: WorkerConfig, codec: RowCodec, backend: BackendInfo) -> None:
         self._codec = codec
         self._backend = backend
+        self._rewrites = config.resolved.job.rewrites
         self._reader = ShardReader(config.kept, config.resolved.templates.fields, retries=True)
         self._writer = PartWriter(config, OutputFolder(config.resolved.job.output.path))
         self._shards: dict[int, _OpenShard] = {}
@@ -42,30 +44,35 @@ class TextWork:
 
     def read(self, task: ShardTask) -> None:
         rows = self._reader.read(task.ranges)
-        errors = {
-            row: Completion(text=None, status="error", error=f"the row ended its worker twice: {cause}")
-            for row, cause in task.poison_rows.items()
-        }
-        self._shards[task.shard] = _OpenShard(replace(rows, kept=pa.table({})), KeptColumns(rows.kept), errors)
+        rewrites = task.rewrites or [range(len(self._rewrites))] * task.rows
+        errors = {row: [self._poisoned(own, cause) for own in rewrites[row]] for row, cause in task.poison_rows.items()}
+        without_kept = replace(rows, kept=pa.table({}))
+        self._shards[task.shard] = _OpenShard(without_kept, KeptColumns(rows.kept), rewrites, errors)
+
+    def _poisoned(self, rewrite: int, cause: str) -> Completion:
+        prompt, sample = self._rewrites[rewrite]
+        error = f"the row ended its worker twice: {cause}"
+        return Completion(text=None, status="error", error=error, prompt=prompt, sample=sample)
 
     def encode(self, shard: int, rows: Sequence[int]) -> RequestGroup:
         """The requests of these rows of the shard. The split documents stay here."""
-        read = self._shards[shard].rows
+        read, rewrites = self._shards[shard].rows, self._shards[shard].rewrites
         fields, sources = [read.fields[row] for row in rows], [read.sources[row] for row in rows]
-        group = self._codec.encode(fields, sources, self._backend)
+        group = self._codec.encode(fields, sources, self._backend, [rewrites[row] for row in rows])
         self._encoded[shard] = rows, group
-        return RequestGroup([SplitRow()] * len(rows), group.pieces)
+        return group.without_documents()
 
     def decode(self, shard: int, generations: Mapping[int, Generation]) -> None:
         """Complete the shard's rows that were encoded last."""
         rows, group = self._encoded.pop(shard)
         for generation in generations.values():
             group.record(generation)
-        self._shards[shard].completions.update(zip(rows, self._codec.decode(group), strict=True))
+        for own, completion in zip(group.ids, self._codec.decode(group), strict=True):
+            self._shards[shard].completions.setdefault(rows[own.row], []).append(completion)
 
     def write(self, task: ShardTask, stats: ShardStats, started: float) -> Receipt:
         """See `PartWriter.write`. Every row must be complete."""
         shard = self._shards.pop(task.shard)
         self._encoded.pop(task.shard, None)
-        completions = [shard.completions[row] for row in range(task.rows)]
-        return self._writer.write(task, replace(shard.rows, kept=shard.kept.take()), completions, stats, started)
+        by_row = [shard.completions[row] for row in range(task.rows)]
+        return self._writer.write(task, replace(shard.rows, kept=shard.kept.take()), by_row, stats, started)

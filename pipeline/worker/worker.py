@@ -1,5 +1,6 @@
 """A worker: reads its shards, keeps one batch full across their borders, and writes their parts."""
 
+import math
 import threading
 import time
 from collections import Counter, deque
@@ -9,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 from .. import heartbeat
 from ..cluster.placement import WorkerResources
-from ..output.folder import OutputFolder
 from ..output.stats import ShardStats
 from .config import WorkerConfig
 from .helper import HelperProcess
 from .loading import load_rewriter
 from .messages import Receipt, RowGroup, ShardTask, WorkerStatus
+from .reuse import ReusingBackend
 from .text_work import TextWork
 from .warning_buffer import WarningBuffer
 
 if TYPE_CHECKING:
-    from ..rewrite.codec import RequestGroup
+    from ..rewrite.group import RequestGroup
 
 _ANSWER_SECONDS = 1.0
 _TOKENIZER_MODULE = "transformers.tokenization_utils_tokenizers"  # takes seconds to import
@@ -32,6 +33,11 @@ class _Shard:
     started_at: float
     read_seconds: float
     waited_seconds: float = 0.0  # for which the batch stood empty until it was read
+
+    @property
+    def rows_done(self) -> int:
+        """In rows of the input, which may have several rewrites each."""
+        return self.task.rows * self.requests.rows_done // max(1, len(self.requests.rows))
 
 
 @dataclass
@@ -68,18 +74,21 @@ class Worker:
         job = config.resolved.job
         self._name = resources.name
         self._splits_rows = bool(job.chunking.max_tokens)
+        self._rewrites_per_row = len(job.rewrites)
         self._has_beaten = threading.Event()
         self._background = ThreadPoolExecutor(1, initializer=heartbeat.listen, initargs=(self._has_beaten.set,))
         imports = [_TOKENIZER_MODULE] if config.load is load_rewriter else []
         self._helper = HelperProcess(imports) if resources.gpus else None  # it starts up while the model loads
         self._rewriter = config.load(config.resolved, resources)
+        if config.reuse_salt:
+            backend = self._rewriter.backend
+            self._rewriter.backend = ReusingBackend(backend, config.reuse_salt, config.resolved.cache_version)
         self._text = self._start_text_work(config)
         self._sharing = None
-        if config.shares_tokens:
-            from .token_sharing import TokenSharing  # imports numba, which the driver does without
+        if config.shares_tokens or config.shares_results:
+            from .sharing import Sharing  # imports numba, which the driver does without
 
-            folder = OutputFolder(job.output.path)
-            self._sharing = TokenSharing(folder, config.run_id, self._rewriter.backend, self._background)
+            self._sharing = Sharing(config, self._rewriter.backend, self._background)
 
         self._reading: deque[tuple[ShardTask, Future[_Shard]]] = deque()
         self._generating: list[_Shard] = []
@@ -98,7 +107,7 @@ class Worker:
     def advance(self, tasks: list[ShardTask], others_shards: list[int]) -> WorkerStatus:
         """Take on `tasks`, and work until a part is stored, more rows are needed, or about a second has passed.
 
-        `others_shards` are shards that other workers have finished, to draft from.
+        `others_shards` are shards that other workers have finished, to draft from and to reuse.
         """
         if self._helper:
             self._helper.require_alive()  # it holds the rows, so generating without it would be in vain
@@ -111,6 +120,8 @@ class Worker:
         longest_step = 0.0
         has_progressed = False
         while self._reading or self._generating or self._bisecting or self._writing:
+            if self._sharing:
+                self._sharing.learn_fetched()
             has_progressed |= self._start_read_shards()
             if self._bisecting and self._advance_bisection(self._bisecting):
                 return self._status(tokens, longest_step, has_progressed=True)
@@ -118,7 +129,7 @@ class Worker:
             new_tokens = 0
             if self._rewriter.busy:
                 started = time.monotonic()
-                new_tokens = self._step()
+                new_tokens = self._rewriter.step()
                 longest_step = max(longest_step, time.monotonic() - started)
                 tokens += new_tokens
                 has_progressed = True
@@ -139,13 +150,13 @@ class Worker:
         return bool(self._writing) and self._writing[0][1].done()
 
     def _wanted_rows(self) -> int:
-        """Enough to fill the batch and leave as many again waiting. A row that isn't read yet counts as a request."""
-        unread = sum(task.rows for task, _ in self._reading)
+        """Enough to fill the batch and leave as many again waiting. An unread rewrite counts as one request."""
+        unread = self._rewrites_per_row * sum(task.rows for task, _ in self._reading)
         running = sum(shard.requests.running for shard in self._generating)
         room = max(0, 2 * self._rewriter.backend.info.batch_size - unread - running)
         if self._splits_rows:  # one row may fill the batch, so each shard is read before the next is asked for
             return 0 if self._reading else min(room, 1)
-        return room
+        return math.ceil(room / self._rewrites_per_row)
 
     def _start_read_shards(self) -> bool:
         """Returns whether there were any."""
@@ -160,11 +171,6 @@ class Worker:
             else:
                 self._bisecting = _Bisection(shard, deque([*shard.task.groups, ()]))
         return len(self._reading) < unread
-
-    def _step(self) -> int:
-        if self._sharing:
-            self._sharing.learn_fetched()
-        return self._rewriter.step()
 
     def _wait_for_storage(self, deadline: float) -> None:
         started = time.monotonic()
@@ -218,7 +224,7 @@ class Worker:
         rows_done = {task.shard: 0 for task, _ in self._reading}
         if self._bisecting:
             rows_done[self._bisecting.shard.task.shard] = 0
-        rows_done |= {shard.task.shard: shard.requests.rows_done for shard in self._generating}
+        rows_done |= {shard.task.shard: shard.rows_done for shard in self._generating}
         rows_done |= {task.shard: task.rows for task, _ in self._writing}
         has_beaten = self._has_beaten.is_set()
         self._has_beaten.clear()
@@ -247,8 +253,8 @@ class Worker:
         started = time.perf_counter()
         task, backend = shard.task, self._rewriter.backend
         if task.groups is None:
-            if self._sharing and task.whole_part is None:
-                self._sharing.publish(task.shard, shard.requests)
+            if self._sharing:
+                self._sharing.publish(task, shard.requests)
             self._text.decode(task.shard, shard.requests.generations)
         totals = backend.stats()
         pauses = Counter(totals.pauses_by_strategy) - self._reported_pauses

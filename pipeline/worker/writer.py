@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import pyarrow as pa
 
@@ -11,7 +12,7 @@ from ..errors import RedraftError
 from ..input.reader import ShardRows
 from ..output.folder import OutputFolder, UnsoundPart
 from ..output.manifest import FileRange
-from ..output.parts import footer_of, sources_of, with_results
+from ..output.parts import footer_of, identities_of, with_results
 from ..output.stats import ShardStats
 from ..rewrite.completion import Completion
 from ..storage.parquet import ParquetBuffer
@@ -29,13 +30,27 @@ class PartWriter:
         self._column = config.resolved.job.output.column
 
     def write(
-        self, task: ShardTask, rows: ShardRows, completions: Sequence[Completion], stats: ShardStats, started: float
+        self,
+        task: ShardTask,
+        rows: ShardRows,
+        by_row: Sequence[Sequence[Completion]],
+        stats: ShardStats,
+        started: float,
     ) -> Receipt:
         """`stats` has what only the worker knows. `started` is when it began to prepare this part."""
         config, folder = self._config, self._folder
-        thinking, minimal = config.resolved.job.prompt.thinking, config.resolved.job.editing.minimal
+        job = config.resolved.job
+        completions = list(chain.from_iterable(by_row))
+        owners = [row for row, own in enumerate(by_row) for _ in own]
         table = with_results(
-            rows.kept, completions, rows.sources, self._column, thinking, config.settings_index, minimal=minimal
+            _take(rows.kept, owners) if job.has_several_rewrites else rows.kept,
+            completions,
+            [rows.sources[row] for row in owners],
+            self._column,
+            job.prompt.thinking,
+            config.settings_index,
+            minimal=job.editing.minimal,
+            several=job.has_several_rewrites,
         )
         earlier = None
         if task.whole_part is not None:
@@ -78,13 +93,19 @@ class PartWriter:
         url = self._folder.part(shard).url
         old = with_retries(f"read {url}", partial(self._folder.read_part, shard))
         both = pa.concat_tables([old.cast(new.schema), new])
-        newest = {source: at for at, source in enumerate(sources_of(both, self._column))}
+        job = self._config.resolved.job
+        newest = {own: at for at, own in enumerate(identities_of(both, self._column, several=job.has_several_rewrites))}
+        rows = [(file.name, row) for file, start, stop in whole_part for row in range(start, stop)]
         try:
-            wanted = [newest[file.name, row] for file, start, stop in whole_part for row in range(start, stop)]
+            wanted = [newest[row + rewrite] for row in rows for rewrite in job.rewrites]
         except KeyError:
             raise RedraftError(f"{url} lacks rows. Run `redraft verify`.") from None
-        # In slices, since `take` refuses some types that parquet holds.
-        starts = [at for at in range(len(wanted)) if not at or wanted[at] != wanted[at - 1] + 1]
-        ends = [*starts[1:], len(wanted)]
-        slices = [both.slice(wanted[start], end - start) for start, end in zip(starts, ends, strict=False)]
-        return pa.concat_tables([both.slice(0, 0), *slices])
+        return _take(both, wanted)
+
+
+def _take(table: pa.Table, rows: Sequence[int]) -> pa.Table:
+    """In slices, since `Table.take` refuses some types that parquet holds."""
+    starts = [at for at in range(len(rows)) if not at or rows[at] != rows[at - 1] + 1]
+    ends = [*starts[1:], len(rows)]
+    slices = [table.slice(rows[start], end - start) for start, end in zip(starts, ends, strict=False)]
+    return pa.concat_tables([table.slice(0, 0), *slices])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from pipeline.cache.publish import Change, SourcePassages, missing_shards, publish
+from pipeline.cache.publish import Change, Contribution, missing_shards, publish
 from pipeline.cache.store import Store
 from pipeline.cache.versions import Source
 from pipeline.cli.main import main
@@ -47,7 +47,7 @@ def contribution(name, rows=20, days_old=0, **options):
     source = Source(id=name, kind="run", label=f"/runs/{name}", written_at=time.time() - days_old * 86400)
 
     def additions(base):
-        return [SourcePassages.of(source, passages)] if missing_shards(base, name, [0]) else []
+        return [Contribution.of(source, passages)] if missing_shards(base, name, [0]) else []
 
     return Change(name, additions, **options)
 

@@ -12,7 +12,7 @@ import pytest
 from botocore.exceptions import NoCredentialsError
 
 from pipeline import Job, JobError
-from pipeline.cache.publish import Change, PendingVersion, SourcePassages, missing_shards, publish
+from pipeline.cache.publish import Change, Contribution, PendingVersion, missing_shards, publish
 from pipeline.cluster.executor import map_here
 from pipeline.commands.cache import build
 from pipeline.commands.cache.build import Comparison
@@ -62,7 +62,7 @@ def test_a_run_that_was_rolled_back_stays_out_until_that_is_undone(store, comman
 
 def test_a_rollback_keeps_out_the_later_shards_of_a_run_and_spares_its_earlier_ones(store, command):
     [(source, passages)] = contribution("c").additions(None)
-    second_shard = SourcePassages(source.model_copy(update={"shards": ((1, 2),)}), passages)
+    second_shard = Contribution(source.model_copy(update={"shards": ((1, 2),)}), passages)
     publish(store, Change("more of c", lambda _: [second_shard]), map_here)
     assert command("rollback")["tokens"] == command("build")["tokens"] == 1800
     assert missing_shards(store.newest(), "c", range(3)) == [2]

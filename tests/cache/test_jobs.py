@@ -11,7 +11,7 @@ from pipeline import bench, build_cache, run, status
 from pipeline.cache import publish as indexing
 from pipeline.cache.fetch import open_segments
 from pipeline.cluster.start import connect
-from pipeline.driver.cache_hooks import TokenExchange
+from pipeline.driver.cache_hooks import ShardExchange
 from pipeline.driver.dispatcher import Dispatcher
 from pipeline.driver.plan import plan_run
 from pipeline.driver.run import execute
@@ -173,7 +173,7 @@ def test_workers_learn_from_each_other(tmp_path, job_with, monkeypatch):
 
 
 def test_a_worker_is_told_of_others_shards_only_as_far_as_it_can_afford():
-    exchange = TokenExchange()
+    exchange = ShardExchange()
     receipts = [Receipt(ShardStats(shard=shard, output_tokens=100), 100) for shard in range(5)]
     exchange.note("a", WorkerStatus(receipts=receipts, rows_done={}, output_tokens=500))
     assert (exchange.news_for("a"), exchange.news_for("b"), exchange.news_for("b")) == ([], [4], [])

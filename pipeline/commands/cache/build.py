@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 from ...cache.fetch import open_segments
 from ...cache.publish import (
     Change,
+    Contribution,
     PendingVersion,
-    SourcePassages,
     is_expired,
     missing_shards,
     publish,
     split_by_source,
 )
+from ...cache.results import NO_RESULTS, Results
 from ...cache.store import Store
 from ...cache.versions import Source, Version, as_ranges
 from ...checkpoints.resolve import PinnedModel
@@ -28,6 +29,7 @@ from ...config.job import Job, load_job
 from ...config.speculation import Speculation
 from ...drafting.registry import make_chain
 from ...drafting.replay import MIN_ACCEPT_PROB, replay
+from ...driver.cache_hooks import read_results
 from ...errors import JobError, listing
 from ...ngram.levels import Levels
 from ...ngram.passages import Passages, held_out_rows, join_shards
@@ -100,7 +102,7 @@ def build_cache(
             newest = _remove_expired(store, newest, task_map)
 
     kept = {source.id for source in newest.sources}
-    added = [source.label for source, _ in pending.added if source.id in kept]
+    added = [part.source.label for part in pending.added if part.source.id in kept]
     old_sources = pending.base.sources if pending.base else []
     return {
         "cache": store.root.url,
@@ -173,7 +175,7 @@ class _SourceLoader:
         self._task_map = task_map
         self.skipped: dict[str, str] = {}  # the reason, by the source's label
 
-    def load_missing(self, base: Version | None) -> list[SourcePassages]:
+    def load_missing(self, base: Version | None) -> list[Contribution]:
         """Goes from the newest text to the oldest, and stops at the size limit, since the rest would be evicted."""
         planned = self._plan(base)
         self.skipped = {}
@@ -198,8 +200,18 @@ class _SourceLoader:
             free_bytes -= stored_bytes(passages).sum()
             if free_bytes < 0:
                 break
-        parts = [SourcePassages.of(wanted[index][0], join_shards(shards[::-1])) for index, shards in results.items()]
-        return [part for part in parts if part.source.passages]
+        parts = []
+        for index, shards in results.items():
+            source, _ = wanted[index]
+            parts.append(Contribution.of(source, join_shards(shards[::-1]), self._results_of(source, base)))
+        return [part for part in parts if not part.is_empty]
+
+    def _results_of(self, source: Source, base: Version | None) -> Results:
+        """A part has only the text that was made of a result. So these are there only if the run has left them."""
+        if source.kind != "run":
+            return NO_RESULTS
+        folder = OutputFolder(source.label)
+        return read_results(folder, folder.results.shards() & source.shard_numbers, self._store.limits(base).max_bytes)
 
     def _plan(self, base: Version | None) -> list[tuple[Source, list[_Task]]]:
         """Each source, with the tasks that tokenize what `base` lacks of it."""
@@ -234,11 +246,11 @@ def _run_task(function: Callable[..., Passages], *arguments: Any) -> Passages:
 
 def _compare_with_base(store: Store, pending: PendingVersion) -> Comparison | None:
     current: list[Segment] = []
-    parts: list[SourcePassages] = []
+    parts: list[Contribution] = []
     if pending.base:
         current = open_segments(store.pinned(pending.base))
-        for entry, segment in zip(pending.base.segments, current, strict=True):
-            parts += split_by_source(entry, segment)
+        for entry in pending.base.segments:
+            parts += split_by_source(store, entry)
     parts += pending.added
     parts.sort(key=lambda part: part.source.written_at)
     limits = store.limits(pending.base)

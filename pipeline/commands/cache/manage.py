@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from ...cache.fetch import open_segments
+from ...cache.fetch import open_segments, require_intact
 from ...cache.lookup_files import parse_lookup_file
 from ...cache.publish import (
     COMPACTED_FRACTION,
     Change,
-    SourcePassages,
+    Contribution,
     missing_shards,
     publish,
 )
@@ -69,6 +69,7 @@ def describe(version: Version) -> dict[str, Any]:
         "note": version.note,
         "segments": len(version.segments),
         "tokens": sum(source.tokens for source in version.sources),
+        "results": sum(source.results for source in version.sources),
         "bytes": version.size,
         **version.limits.model_dump(),
     }
@@ -178,7 +179,7 @@ def _previous_version(store: Store, numbers: Sequence[int]) -> Version | None:
 
 
 def _files(version: Version) -> list[str]:
-    return [entry.name for entry in version.segments]
+    return [file.name for entry in version.segments for file in entry.files]
 
 
 def prune(job: Job, keep: int, release: Sequence[str], dry_run: bool) -> dict[str, Any]:
@@ -261,8 +262,8 @@ def _unused_files(store: Store, removed: Mapping[int, Version | None]) -> dict[s
     """The sizes of the files to delete, by name. A new file that no version lists stays: it may be published soon."""
     files = store.segments.files()
     staying = [_read_unless_damaged(store, number) for number in store.numbers() if number not in removed]
-    used = {entry.name for version in staying if version for entry in version.segments}
-    freed = {entry.name for version in removed.values() if version for entry in version.segments}
+    used = {name for version in staying if version for name in _files(version)}
+    freed = {name for version in removed.values() if version for name in _files(version)}
     return {
         name: size
         for name, (size, age) in files.items()
@@ -281,11 +282,11 @@ def import_file(job: Job, url: str) -> dict[str, Any]:
     if current:
         _require_intact(store, current)
     source = Source(id=hashlib.sha256(data).hexdigest()[:32], kind="import", label=file.url, written_at=time.time())
-    imported = SourcePassages.of(source, passages)
+    imported = Contribution.of(source, passages)
     if imported.size > COMPACTED_FRACTION * store.limits(current).max_bytes:
         raise JobError(f"{url} would take {imported.size / 2**20:,.1f} MB, more than fits. Raise cache.max_mb.")
 
-    def additions(base: Version | None) -> list[SourcePassages]:
+    def additions(base: Version | None) -> list[Contribution]:
         return [imported] if data and missing_shards(base, source.id, [0]) else []
 
     published = publish(store, Change(f"import {file.url}", additions), map_here, lambda pending: bool(pending.added))
@@ -309,8 +310,7 @@ def export_file(job: Job, url: str, *, dynamic: bool) -> dict[str, Any]:
 
 
 def _require_intact(store: Store, version: Version) -> None:
-    """Opening the segments verifies their checksums."""
-    open_segments(store.pinned(version))
+    require_intact(store.pinned(version))
 
 
 def _readable_versions(store: Store) -> list[Version]:

@@ -56,7 +56,8 @@ class WrittenRow:
     """A row of a part, with the input that its prompt was made from."""
 
     fields: dict[str, Any]  # of the prompt; empty if neither the part nor the input has them any more
-    text: str
+    variant: int
+    text: str  # without `prompt.prefill`
     reasoning: str | None
     status: str
     flags: list[str]
@@ -112,8 +113,8 @@ def known_rows(shard: ShardOfRun, model: PinnedModel) -> list[KnownRow]:
     tokenizer = cached_tokenizer(model)
     encoder = shard.prompt_encoder(tokenizer)
     rows = [row for row in written_rows(shard) if "source_kept" not in row.flags]
-    fields = [_as_text(row.fields) for row in rows if row.fields]
-    prompts = encoder.encode(fields) if fields else [[] for _ in rows]
+    variants = encoder.variants()
+    prompts = [variants[row.variant].encode([_as_text(row.fields)])[0] if row.fields else [] for row in rows]
     outputs = encoder.encode_text([row.text for row in rows])
     end_tokens = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     known = []
@@ -133,8 +134,18 @@ def written_rows(shard: ShardOfRun) -> list[WrittenRow]:
     # The result columns are keyed by their suffix, so the text's key is empty.
     results = table.select(names).rename_columns([name.removeprefix(column) for name in names]).to_pylist()
     inputs = _prompt_fields(shard, table.drop_columns(names)) or [{} for _ in results]
+    variants = {name: at for at, name in enumerate(shard.settings.decisive["prompt.variants"] or ())}
+    prefill = shard.settings.decisive["prompt.prefill"] or ""
     return [
-        WrittenRow(fields, row[""], row.get("_reasoning"), row["_status"], row["_flags"], row["_stats"])
+        WrittenRow(
+            fields,
+            variants.get(row.get("_prompt"), 0),
+            row[""].removeprefix(prefill),
+            row.get("_reasoning"),
+            row["_status"],
+            row["_flags"],
+            row["_stats"],
+        )
         for fields, row in zip(inputs, results, strict=True)
         if row["_status"] in SOUND and row[""] and not row["_source"]["settings"]
     ]
@@ -146,7 +157,7 @@ def _prompt_fields(shard: ShardOfRun, table: pa.Table) -> list[dict[str, Any]]:
         columns = [[value for batch in table.to_batches() for value in values_at(batch, name)] for name in shard.fields]
         return [dict(zip(shard.fields, values, strict=True)) for values in zip(*columns, strict=True)]
     try:
-        return read_fields(shard.ranges, shard.fields).fields
+        return [row for row in read_fields(shard.ranges, shard.fields).fields for _ in shard.settings.rewrites]
     except RedraftError:
         return []
 

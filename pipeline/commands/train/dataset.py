@@ -24,7 +24,7 @@ _NO_FIELDS = "rows whose prompt's columns are neither in the output nor in the i
 _NO_PROMPT = "rows whose prompts can't be made again as the model saw them"
 _NO_BORDERS = "pieces of split documents, since the joined output doesn't show where they begin"
 _SOURCE_KEPT = "rows in which a piece was cut, failed or was flagged, and kept its source"
-_NOT_THE_REPLY = "rows with minimal edits, whose output is not what the model wrote"
+_NOT_THE_REPLY = "rows with minimal edits or output.extract, whose output is not what the model wrote"
 _NO_REASONING = "rows whose reasoning can't be put back as the model wrote it"
 
 
@@ -71,17 +71,14 @@ class _RowRebuilder:
         self._shard = shard
         self._tokenizer = checkpoint.tokenizer
         self._left_out = left_out
-        self._is_minimal = shard.settings.decisive["editing.minimal"]
+        self._is_edited = shard.settings.decisive["editing.minimal"] or shard.settings.decisive["output.extract"]
         sections = {name: shard.section(name) for name in ("prompt", "sampling", "chunking")}
         settings = EngineSettings(model={"name": checkpoint.name}, **sections)
         context = shard.settings.decisive["model.max_context"]
         self._encoder = shard.prompt_encoder(self._tokenizer)
-        self._splitter = RowSplitter(
-            self._encoder,
-            settings,
-            checkpoint.max_context if context == "auto" else context,
-            truncate=shard.settings.decisive["input.on_too_long"] == "truncate",
-        )
+        context = checkpoint.max_context if context == "auto" else context
+        truncate = shard.settings.decisive["input.on_too_long"] == "truncate"
+        self._splitters = [RowSplitter(own, settings, context, truncate=truncate) for own in self._encoder.variants()]
 
     def rows(self) -> list[KnownRow]:
         """One for each row, or for each piece of a split row."""
@@ -89,9 +86,9 @@ class _RowRebuilder:
         if not all(result.fields for result in results):
             self._left_out[_NO_FIELDS] += len(results)
             return []
-        split_rows = self._splitter.split([result.fields for result in results])
         known = []
-        for row, result in zip(split_rows, results, strict=True):
+        for result in results:
+            [row] = self._splitters[result.variant].split([result.fields])
             known += self._pieces(row, result)
         return known
 
@@ -112,7 +109,7 @@ class _RowRebuilder:
         if result.reasoning and [len(output) for output in outputs] != [result.stats["output_tokens"]]:
             self._left_out[_NO_REASONING] += 1
             return []
-        if self._is_minimal and sum(map(len, outputs)) != result.stats["output_tokens"]:
+        if self._is_edited and sum(map(len, outputs)) != result.stats["output_tokens"]:
             self._left_out[_NOT_THE_REPLY] += 1
             return []
         self._left_out[_NO_BORDERS] += texts.count(None)
