@@ -32,8 +32,8 @@ def parse_prompts(job: Job, files: Sequence[InputFile], *, is_stored: bool = Fal
     """The job's prompts, once every file is known to have their fields. `is_stored` is as in `lint_fields`."""
     # A file whose only rows are over the limit shows no columns, and those rows need none.
     distinct = _one_for_each_schema([file for file in files if file.schema.names] or files)
-    paths = [field_paths(file.schema) for file in distinct]
-    column = job.input.text_column
+    paths = list(map(_fields_in, distinct))
+    column = next((file.step.text_field for file in distinct if file.step), job.input.text_column)
     names: dict[str, None] = {}
     for file, own in zip(distinct, paths, strict=True):
         found = find_column(column, own) if own else column
@@ -62,6 +62,12 @@ def parse_prompts(job: Job, files: Sequence[InputFile], *, is_stored: bool = Fal
             if own and find_column(name, own) is None:
                 raise JobError(f"The job uses the field {{{name}}}, but {file.url} has no such column.")
     return templates
+
+
+def _fields_in(file: InputFile) -> dict[str, tuple[tuple[str, ...], pa.DataType]]:
+    """As `field_paths`. An earlier step's rewrite is a field under its own name too, whatever its column is called."""
+    paths = field_paths(file.schema)
+    return paths | {file.step.column: paths[file.step.name_of(file.step.column)]} if file.step else paths
 
 
 def kept_schema(job: Job, files: Sequence[InputFile]) -> pa.Schema:

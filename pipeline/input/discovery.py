@@ -19,6 +19,7 @@ from ..config.job import Job
 from ..config.sections import Format, Input
 from ..errors import JobError, brief, counted, listing
 from ..output.manifest import PlannedFile, Source, encode_schema
+from ..output.steps import EarlierStep
 from ..storage import hub
 from ..storage.files import Location, is_within, locate, map_in_threads
 from ..storage.formats import Dialect, Malformed, format_of
@@ -29,6 +30,7 @@ from ..storage.schemas import field_paths
 from ..storage.sources import scan
 from .exclusion import excluding
 from .kinds import choose_formats, is_about_the_data, optional_names
+from .steps import with_earlier_steps
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +54,7 @@ class InputFile:
     partitions: dict[str, str | None]
     source: Source | None
     kept_bytes: tuple[tuple[int, int], ...]  # for each row group: its rows, and the bytes of its kept columns
+    step: EarlierStep | None = None  # if it is a part of another run's output; `schema` has the names that it gives
 
 
 def discover_input(job: Job, planned: Sequence[PlannedFile] = ()) -> list[InputFile]:
@@ -88,7 +91,7 @@ def discover_input(job: Job, planned: Sequence[PlannedFile] = ()) -> list[InputF
         log.warning(f"Left out {counted(len(others), 'file')} of another kind: {listing(others, 5)}. {fix}")
     inspector.warn()
     _require_sheet_for_its_keys(job.input, files)
-    return files
+    return with_earlier_steps(job, files, planned)
 
 
 def _fix_for(unread: Sequence[str]) -> str:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from ..config.fields import MOST_ROW_BYTES, Unusable, normalize_name
 from ..errors import RedraftError, wrap_errors
 from ..output.manifest import FileRange, PlannedFile
+from ..output.steps import EarlierStep
 from ..storage.files import Location, locate, stamp_of
 from ..storage.parquet import NotParquet, RangeReader, Ranges, read_footer
 from ..storage.retries import with_retries
@@ -75,8 +76,12 @@ class ShardReader:
                 for batch in self._batches(file, start, stop):
                     for name, value in file.partitions.items():
                         batch = batch.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(batch)))
+                    if file.step:
+                        fields += self._fields_after(file.step, batch)
+                        batch = _renamed(batch, file.step)
+                    else:
+                        fields += self._fields_of(batch, has_faults=file.source is not None)
                     kept.append(conform(batch, self._kept))
-                    fields += self._fields_of(batch, has_faults=file.source is not None)
                     largest = max(largest, batch.nbytes)
             sources += [(file.name, row) for row in range(start, stop)]
         if largest > MOST_ROW_BYTES:  # an open file keeps buffers as large as its largest value
@@ -113,6 +118,20 @@ class ShardReader:
                 rows[at].update({name: fault for name in self._fields if _holds(name, path)})
         return rows
 
+    def _fields_after(self, step: EarlierStep, batch: pa.RecordBatch) -> list[dict[str, Any]]:
+        """Of an earlier run's rows. A rewrite that failed or was cut off there is no text to work on."""
+        named = _renamed(batch, step)
+        if step.column in step.renamed:  # a prompt may still call it by its own name
+            named = named.append_column(step.column, batch[step.column])
+        rows = self._fields_of(named, has_faults=False)
+        statuses, errors = (batch[f"{step.column}_{name}"].to_pylist() for name in ("status", "error"))
+        for row, status, error in zip(rows, statuses, errors, strict=True):
+            if status != "ok":
+                # Not one of the statuses that `limits` count, since the earlier run has been judged for this row.
+                skipped = Unusable("empty_input", f"skipped, since the earlier step left it {status}: {error}")
+                row.update({name: skipped for name in step.rewrite_fields if name in row})
+        return rows
+
     def _reader(self, file: PlannedFile) -> tuple[Ranges, int]:
         """The reader, and the row at which `file` starts in it."""
         if file.staged and file.staged.url not in self._missing:
@@ -130,13 +149,23 @@ class ShardReader:
             else:
                 if file:
                     self._opened_as = _require_unchanged(file, location)
-                self._open = url, RangeReader(location, self._columns)
+                self._open = url, RangeReader(location, self._columns_after(file.step if file else None))
         return self._open[1]
+
+    def _columns_after(self, step: EarlierStep | None) -> list[str]:
+        """The columns to read, by their names in the file."""
+        if step is None:
+            return self._columns
+        return [*self._columns, *step.renamed, f"{step.column}_status", f"{step.column}_error"]
 
     def _close(self) -> None:
         if self._open:
             self._open[1].close()
         self._open = self._opened_as = None
+
+
+def _renamed(batch: pa.RecordBatch, step: EarlierStep) -> pa.RecordBatch:
+    return batch.rename_columns([step.name_of(name) for name in batch.column_names])
 
 
 def _holds(field: str, path: str) -> bool:

@@ -138,7 +138,7 @@ def _refuse_unwanted(job: Job, stale: dict[int, str], new: Sequence[InputFile]) 
 
 def _planned(file: InputFile, name: str) -> PlannedFile:
     facts = {key: getattr(file, key) for key in ("url", "rows", "size", "stamp", "digest", "partitions", "source")}
-    return PlannedFile(name=name, planned_rows=0, **facts)
+    return PlannedFile(name=name, planned_rows=0, step=file.step, **facts)
 
 
 def _replanned(earlier: PlannedFile, now: InputFile | None, is_stale: bool, is_redone: bool) -> PlannedFile:

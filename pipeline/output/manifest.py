@@ -15,6 +15,7 @@ from ..storage.formats import Dialect
 from ..storage.parquet import TAIL_BYTES
 from ..storage.sources import DOCUMENT_SCHEMA
 from .identity import Settings
+from .steps import EarlierStep
 
 FORMAT = 3
 _READABLE = (1, 2, 3)  # the earlier ones lack only fields that have defaults, and keys that `Settings` fills in
@@ -64,6 +65,7 @@ class PlannedFile(Stored):
     partitions: dict[str, str | None] = {}  # the columns that its folders' names give
     source: Source | None = None  # None for parquet
     staged: Staged | None = None
+    step: EarlierStep | None = None  # if it is a part of another run's output
 
     @property
     def format(self) -> Format:
