@@ -124,9 +124,7 @@ class Results(NamedTuple):
         return Results(self.words[start : start + size], self.sizes[first:end])
 
     def records(self) -> Iterator[bytes]:
-        return (
-            self.words[start : start + size].tobytes() for start, size in zip(self.starts, self.sizes, strict=False)
-        )
+        return (self.words[start:end].tobytes() for start, end in pairwise(self.starts.tolist()))
 
     def to_bytes(self) -> bytearray:
         starts = self.starts[:-1]

@@ -30,10 +30,10 @@ class StoredRow(NamedTuple):
     shard: int
     file: int
     row: int
-    rewrite: int  # its place in the manifest's `rewrites`
     settings: int
     text: str | None
     reasoning: str | None
+    rewrite: int = 0  # its place in the manifest's `rewrites`
 
 
 def recompute_rows(

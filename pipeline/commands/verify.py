@@ -159,15 +159,15 @@ class _PartChecker:
             return
         chance = random.Random(shard)
         column = self._column
-        rewrites = range(len(self._manifest.rewrites))
-        places = [(*row, number) for row in rows_of(self._manifest.shards[shard]) for number in rewrites]
+        places = list(product(rows_of(self._manifest.shards[shard]), range(len(self._manifest.rewrites))))
         tokens = part.select([f"{column}_stats"]).flatten()[f"{column}_stats.output_tokens"].to_pylist()
         lots = heapq.nsmallest(self._sample_rows, ((chance.random(), at) for at, count in enumerate(tokens) if count))
         names = [name for name in self._names if name in (column, f"{column}_reasoning", f"{column}_source")]
         for lot, at in lots:
             [row] = part.select(names).slice(at, 1).to_pylist()
             texts = row[column], row.get(f"{column}_reasoning")
-            self._drawn.append((lot, StoredRow(shard, *places[at], row[f"{column}_source"]["settings"], *texts)))
+            place, rewrite = places[at]
+            self._drawn.append((lot, StoredRow(shard, *place, row[f"{column}_source"]["settings"], *texts, rewrite)))
         self._drawn = heapq.nsmallest(self._sample_rows, self._drawn, key=lambda entry: entry[0])
 
 
