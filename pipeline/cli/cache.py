@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from ..commands.report.wording import share
 from ..config.job import Job
 from ..errors import counted, listing
 from .options import address_option, json_option, takes_job
@@ -64,7 +65,7 @@ def show_command(job: Job, as_json: bool) -> None:
 @click.option("--rows", type=click.IntRange(1), default=1000, show_default=True, help="Replay the first so many.")
 @json_option
 def evaluate_command(job: Job, runs: tuple[str, ...], rows: int, as_json: bool) -> None:
-    """Replay a finished run without the model, and show what each level gains."""
+    """Replay a finished run without the model, and show what each level and reuse gain."""
     from ..commands.cache.evaluate import evaluate
 
     print_result(evaluate(job, runs, rows), as_json, _describe_evaluation)
@@ -186,7 +187,9 @@ def _describe_evaluation(result: Result) -> str:
     }
     version = f"cache version {result['cache_version']}" if result["cache_version"] else "no static level"
     size = f"{counted(result['rows'], 'row')}, {counted(result['output_tokens'], 'token')}"
-    return f"{size}, {version}\n{table(result['results'], columns)}"
+    reuse = result["reuse"]
+    reused = f"{share(reuse['share_of_tokens'])} of the tokens, and {counted(reuse['reused_rows'], 'whole row')}"
+    return f"{size}, {version}\n{table(result['results'], columns)}\nReuse would have saved {reused}."
 
 
 def _describe_prune(result: Result) -> str:

@@ -9,7 +9,8 @@ from ..commands.report.wording import duration
 from ..config.job import Job
 from ..errors import counted
 from .options import address_option, json_option, takes_job
-from .terminal import escape_unprintable, print_result, tally
+from .run import describe_savings
+from .terminal import escape_unprintable, print_result, table, tally
 
 
 @click.command("preview")
@@ -54,8 +55,30 @@ def describe_estimate(estimate: dict[str, Any]) -> str:
         )
     if estimate["cost"] is not None:
         lines.append(f"  cost      {_amount(estimate['cost'])}")
-    flagged = f"; flags: {tally(sample['rows_by_flag'])}" if sample["rows_by_flag"] else ""
-    return "\n".join([*lines, f"  rewrites  {tally(sample['rows_by_status'])}{flagged}"])
+    if saved := describe_savings(estimate["savings"]):
+        lines.append(f"  saved     {saved}")
+    lines.append(f"  rewrites  {_describe_outcomes(sample)}")
+    if len(estimate["variants"]) > 1:
+        lines += ["", _describe_variants(estimate["variants"])]
+    return "\n".join(lines)
+
+
+def _describe_variants(variants: list[dict[str, Any]]) -> str:
+    columns = {
+        "variant": lambda own: own["name"],
+        "tokens out": lambda own: f"{own['mean_output_tokens']:,.0f}",
+        "of the work": lambda own: f"{own['share_of_work']:.0%}",
+    }
+    if variants[0]["worker_hours"] is not None:
+        columns["worker hours"] = lambda own: _amount(own["worker_hours"])
+    if variants[0]["cost"] is not None:
+        columns["cost"] = lambda own: _amount(own["cost"])
+    return table(variants, {**columns, "rewrites": _describe_outcomes})
+
+
+def _describe_outcomes(rows: dict[str, Any]) -> str:
+    flagged = f"; flags: {tally(rows['rows_by_flag'])}" if rows["rows_by_flag"] else ""
+    return tally(rows["rows_by_status"]) + flagged
 
 
 def _describe_margin(margin: int | None) -> str:

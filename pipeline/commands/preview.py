@@ -9,25 +9,29 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..cluster.executor import call_workers
 from ..cluster.placement import WorkerResources, request_resources
 from ..cluster.start import connect
+from ..config.fields import Unusable
 from ..config.job import Job, load_job
-from ..driver.cache_hooks import with_cache_version
+from ..driver.cache_hooks import reuse_salt, with_cache_version
+from ..driver.plan import lint_job
 from ..errors import JobError
 from ..input.sample import take_sample
+from ..output.identity import decisive_settings
 from ..rewrite.completion import Completion
 from ..worker.config import Loader, ResolvedJob, resolve_job
 from ..worker.loading import load_rewriter
-from ..worker.worker import WarningBuffer
-from .estimate import Findings, Round, RowSize, estimate, steady_pace
+from ..worker.reuse import reusable_requests
+from ..worker.warning_buffer import WarningBuffer
+from .estimate import Findings, Round, RowSize, estimate, row_sizes, steady_pace
 from .report.examples import as_text
 
 if TYPE_CHECKING:
-    from ..rewrite.pieces import SplitRow
+    from ..rewrite.group import RequestGroup
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +51,7 @@ class PreviewTask:
     rows: list[SampledRow]  # in random order, so that the first so many are a fair sample too
     shown: int  # the first so many are rewritten, however long that takes
     seconds: float  # to spend on more of them
+    reuse_salt: bytes | None = None  # to count what a run would reuse; a preview computes its rows all the same
 
 
 def preview_job(
@@ -64,9 +69,12 @@ def preview_job(
     """
     job = job if isinstance(job, Job) else load_job(job, None, ["output"])
     _require_valid(rows, seconds, price)
-    sample = take_sample(job, _MOST_TOKENIZED, at_least=max(rows, _FEWEST_TOKENIZED))
+    for warning in lint_job(job):
+        log.warning(warning)
+    sample = take_sample(job, _MOST_TOKENIZED // len(job.rewrites), at_least=max(rows, _FEWEST_TOKENIZED))
     drawn = list(map(SampledRow, sample.rows, sample.sources))
     random.Random(0).shuffle(drawn)
+    drawn, shown = _with_examples_first(drawn, rows, sample.templates.text_field)
     resolved = with_cache_version(resolve_job(job, sample.templates))
     shards = sample.total if job.workers.shard_rows == "auto" else math.ceil(sample.total / job.workers.shard_rows)
 
@@ -76,15 +84,28 @@ def preview_job(
         layout = request.layout
         # Workers on one machine's CPUs share its memory bus, so one alone would look too fast.
         count = 1 if address or layout.gpus >= 1 else min(layout.count, len(drawn))
-        tasks = [PreviewTask(drawn[at::count], len(drawn[at:rows:count]), seconds) for at in range(count)]
+        dtype = resolved.model.dtype(on_gpu=bool(layout.gpus), has_bfloat16=cluster.has_bfloat16())
+        salt = reuse_salt(job, decisive_settings(job, resolved.model, dtype))
+        tasks = [PreviewTask(drawn[at::count], len(drawn[at:shown:count]), seconds, salt) for at in range(count)]
         findings = call_workers(request, partial(PreviewWorker, resolved, load_rewriter), [(task,) for task in tasks])
     for warning in dict.fromkeys(warning for own in findings for warning in own.warnings):
         log.warning(warning)
     return {
         "model": job.model.name,
         "rows": _shown(tasks, findings, sample.templates.text_field, show_prompt),
-        "estimate": estimate(findings, sample.total, layout.count if seconds else None, price),
+        "estimate": estimate(findings, sample.total * len(job.rewrites), layout.count if seconds else None, price),
     }
+
+
+def _with_examples_first(rows: list[SampledRow], count: int, text_field: str) -> tuple[list[SampledRow], int]:
+    """Moves `count` rows that aren't blank to the front, and says how many there are. Without any, blank ones do."""
+
+    def is_blank(text: Any) -> bool:
+        return text.status == "empty_input" if isinstance(text, Unusable) else not as_text(text).strip()
+
+    examples = list(islice((at for at, row in enumerate(rows) if not is_blank(row.fields[text_field])), count))
+    order = dict.fromkeys([*examples, *range(len(rows))])
+    return [rows[at] for at in order], len(examples) or min(count, len(rows))
 
 
 class PreviewWorker:
@@ -94,45 +115,43 @@ class PreviewWorker:
         self._warnings = WarningBuffer()
         self._rewriter = load(resolved, resources)
         self._backend = self._rewriter.backend.info
+        self._cache_version = resolved.cache_version
+        self._rewrites = len(resolved.job.rewrites)  # of each row
 
     def __call__(self, task: PreviewTask) -> Findings:
-        splitter = self._rewriter.codec.splitter
-        split = splitter.split([row.fields for row in task.rows])
-        sizes = [self._size(row) for row in split]
-        prompts = [[splitter.prompt_text(row, piece) for piece in row.pieces] for row in split[: task.shown]]
+        group = self._prepare(task.rows)
+        reusable = reusable_requests(group.requests, task.reuse_salt, self._cache_version) if task.reuse_salt else set()
+        sizes = row_sizes(group, self._backend, reusable)
+        shown = islice(zip(group.rows, group.ids, strict=True), task.shown * self._rewrites)
+        prompts = [self._rewriter.codec.prompt_texts(row, own.variant) for row, own in shown]
         completions, rounds = self._rewrite_in_rounds(task, sizes)
         pace = steady_pace(rounds)
         return Findings(self._backend.device_name, sizes, completions, prompts, pace, self._warnings.take())
 
-    def _size(self, row: "SplitRow") -> RowSize:
-        lengths = [len(piece.prompt) for piece in row.pieces if not piece.refusal]
-        refusals = [row.refusal, *(piece.refusal for piece in row.pieces)]
-        return RowSize(
-            pieces=len(lengths),
-            prompt_tokens=sum(lengths),
-            own_tokens=sum(max(1, length - self._backend.prefix_tokens) for length in lengths),
-            too_long=any(refusal and refusal.status == "too_long" for refusal in refusals),
-        )
+    def _prepare(self, rows: Sequence[SampledRow]) -> "RequestGroup":
+        return self._rewriter.prepare([row.fields for row in rows], [row.source for row in rows])
 
     def _rewrite_in_rounds(self, task: PreviewTask, sizes: list[RowSize]) -> tuple[list[Completion], list[Round]]:
         """A few rows show how many fit the time. Every row runs to its end, or short rewrites would count too often."""
-        tokens_before = [0, *accumulate(size.own_tokens for size in sizes)]
-        stop = bisect_left(list(accumulate(size.pieces for size in sizes)), _FIRST_PIECES) + 1
+        each = self._rewrites
+        tokens_before = [0, *accumulate(size.own_tokens for size in sizes)][::each]  # each row of the input
+        pieces_before = [0, *accumulate(size.pieces for size in sizes)][::each]
+        start, stop = 0, bisect_left(pieces_before, _FIRST_PIECES)
         if not task.seconds:
             stop = max(stop, task.shown)
         completions: list[Completion] = []
         rounds: list[Round] = []
-        while not rounds or stop > len(completions):
-            start = len(completions)
-            done, timing = self._round(task.rows[start:stop], sizes[start:stop])
+        while not rounds or min(stop, len(task.rows)) > start:
+            done, timing = self._round(task.rows[start:stop], sizes[start * each : stop * each])
             completions += done
             rounds.append(timing)
 
-            stop = max(task.shown, len(completions))
+            start = len(completions) // each
+            stop = max(task.shown, start)
             seconds_left = task.seconds - sum(own.seconds for own in rounds[1:])
             pace = steady_pace(rounds)
             if seconds_left > task.seconds / 2 and pace.tokens and pace.seconds:
-                read = tokens_before[len(completions)]
+                read = tokens_before[start]
                 written = sum(completion.output_tokens for completion in completions)
                 affordable = seconds_left * pace.tokens / pace.seconds * read / (read + written)
                 stop = max(stop, bisect_right(tokens_before, read + affordable) - 1)
@@ -141,7 +160,7 @@ class PreviewWorker:
     def _round(self, rows: Sequence[SampledRow], sizes: Sequence[RowSize]) -> tuple[list[Completion], Round]:
         """Only the steps are timed, since a run tokenizes and checks on a second thread."""
         rewriter, backend = self._rewriter, self._backend
-        group = rewriter.prepare([row.fields for row in rows], [row.source for row in rows])
+        group = self._prepare(rows)
         rewriter.start(group)
         step_seconds = []
         while rewriter.busy:
@@ -174,22 +193,27 @@ def _require_valid(rows: int, seconds: float, price: float | None) -> None:
 def _shown(
     tasks: Sequence[PreviewTask], findings: Sequence[Findings], text_field: str, show_prompt: bool
 ) -> list[dict[str, Any]]:
-    rows = [
-        {
-            "file": row.source[0],
-            "row": row.source[1],
-            "source": as_text(row.fields[text_field]),
-            "output": done.text,
-            **({} if done.edits is None else {"edits": [edit._asdict() for edit in done.edits]}),
-            "reasoning": done.reasoning,
-            "status": done.status,
-            "error": done.error,
-            "flags": list(done.flags),
-            "prompt_tokens": done.prompt_tokens,
-            "output_tokens": done.output_tokens,
-            **({"prompts": prompts} if show_prompt else {}),
-        }
-        for task, own in zip(tasks, findings, strict=True)
-        for row, done, prompts in zip(task.rows, own.completions, own.prompts, strict=False)
-    ]
+    rows = []
+    for task, own in zip(tasks, findings, strict=True):
+        rewrites_per_row = len(own.prompts) // max(1, task.shown)
+        for at, (done, prompts) in enumerate(zip(own.completions, own.prompts, strict=False)):
+            row = _described(task.rows[at // rewrites_per_row], done, text_field)
+            rows.append({**row, "prompts": prompts} if show_prompt else row)
     return sorted(rows, key=lambda row: (row["file"], row["row"]))
+
+
+def _described(row: SampledRow, done: Completion, text_field: str) -> dict[str, Any]:
+    return {
+        "file": row.source[0],
+        "row": row.source[1],
+        **({} if done.prompt is None else {"prompt": done.prompt, "sample": done.sample}),
+        "source": as_text(row.fields[text_field]),
+        "output": done.text,
+        **({} if done.edits is None else {"edits": [edit._asdict() for edit in done.edits]}),
+        "reasoning": done.reasoning,
+        "status": done.status,
+        "error": done.error,
+        "flags": list(done.flags),
+        "prompt_tokens": done.prompt_tokens,
+        "output_tokens": done.output_tokens,
+    }

@@ -120,3 +120,16 @@ class ReusingBackend(Backend):
                 if generation.finish_reason in SOUND_FINISHES and not generation.is_reused
             ]
         )
+
+
+def reusable_requests(requests: Iterable[Request], salt: bytes, pinned: PinnedVersion | None) -> set[int]:
+    """The ids of those that a run wouldn't compute: the cache has their result, or an earlier one is equal."""
+    known = KnownResults(pinned)
+    seen = set()
+    reusable = set()
+    for request in requests:
+        digest = digest_of(request, salt)
+        if digest in seen or known.find(digest, request.id):
+            reusable.add(request.id)
+        seen.add(digest)
+    return reusable
