@@ -131,7 +131,8 @@ class ReplayedLoop:
         chain = backend.speculator.new_chain(speculation, ROWS)
         capacity = Capacity(ROWS, PASS_TOKENS, ROWS * (longest // 8 + 8))
         cost = GpuCost() if chain.names and speculation.budget == "auto" else None
-        loop = DecodeLoop(replay, capacity, replay, backend.stopping, chain, cost, backend.prefix, backend.max_context)
+        source_start = backend.info.prefix_tokens
+        loop = DecodeLoop(replay, capacity, replay, backend.stopping, chain, cost, source_start, backend.max_context)
         loop.add([Request(at, row.prompt, len(row.output), key=at) for at, row in enumerate(rows)])
         self.replay, self._loop, self._unfinished = replay, loop, len(rows)
         self.steps = 0

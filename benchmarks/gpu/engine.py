@@ -137,7 +137,7 @@ class EndlessJob:
             stopping,
             chain,
             cost if drafts else None,
-            [],
+            0,
             backend.max_context,
         )
         self._requests: dict[int, Request] = {}

@@ -29,7 +29,7 @@ from ..model.files import downloading_weights
 from ..model.loading import Checkpoint
 from ..model.runner import ModelRunner
 from ..model.slow_paths import SlowPaths
-from ..model.step import PAGE, StepLimits, chain_step, pages_for
+from ..model.step import PAGE, StepLimits, pages_for
 from ..ngram.dynamic import add_passages
 from ..ngram.passages import Passages
 from ..requests import Backend, BackendInfo, BackendStats, Generation, Request, peak_host_memory
@@ -109,20 +109,19 @@ class NativeBackend(Backend):
             memory_share,
             is_int8=bool(settings.model.quantize),
             drafting_page_bytes=speculator.page_bytes,
+            drafting_state_bytes=speculator.state_bytes,
             drafting_is_optional=speculator.is_optional,
         )
         self.runner = ModelRunner(self.model, self.capacity.pages)
 
-        # Prefix caching: the instruction that all prompts start with keeps its pages, if it takes at most a quarter.
-        prefix = codec.encoder.prefix
-        self.prefix = prefix if 4 * pages_for(len(prefix)) <= self.capacity.pages else []
-        rows, pass_tokens = self.capacity.rows, self.capacity.pass_tokens
-        speculator.allocate(DraftLimits(rows, pass_tokens, self.capacity.drafting_pages, self.max_context, self.prefix))
-        # Recording and probing write over the KV cache, so the prefix is stored after them.
+        rows, pass_tokens, pages = self.capacity.rows, self.capacity.pass_tokens, self.capacity.pages
+        self.prefix = codec.encoder.prefix
+        # A draft model gets extra pages for the instruction, unless it is long for a KV cache of this size.
+        kept = self.prefix if 4 * pages_for(len(self.prefix)) <= pages else []
+        speculator.allocate(DraftLimits(rows, pass_tokens, self.capacity.drafting_pages, pages, self.max_context, kept))
         step_limits = StepLimits(rows, 2 * pass_tokens, self.capacity.samples, self.max_context)
         self.runner.record_graphs(step_limits, slow_paths)
         self.cost = probe_cost(self.runner, pass_tokens, self.max_context)
-        self.runner.prefill_prefix(self.prefix, pass_tokens, speculator.observe_prefix)
 
         self.stopping = StoppingCriteria(
             is_end=np.isin(np.arange(vocabulary), checkpoint.end_tokens),
@@ -166,7 +165,8 @@ class NativeBackend(Backend):
         """Samples many times, each time with the logits moved up or down by a rounding error."""
         known = [*request.prompt.tolist(), *output]
         shape = self.model.shape
-        logits = self._last_logits(known)
+        self.loop.forget_prefixes()
+        logits = self.runner.prefill(known, self.capacity.pass_tokens).float()
         least = _ROUNDING[torch.bfloat16 if self._settings.model.quantize else shape.dtype]
         rounding = _spacing(logits, shape.dtype).clamp_min(least)
         signs = torch.randint(2, (_TIE_TRIES, logits.shape[1]), generator=torch.Generator().manual_seed(0)) * 2 - 1
@@ -184,14 +184,14 @@ class NativeBackend(Backend):
         return {token for token in tokens.tolist() if token >= 0}
 
     def new_loop(self, speculation: Speculation, rows: int | None = None, chain: Chain | None = None) -> DecodeLoop:
-        """A loop that has learnt nothing from earlier output. Loops share the KV cache, so only one may hold rows."""
+        """A loop that has learnt nothing from earlier output. Loops share the KV cache, so it replaces the last one."""
         capacity = self.capacity if rows is None else replace(self.capacity, rows=rows)
         sampler = self._new_sampler(capacity.rows)
         chain = chain or self.speculator.new_chain(speculation, capacity.rows)
         cost = copy.deepcopy(self.cost) if chain.names and speculation.budget == "auto" else None
         keep_bias = self._new_keep_bias(capacity.rows)
         return DecodeLoop(
-            self.runner, capacity, sampler, self.stopping, chain, cost, self.prefix, self.max_context, keep_bias
+            self.runner, capacity, sampler, self.stopping, chain, cost, len(self.prefix), self.max_context, keep_bias
         )
 
     def _margin(self) -> float | None:
@@ -221,7 +221,7 @@ class NativeBackend(Backend):
         return BackendInfo(
             kernels=self.runner.kernel_names | self.speculator.kernel_names,
             batch_size=self.capacity.rows,
-            max_request_tokens=(self.capacity.pages - pages_for(len(self.prefix))) * PAGE,
+            max_request_tokens=self.capacity.pages * PAGE,
             vocabulary=self.model.vocabulary,
             device=f"cuda:{os.environ.get('CUDA_VISIBLE_DEVICES', '0')}" if on_gpu else device.type,
             device_name=torch.cuda.get_device_name(device) if on_gpu else device.type,
@@ -232,15 +232,6 @@ class NativeBackend(Backend):
             cache_version=self.speculator.caches.version,
             learns=bool(self.loop.strategies),
         )
-
-    def _last_logits(self, tokens: list[int]) -> torch.Tensor:
-        """[1, vocabulary], after a prefill of `tokens` in the pages behind the cached prefix."""
-        pages = np.arange(pages_for(len(self.prefix)), self.runner.pages)[None]
-        chunk = self.capacity.pass_tokens
-        for start in range(0, len(tokens), chunk):
-            step = chain_step([tokens[start : start + chunk]], [start], pages)
-            logits = self.runner.forward(step._replace(sampled=step.sampled[-1:]))
-        return logits.float()
 
 
 def _spacing(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

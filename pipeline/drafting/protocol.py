@@ -64,6 +64,8 @@ class CommittedTokens(NamedTuple):
     counts: np.ndarray  # [rows]
     first_positions: np.ndarray  # [rows] the others follow without a gap
     indices: np.ndarray  # into the pass's tokens, row after row
+    row_pages: np.ndarray  # [rows, pages] where the rows lie in the target's KV cache
+    copies: np.ndarray  # [2, n] the target's pages that were copied before the pass, from and to
 
 
 class TargetPass(Protocol):
@@ -110,8 +112,9 @@ class DraftLimits(NamedTuple):
     rows: int
     pass_tokens: int
     pages: int
+    target_pages: int
     max_context: int
-    prefix: Sequence[int]
+    prefix: Sequence[int]  # that all prompts start with
 
 
 class DraftModel(Protocol):
@@ -123,15 +126,13 @@ class DraftModel(Protocol):
 
     parameters: int
     page_bytes: int  # of one page of its KV cache, once it is loaded
+    state_bytes: int  # that it keeps for each page of the target's KV cache, once it is loaded
     kernel_names: dict[str, str]  # for the statistics, once it is allocated
 
     def load(self, target: "PackedModel", slow_paths: "SlowPaths") -> None: ...
 
     def allocate(self, limits: DraftLimits) -> None:
         """Make the KV cache. The target has run no forward pass yet."""
-
-    def observe_prefix(self, tokens: int) -> None:
-        """The target has just computed this many more tokens of the prefix that all prompts share."""
 
 
 def empty_drafts(rows: int, nodes: int) -> Drafts:

@@ -17,6 +17,7 @@ class RowCounters(NamedTuple):
     """The statistics of each row, by slot."""
 
     steps: np.ndarray
+    prefill_tokens: np.ndarray
     by_strategy: np.ndarray  # [slots, strategies, 2]
     by_level: np.ndarray  # [slots, levels, 2]
     phase_seconds: np.ndarray  # [slots, phases]
@@ -40,13 +41,14 @@ class RunningBatch:
         self.keys = np.zeros(slots, np.uint64)  # that seed each row's random draws
         self.counters = RowCounters(
             steps=np.zeros(slots, np.int32),
+            prefill_tokens=np.zeros(slots, np.int64),
             by_strategy=np.zeros((slots, len(strategies), 2), np.int32),
             by_level=np.zeros((slots, len(LEVELS), 2), np.int32),
             phase_seconds=np.zeros((slots, len(PHASES))),
             admitted_at=np.zeros(slots),
             first_token_at=np.zeros(slots),
         )
-        self.live = np.zeros(0, np.int32)  # slots in use, oldest first
+        self.live = np.zeros(0, np.int32)  # slots in use, in the order in which they are scheduled
         self._ids = np.zeros(slots, np.int64)
         self._free = list(reversed(range(slots)))
 
@@ -92,6 +94,7 @@ class RunningBatch:
             tokens=history.tokens[slot, history.prompt_lengths[slot] : history.lengths[slot]].copy(),
             finish_reason=reason,
             steps=counters.steps.item(slot),
+            prefill_tokens=counters.prefill_tokens.item(slot),
             first_token_seconds=max(0.0, counters.first_token_at.item(slot) - admitted_at),
             generation_seconds=now - admitted_at,
             drafted_by_strategy=drafted_by_strategy,

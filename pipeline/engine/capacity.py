@@ -20,6 +20,7 @@ _MIN_GPU_HEADROOM = 1024 * _MB
 _LOGITS_SHARE = 0.125  # of the GPU memory that the weights leave
 _MIN_DRAFT_SAMPLES = 32
 _OPTIONAL_DRAFTING_SHARE = 0.1  # of a GPU's memory for KV caches
+_CPU_IDLE_TOKENS = 8192
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -30,6 +31,7 @@ class Capacity:
     pages: int  # of the target's KV cache
     drafting_pages: int = 0  # of each draft model's KV cache
     samples: int = sys.maxsize  # tokens of a pass that get logits: one for each row, and the draft tokens
+    idle_pages: int = sys.maxsize  # that stay cached, although no row holds them, while there are still free ones
 
 
 def choose_capacity(
@@ -41,6 +43,7 @@ def choose_capacity(
     *,
     is_int8: bool = False,
     drafting_page_bytes: int = 0,
+    drafting_state_bytes: int = 0,
     drafting_is_optional: bool = False,
 ) -> Capacity:
     """Call this with the weights in place. `memory_share` is this worker's part of the device's memory."""
@@ -71,18 +74,21 @@ def choose_capacity(
             "Raise workers.gpus, lower workers.count or workers.batch_size, or use a smaller model or a larger GPU."
         )
 
-    drafting_share = drafting_page_bytes / (shape.page_bytes + drafting_page_bytes)  # gives both as many pages
+    page_bytes = shape.page_bytes + drafting_state_bytes
+    drafting_share = drafting_page_bytes / (page_bytes + drafting_page_bytes)  # gives both as many pages
     if drafting_is_optional and not on_cpu:
         # On a GPU the KV cache bounds the batch, and in a large batch `auto` seldom asks a draft model.
         drafting_share = min(drafting_share, _OPTIONAL_DRAFTING_SHARE)
     row_pages = pages_for(max_context) + 1
     pages_alone = max(2, min(int(memory // shape.page_bytes), (rows + 1) * row_pages))
-    pages_beside_drafting = int((1 - drafting_share) * memory // shape.page_bytes)
+    pages_beside_drafting = int((1 - drafting_share) * memory // page_bytes)
     # Draft models take their share, but never the pages of the longest row, or they would change what can be written.
     pages = min(pages_alone, max(2 * row_pages, pages_beside_drafting))
-    bytes_left = max(0, int(memory - pages * shape.page_bytes))
+    bytes_left = max(0, int(memory - pages * page_bytes))
     drafting_pages = min(2 * pages, bytes_left // max(1, drafting_page_bytes))
-    return Capacity(rows, pass_tokens, pages, drafting_pages, samples)
+    # A CPU's pages take memory only once they are used, so caching every prompt would fill it for little gain.
+    idle_pages = pages_for(_CPU_IDLE_TOKENS) if on_cpu and settings.kv_cache_mb == "auto" else pages
+    return Capacity(rows, pass_tokens, pages, drafting_pages, samples, idle_pages)
 
 
 def memory_left(device: torch.device, share: float) -> float:

@@ -16,7 +16,7 @@ import torch
 
 from ..drafting.protocol import DraftPrices, Drafts
 from ..drafting.stack import Chain
-from ..model.step import PAGE, Step, pages_for
+from ..model.step import PAGE, Step
 from ..requests import SOUND_FINISHES, FinishReason, Generation, Request
 from .backoff import MemoryBackoff
 from .batch import RunningBatch
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _IS_SOUND = np.array([reason in SOUND_FINISHES for reason in FinishReason])
 _RUNNING = int(FinishReason.RUNNING)  # numpy compares with a plain integer faster
+_NOT_A_NUMBER = int(FinishReason.NOT_A_NUMBER)
 
 
 class Target(Protocol):
@@ -53,7 +54,10 @@ class _Proposal(NamedTuple):
 
 
 class DecodeLoop:
-    """Tokens in, tokens out. The target's first pages must hold `prefix`. Without a `cost`, drafts have no budget."""
+    """Tokens in, tokens out. Without a `cost`, drafts have no budget.
+
+    `source_start` is about where a prompt's document begins.
+    """
 
     def __init__(
         self,
@@ -63,7 +67,7 @@ class DecodeLoop:
         stopping: StoppingCriteria,
         chain: Chain,
         cost: StepCost | None,
-        prefix: Sequence[int],
+        source_start: int,
         max_context: int,
         keep_bias: KeepBias | None = None,
     ) -> None:
@@ -81,10 +85,11 @@ class DecodeLoop:
         self._has_warned_of_drafting = False
         self._waiting: deque[Request] = deque()
         self._rows = RunningBatch(capacity.rows, chain.names)
-        self._scheduler = Scheduler(capacity.rows, capacity.pages, max_context, np.array(prefix, np.int32))
+        self._new_scheduler = partial(Scheduler, capacity.rows, capacity.pages, max_context, capacity.idle_pages)
+        self._scheduler = self._new_scheduler()
 
-        self.source_start = len(prefix)  # about where a prompt's document begins
-        self.longest_row = min(max_context, (capacity.pages - pages_for(len(prefix))) * PAGE)
+        self.source_start = source_start
+        self.longest_row = min(max_context, capacity.pages * PAGE)
         self.strategies = chain.names
         self.levels = chain.levels
         self.notes = chain.notes
@@ -103,6 +108,11 @@ class DecodeLoop:
         """Abandon all rows."""
         self._waiting.clear()
         self._retire(self._rows.live, np.full_like(self._rows.live, _RUNNING))
+
+    def forget_prefixes(self) -> None:
+        """Call it, while no row runs, if anything else has written to the target's KV cache."""
+        assert not len(self._rows.live)
+        self._scheduler = self._new_scheduler()
 
     def step(self) -> list[Generation]:
         """Admit, schedule, draft, run one forward pass, and verify. Returns the rows that have finished."""
@@ -134,7 +144,6 @@ class DecodeLoop:
         if count > 0:
             requests = [self._waiting.popleft() for _ in range(count)]
             slots = self._rows.admit(requests, self.source_start, now)
-            self._scheduler.begin(self._rows.history, slots)
             self._chain.begin(self._rows.history, slots)
             self._sampler.begin(slots)
             if self._keep_bias:
@@ -205,7 +214,7 @@ class DecodeLoop:
         )
         if self._keep_bias:
             self._keep_bias.follow(history, schedule.slots)
-        self._observe(schedule.slots, paths.counts, VerifiedPass(plan, schedule.chunks, paths, logits))
+        self._observe(schedule.slots, paths.counts, VerifiedPass(schedule, plan, paths, logits))
         return finish_reasons, paths.counts
 
     def _observe(self, slots: np.ndarray, added: np.ndarray, verified: VerifiedPass) -> None:
@@ -234,5 +243,7 @@ class DecodeLoop:
         if not len(slots):
             return []
         self._chain.finish(self._rows.history, slots[_IS_SOUND[finish_reasons]])
+        # Within a pass, an overflow also spreads to earlier tokens, since attention's weight of 0 doesn't cancel it.
+        self._scheduler.spoil(slots[finish_reasons == _NOT_A_NUMBER])
         self._scheduler.release(slots)
         return self._rows.retire(slots, finish_reasons, time.perf_counter())

@@ -57,7 +57,7 @@ def _run_row(sampling: Sampling, has_keep_bias: bool, chain: Chain) -> None:
         StoppingCriteria(no_tokens, no_tokens, lambda _: False, stop_loops=True),
         chain,
         cost,
-        prefix=[],
+        source_start=0,
         max_context=2 * PAGE,
         keep_bias=KeepBias(1.0, 0, 1) if has_keep_bias else None,
     )

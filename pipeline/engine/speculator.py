@@ -34,7 +34,7 @@ class Caches(NamedTuple):
 
 
 class Speculator:
-    """Makes each decode loop's chain of strategies. Before that, call `load`, `allocate` and `observe_prefix`."""
+    """Makes each decode loop's chain of strategies. Before that, call `load` and `allocate`."""
 
     def __init__(
         self,
@@ -58,6 +58,11 @@ class Speculator:
     def page_bytes(self) -> int:
         """Of one page in the KV cache of every draft model."""
         return sum(model.page_bytes for model in self._draft_models.values())
+
+    @property
+    def state_bytes(self) -> int:
+        """That the draft models keep for each page of the target's KV cache."""
+        return sum(model.state_bytes for model in self._draft_models.values())
 
     @property
     def is_optional(self) -> bool:
@@ -87,10 +92,6 @@ class Speculator:
     def allocate(self, limits: DraftLimits) -> None:
         for model in self._draft_models.values():
             model.allocate(limits)
-
-    def observe_prefix(self, tokens: int) -> None:
-        for model in self._draft_models.values():
-            model.observe_prefix(tokens)
 
     def new_chain(self, speculation: Speculation, rows: int) -> Chain:
         levels = Levels(self._dynamic_mb, self.caches.static, self.caches.earlier)

@@ -16,6 +16,7 @@ from ..model.step import runs
 from ..model.transfer import to_index
 from .batch import ACCEPTED, DRAFTED, RowCounters
 from .planning import Plan
+from .scheduler import Schedule
 
 
 class AcceptedPaths(NamedTuple):
@@ -80,6 +81,7 @@ def commit(
 ) -> None:
     """Lengthen each row by its path. Rejected tokens need no rollback: the next step writes over their KV entries."""
     for row, slot in enumerate(slots):
+        counters.prefill_tokens[slot] += max(0, min(chunks[row], history.prompt_lengths[slot] - computed[slot]))
         computed[slot] += chunks[row]
         if not paths.counts[row]:
             continue
@@ -109,20 +111,20 @@ def _count(counters: RowCounters, slot: int, strategy_id: int, level: int, colum
 class VerifiedPass(NamedTuple):
     """The `TargetPass` that strategies are shown. It computes nothing unless they ask."""
 
+    schedule: Schedule
     plan: Plan
-    chunks: np.ndarray
     paths: AcceptedPaths
     logits: torch.Tensor
 
     def committed(self) -> CommittedTokens:
         step = self.plan.step
         accepted = np.maximum(self.paths.counts - 1, 0)
-        counts = self.chunks + accepted
+        counts = self.schedule.chunks + accepted
         indices = runs(step.row_starts[:-1], counts)
         # The accepted tokens follow each row's chunk, but may lie on any branch of its tree.
         samples = self.paths.samples[runs(self.plan.sample_starts[:-1] + 1, accepted)]
         indices[runs(np.cumsum(counts) - accepted, accepted)] = step.sampled[samples]
-        return CommittedTokens(counts, step.row_cached, indices)
+        return CommittedTokens(counts, step.row_cached, indices, step.row_pages, self.schedule.copies)
 
     def top_tokens(self, count: int) -> np.ndarray:
         samples = self.paths.samples[runs(self.plan.sample_starts[:-1], self.paths.counts)]

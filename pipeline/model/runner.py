@@ -55,18 +55,13 @@ class ModelRunner:
     def copy_pages(self, sources: np.ndarray, targets: np.ndarray) -> None:
         self._cache.copy_pages(sources, targets)
 
-    def prefill_prefix(
-        self, prefix: Sequence[int], pass_tokens: int, after_pass: Callable[[int], None] = lambda _: None
-    ) -> None:
-        """Prefix caching: compute the tokens that all prompts share, once, into the first pages.
-
-        `after_pass` is called with the number of tokens in each forward pass.
-        """
-        pages = np.arange(pages_for(len(prefix)))[None]
-        for start in range(0, len(prefix), pass_tokens):
-            step = chain_step([prefix[start : start + pass_tokens]], [start], pages)
-            self.forward(step._replace(sampled=step.sampled[:0]))
-            after_pass(len(step.tokens))
+    def prefill(self, tokens: Sequence[int], pass_tokens: int) -> torch.Tensor:
+        """Compute one row into the first pages, and return the logits [1, vocabulary] after its last token."""
+        pages = np.arange(pages_for(len(tokens)))[None]
+        for start in range(0, len(tokens), pass_tokens):
+            step = chain_step([tokens[start : start + pass_tokens]], [start], pages)
+            logits = self.forward(step._replace(sampled=step.sampled[-1:]))
+        return logits
 
 
 def _graphs_fix(error: Exception) -> str | None:

@@ -3,11 +3,15 @@
 import random
 
 import numpy as np
+from hypothesis import strategies as st
 
 from pipeline import Engine
 from pipeline.config.speculation import Speculation
+from pipeline.drafting.page_pool import FREE, IDLE
 from pipeline.drafting.protocol import NO_LEVEL
 from pipeline.drafting.stack import Chain, ChainEntry
+from pipeline.model.step import PAGE
+from pipeline.requests import Request
 
 
 class Oracle:
@@ -88,3 +92,39 @@ def oracle_for(rewriter, texts, completions, **options):
 
 def results(completions):
     return [(done.tokens, done.text, done.status) for done in completions]
+
+
+def run_prompts(backend, prompts, max_new_tokens):
+    """The generations for prompts of tokens, in their order."""
+    backend.add([Request(at, np.array(prompt, np.int32), max_new_tokens, at) for at, prompt in enumerate(prompts)])
+    generations = []
+    while backend.loop.busy:
+        generations += backend.step()
+    return sorted(generations, key=lambda done: done.id)
+
+
+@st.composite
+def related_prompts(draw):
+    """Each starts like an earlier one, up to a page's border, to somewhere within a page, or to its end."""
+    prompts = [[]]
+    for _ in range(draw(st.integers(2, 8))):
+        earlier = draw(st.sampled_from(prompts[::-1]))
+        start = earlier[: draw(st.sampled_from([80, PAGE, 2 * PAGE, 3 * PAGE]) | st.integers(0, 80))]
+        count = draw(st.sampled_from([40, 0, -len(start) % PAGE]) | st.integers(0, 40))
+        prompts.append(start + random.Random(draw(st.integers(0, 3))).choices(range(5, 300), k=count) or [5])
+    return prompts[1:]
+
+
+def check_pages(block_table):
+    """Each page is free, idle, or held by as many rows as its count says. The index finds no free page."""
+    pool = block_table.pool
+    size = len(pool.references)
+    held = [page for pages, count in zip(block_table.pages, block_table.held, strict=True) for page in pages[:count]]
+    assert np.bincount(held, minlength=size).tolist() == pool.references.tolist()
+    idle = [pool.newer[size]]
+    while idle[-1] != size and len(idle) <= size:
+        idle.append(pool.newer[idle[-1]])
+    idle, free = idle[:-1], pool.free[: pool.counts[FREE]]
+    assert len(idle) == pool.counts[IDLE] and sorted([*set(held), *idle, *free]) == list(range(size))
+    is_found = (block_table.prefixes.buckets >= 0).reshape(size, PAGE).any(1)
+    assert is_found[idle].all() and not is_found[free].any() and (is_found == pool.is_indexed).all()

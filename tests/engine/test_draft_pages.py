@@ -27,18 +27,29 @@ def test_rows_share_the_whole_pages_of_the_prefix_and_no_others():
     slots = ints(0, 1, 2)
     for _ in range(2):  # new rows in the same slots get the pages of the old ones
         assert pages.computed.tolist() == [PAGE, PAGE, 0]
-        assert pages.reserve(slots, history.lengths, slots).all()
+        assert pages.reserve(history, slots, history.lengths, slots).all()
         assert sorted(pages.row_pages(slots).ravel()) == [0, 0, 1, 2, 3, 4]
-        pages.computed[:] = 2 * PAGE
         pages.begin(history, slots)
 
 
+def test_a_row_shares_another_rows_pages_once_they_are_computed():
+    pages, history = three_rows(pool_pages=9)
+    history.tokens[1] = history.tokens[2]
+    slots = ints(2, 1)
+    pages.begin(history, slots)
+    assert pages.reserve(history, slots, history.lengths[slots], slots).all() and not pages.computed[1]
+    pages.computed[2] = 2 * PAGE
+    assert pages.reserve(history, slots, history.lengths[slots], slots).all() and pages.computed[1] == PAGE
+    assert len(set(pages.row_pages(slots).ravel())) == 3
+
+
 def test_a_row_takes_the_pages_of_idle_rows_but_not_of_running_ones():
-    pages, _ = three_rows(pool_pages=4)
-    assert pages.reserve(ints(0, 1), ints(3 * PAGE, 3 * PAGE), ints(0, 1)).tolist() == [True, False]
+    pages, history = three_rows(pool_pages=4)
+    assert pages.reserve(history, ints(0, 1), ints(3 * PAGE, 3 * PAGE), ints(0, 1)).tolist() == [True, False]
     pages.computed[0] = 3 * PAGE
 
-    assert not pages.reserve(ints(1), ints(3 * PAGE), ints(0, 1)).any()
+    assert not pages.reserve(history, ints(1), ints(3 * PAGE), ints(0, 1)).any()
     assert pages.computed[0] == 3 * PAGE
-    assert pages.reserve(ints(1), ints(3 * PAGE), ints(1)).all()
-    assert pages.computed[0] == PAGE
+    assert pages.reserve(history, ints(1), ints(3 * PAGE), ints(1)).all()
+    assert pages.computed[0] == 0
+    assert pages.reserve(history, ints(0), ints(2 * PAGE), ints(0, 1)).all() and pages.computed[0] == PAGE

@@ -31,6 +31,7 @@ def test_the_automatic_limit_is_twice_the_text_plus_128(llama):
 def test_the_instruction_is_computed_once(llama, monkeypatch):
     instruction = TEXTS[0] + "\n"
     engine = Engine(llama, instruction + "{text}", sampling={"max_new_tokens": 1})
+    engine.generate(["The first row computes it."])
     runner, computed = engine._rewriter.backend.runner, []
     forward = runner.forward
     monkeypatch.setattr(runner, "forward", lambda step: computed.append(len(step.tokens)) or forward(step))
@@ -44,7 +45,7 @@ def test_the_instruction_is_computed_once(llama, monkeypatch):
 
 def test_a_row_too_large_for_the_whole_cache_is_an_error_that_names_the_setting(llama):
     small, growing, large = decode(
-        load(llama, workers={"kv_cache_mb": 0.05}, max_new_tokens=40), ["a", "a " * 30, "a " * 150]
+        load(llama, workers={"kv_cache_mb": 0.05}, max_new_tokens=40), ["a", "a " * 46, "a " * 150]
     )
     assert list(small.tokens) == generate(llama, "a", 40)
     assert all(done.status == "error" and "kv_cache_mb" in done.error for done in (growing, large))

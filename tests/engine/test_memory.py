@@ -10,7 +10,7 @@ from pipeline import Engine
 from pipeline.drafting.lookup.nasd import Nasd
 from pipeline.drafting.models.eagle3 import Eagle3Head
 from pipeline.engine.backoff import MemoryBackoff
-from pipeline.model.step import PAGE, pages_for
+from pipeline.model.step import PAGE
 
 from ..tiny import TEXTS
 from .harness import decode, load, oracle_for, results
@@ -36,11 +36,12 @@ def watch_steps(rewriter, monkeypatch):
 
 def test_the_pass_grows_back_after_one_failure(llama, monkeypatch):
     rewriter = load(llama, max_new_tokens=40, presence_penalty=-50)
-    expected = decode(rewriter, TEXTS * 8)
+    texts = [f"{number} {text}" for number, text in enumerate(TEXTS * 8)]
+    expected = decode(rewriter, texts)
     runner = rewriter.backend.runner
     monkeypatch.setattr(runner, "forward", failing_at({5}, runner.forward))
     steps = watch_steps(rewriter, monkeypatch)
-    assert results(decode(rewriter, TEXTS * 8)) == results(expected)
+    assert results(decode(rewriter, texts)) == results(expected)
     assert len(steps[6].tokens) == 4 and max(len(step.tokens) for step in steps[6:]) >= 32
 
 
@@ -62,7 +63,8 @@ def test_a_failed_copy_of_the_prefixs_last_page_is_made_again(llama, monkeypatch
     expected = engine.generate(TEXTS)
     runner, prefix = engine._rewriter.backend.runner, engine._rewriter.backend.prefix
     assert len(prefix) % PAGE
-    runner._cache.values[:, pages_for(len(prefix)) :].normal_()  # or they would still hold the earlier copies
+    engine._rewriter.backend.loop.forget_prefixes()
+    runner._cache.values.normal_()  # or they would still hold the earlier copies
     monkeypatch.setattr(runner, "copy_pages", failing_at({0}, runner.copy_pages))
     assert results(engine.generate(TEXTS)) == results(expected) and "Out of memory" in caplog.text
 

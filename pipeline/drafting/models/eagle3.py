@@ -1,6 +1,7 @@
 """`eagle3`: a one-layer head proposes the tokens, from the target's own hidden states (its features).
 
 The head's entry at a position pairs the state there with the next token, so it lags one position behind the target.
+The target doesn't compute a cached prefix again, so the states are kept for as long as its pages are.
 """
 
 from functools import partial
@@ -32,7 +33,7 @@ class Eagle3Head:
         self._stored = read_head(source, target.info)
         self.target_ids = self._stored.target_ids.numpy()  # the target's token for each of the head's
         self.parameters = sum(weight.numel() for weight in self._stored.weights.values())
-        self.page_bytes = 0
+        self.page_bytes = self.state_bytes = 0
         self.kernel_names: dict[str, str] = {}
 
     def load(self, target: PackedModel, slow_paths: SlowPaths) -> None:
@@ -49,28 +50,26 @@ class Eagle3Head:
         self._kernels = checked_kernels(self._shape, [self._scoring], slow_paths)
         self.kernel_names = self._kernels.names(is_fused=True)
         self.page_bytes = self._shape.page_bytes
+        self.state_bytes = PAGE * layer.hidden_size * dtype.itemsize
 
         weights = {name: weight.to(device, dtype) for name, weight in self._stored.weights.items()}
         self._stored.weights.clear()
         embedding = weights.get("embed_tokens", target.module.get_input_embeddings().weight)
         self.layer = HeadLayer(config, weights, embedding, self._kernels)
-        self.prefix_states = torch.zeros((0, layer.hidden_size), dtype=dtype, device=device)
 
     def allocate(self, limits: DraftLimits) -> None:
         self.max_context = limits.max_context
+        self.pass_tokens = limits.pass_tokens
         # Drafts can double the tokens of a pass, and CUDA graphs pad them.
         self.tap = FeatureTap(self._target, self._stored.config.target_layers or (), 3 * limits.pass_tokens)
-        # Each row has its own copy of the prefix.
-        self.cache = KVCache(self._shape, max(limits.pages, MIN_PAGES) + limits.rows * pages_for(len(limits.prefix)))
+        self.cache = KVCache(self._shape, max(limits.pages, MIN_PAGES) + pages_for(len(limits.prefix)))
+        size = (limits.target_pages, PAGE, self._stored.config.layer.hidden_size)
+        self.states = torch.empty(size, dtype=self._shape.dtype, device=self._shape.device)  # by the target's pages
         self.cost = PassCost.measure(self._probe, limits.rows, self.cache.pages, limits.max_context)
 
     @torch.inference_mode()
     def _probe(self, step: Step) -> torch.Tensor:
-        return self.forward(step, self.prefix_states.new_ones((len(step.tokens), self.prefix_states.shape[1])))[1]
-
-    @torch.inference_mode()
-    def observe_prefix(self, tokens: int) -> None:
-        self.prefix_states = torch.cat([self.prefix_states, self.layer.fuse(self.tap.features[:tokens])])
+        return self.forward(step, self.states.new_ones((len(step.tokens), self.states.shape[2])))[1]
 
     def store(self, states: torch.Tensor, tokens: np.ndarray, positions: np.ndarray, slot_mapping: np.ndarray) -> None:
         """Write entries into the KV cache. With only one layer, their keys and values need no attention."""
@@ -95,18 +94,21 @@ class Eagle3Drafter(TreeDrafter):
 
     def __init__(self, settings: StrategySettings, resources: Resources) -> None:
         head: Eagle3Head = resources.draft_model
-        pages = DraftPages(resources.slots, head.cache.pages, head.max_context + settings.n_max)
+        max_length = head.max_context + settings.n_max
+        pages = DraftPages(resources.slots, head.cache.pages, max_length, position_lag=self.position_lag)
         super().__init__(settings, resources.slots, pages, head.cost)
         self._head = head
-        self._last_states = head.prefix_states.new_zeros((resources.slots, head.prefix_states.shape[1]))  # by slot
-        self._sample_states = head.prefix_states[:0]  # of the samples since the roots
+        self._last_states = head.states.new_zeros((resources.slots, head.states.shape[2]))  # by slot
+        self._sample_states = self._last_states[:0]  # of the samples since the roots
         self._target_index = head.index(head.target_ids)
 
     def observe(self, history: History, slots: np.ndarray, added: np.ndarray, target: TargetPass | None) -> None:
         super().observe(history, slots, added, target)
         if target:
             with torch.inference_mode():
-                self._store_committed(history, slots, target.committed())
+                committed = target.committed()
+                self._keep_states(slots, committed)
+                self._store_entries(history, slots, committed)
 
     def max_depths(self, history: History, slots: np.ndarray) -> np.ndarray:
         computed = self._pages.computed[slots]
@@ -116,36 +118,37 @@ class Eagle3Drafter(TreeDrafter):
     def uncomputed_tokens(self, history: History, slots: np.ndarray) -> np.ndarray:
         return np.ones(len(slots), np.int64)
 
-    def _store_committed(self, history: History, slots: np.ndarray, committed: CommittedTokens) -> None:
-        """Write the committed positions' entries from the target's true features, over those that drafting wrote."""
+    def _keep_states(self, slots: np.ndarray, committed: CommittedTokens) -> None:
+        """Do to the states what the target's pass did to its KV cache."""
         head = self._head
-        firsts = committed.first_positions
-        ends = firsts + committed.counts
-        starts = np.minimum(self._pages.computed[slots], firsts)
-        # A gap before the new positions can be filled only if it lies in the shared prefix, whose states are kept.
-        usable = (starts == firsts) | (firsts <= len(head.prefix_states))
-        usable[usable] = self._pages.reserve(slots[usable], ends[usable], slots)
-        if not usable.any():
-            return
-        indices = committed.indices[np.repeat(usable, committed.counts)]
-        states = head.layer.fuse(head.tap.features[head.index(indices)])
-        slots = slots[usable]
-        starts = starts[usable]
-        firsts = firsts[usable]
-        ends = ends[usable]
+        if committed.copies.size:
+            sources, targets = head.index(committed.copies)
+            head.states[targets] = head.states[sources]
+        states = head.layer.fuse(head.tap.features[head.index(committed.indices)])
+        rows = np.repeat(np.arange(len(slots)), committed.counts)
+        positions = runs(committed.first_positions, committed.counts)
+        head.states.flatten(0, 1)[head.index(_cache_slots(committed.row_pages, rows, positions))] = states
+        self._last_states[head.index(slots)] = states[head.index(np.cumsum(committed.counts) - 1)]
 
-        counts = ends - firsts
-        self._last_states[head.index(slots)] = states[head.index(np.cumsum(counts) - 1)]
-        rows = np.repeat(np.arange(len(slots)), counts)
-        positions = runs(firsts, counts)
-        gap_positions = runs(starts, firsts - starts)
-        if len(gap_positions):
-            states = torch.cat([states, head.prefix_states[head.index(gap_positions)]])
-            rows = np.concatenate([rows, np.repeat(np.arange(len(slots)), firsts - starts)])
-            positions = np.concatenate([positions, gap_positions])
-        slot_mapping = self._pages.row_pages(slots)[rows, positions // PAGE] * PAGE + positions % PAGE
-        head.store(states, history.tokens[slots[rows], positions + 1], positions, slot_mapping)
-        self._pages.computed[slots] = ends
+    def _store_entries(self, history: History, slots: np.ndarray, committed: CommittedTokens) -> None:
+        """Write the committed positions' entries over those that drafting wrote, and any that are missing before."""
+        head = self._head
+        ends = committed.first_positions + committed.counts
+        usable = np.flatnonzero(self._pages.reserve(history, slots, ends, slots))
+        if not len(usable):
+            return
+        starts = np.minimum(self._pages.computed[slots], committed.first_positions)[usable]
+        rows = np.repeat(usable, ends[usable] - starts)
+        positions = runs(starts, ends[usable] - starts)
+        tokens = history.tokens[slots[rows], positions + 1]
+        sources = _cache_slots(committed.row_pages, rows, positions)
+        targets = _cache_slots(self._pages.row_pages(slots), rows, positions)
+        most = 2 * head.pass_tokens  # a pass with its drafts. Only a long cached prefix takes more than one turn
+        for start in range(0, len(rows), most):
+            part = slice(start, start + most)
+            states = head.states.flatten(0, 1)[head.index(sources[part])]
+            head.store(states, tokens[part], positions[part], targets[part])
+        self._pages.computed[slots[usable]] = ends[usable]
 
     def _root_logits(self, history: History, slots: np.ndarray) -> torch.Tensor:
         newest = history.lengths[slots] - 1
@@ -166,3 +169,7 @@ class Eagle3Drafter(TreeDrafter):
     def _target_logits(self, logits: torch.Tensor) -> torch.Tensor:
         impossible = logits.new_full((len(logits), self._head.vocabulary), -torch.inf)
         return impossible.index_copy_(1, self._target_index, logits)
+
+
+def _cache_slots(row_pages: np.ndarray, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    return row_pages[rows, positions // PAGE] * PAGE + positions % PAGE

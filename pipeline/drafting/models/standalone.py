@@ -29,7 +29,7 @@ class StandaloneModel:
         if reason := draft_incompatibility(self._checkpoint.info, target.info):
             raise JobError(reason)
         self.parameters = self._checkpoint.count_parameters()
-        self.page_bytes = 0
+        self.page_bytes = self.state_bytes = 0
         self.kernel_names: dict[str, str] = {}
 
     def load(self, target: PackedModel, slow_paths: SlowPaths) -> None:
@@ -47,10 +47,8 @@ class StandaloneModel:
         self.runner.record_graphs(step_limits, self._slow_paths)
         self.kernel_names = self.runner.kernel_names
         self.cost = PassCost.measure(self.forward, limits.rows, self.runner.pages, self.max_context)
-        self.runner.prefill_prefix(self._clamp(self.prefix).tolist(), limits.pass_tokens)
-
-    def observe_prefix(self, tokens: int) -> None:
-        """It computes the prefix itself."""
+        if len(self.prefix):
+            self.runner.prefill(self._clamp(self.prefix).tolist(), limits.pass_tokens)
 
     def forward(self, step: Step) -> torch.Tensor:
         logits = self.runner.forward(step._replace(tokens=self._clamp(step.tokens)))

@@ -60,7 +60,8 @@ class TreeDrafter(ABC):
     def reserve(self, history: History, slots: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         """Find pages for a draft of each `wanted` row, and return a mask of those that have them."""
         has_pages = wanted.copy()
-        has_pages[wanted] = self._pages.reserve(slots[wanted], history.lengths[slots[wanted]] + self.max_nodes, slots)
+        lengths = history.lengths[slots[wanted]] + self.max_nodes
+        has_pages[wanted] = self._pages.reserve(history, slots[wanted], lengths, slots)
         return has_pages
 
     @abstractmethod
