@@ -25,7 +25,8 @@ from testbed.stand_in import StandIn, load_stand_in
 
 from .tiny import save_model
 
-PAGE = (Path(__file__).parent.parent / "docs" / "recipes.md").read_text()
+ROOT = Path(__file__).parent.parent
+PAGE = (ROOT / "docs" / "recipes.md").read_text()
 RECIPES = dict(re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", PAGE, re.MULTILINE | re.DOTALL))
 FIRST = "Proofread a folder of Markdown"
 NOTES = {
@@ -51,7 +52,7 @@ def carry_out(title, model):
     text = re.sub(r"(HuggingFaceTB|ibm-granite)/[\w.-]+", lambda _: str(model), RECIPES[title])
     for language, block in re.findall(r"```(\w*)\n(.*?)```", text, re.DOTALL):
         if language == "yaml":
-            Path(block.splitlines()[0].removeprefix("# ")).write_text(block)
+            write_files(".", {block.splitlines()[0].removeprefix("# "): block})
         elif language == "python":
             variables = {}
             exec(block, variables)
@@ -127,12 +128,18 @@ def first_recipe(tmp_path_factory, model, cluster):
 def follow(request, first_recipe, model, tmp_path, monkeypatch):
     """Every recipe starts in its own copy of what the first one left."""
     shutil.copytree(first_recipe, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "jobs" / "data", tmp_path / "jobs" / "data")
     monkeypatch.chdir(tmp_path)
     return lambda: carry_out(request.param, model)
 
 
 def test_every_recipe_has_a_test():
     assert RECIPES.keys() == {FIRST, *TESTED}
+
+
+def test_the_jobs_that_recipes_show_are_those_in_the_repository():
+    shown = dict(re.findall(r"```yaml\n# (jobs/.*?)\n(.*?)```", PAGE, re.DOTALL))
+    assert len(shown) == 4 and shown == {name: (ROOT / name).read_text().partition("\n")[2] for name in shown}
 
 
 def test_a_folder_comes_back_under_the_same_names(first_recipe):
@@ -174,6 +181,50 @@ def test_a_table_keeps_its_rows_and_gains_the_rewrite(follow):
     for row, original in zip(rows, stored, strict=True):
         assert original["plain"] and row["plain"] in (original["plain"], "'" + original["plain"])  # or like a formula
         assert row["plain_status"] == original["plain_status"]
+
+
+@recipe("Turn a product sheet into fields")
+def test_a_sheet_gains_a_column_for_each_field(follow):
+    run, _ = follow()
+
+    with open("product-fields.csv", encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["sku"] for row in rows] == ["007", "012", "031", "045"] and run["rows_by_status"]["ok"] > 1
+    for row, stored in zip(rows, pq.read_table("out/product-fields").to_pylist(), strict=True):
+        assert list(row) == ["sku", "name", "headline", "room", "keywords"]
+        if stored["output_status"] == "ok":
+            answer = json.loads(stored["output"])
+            assert (row["room"], json.loads(row["keywords"])) == (answer["room"], answer["keywords"])
+
+
+@recipe("Turn a corpus into a data set")
+def test_a_data_set_has_the_sound_rewrites_of_each_variant(follow):
+    preview, run, _ = follow()
+
+    stored = pq.read_table("out/data-set").to_pylist()
+    sound = [row for row in stored if row["output_status"] == "ok" and not row["output_flags"]]
+    exported = [row for part in sorted(Path("data-set").rglob("*.parquet")) for row in pq.read_table(part).to_pylist()]
+    assert exported == [{name: row[name] for name in ("id", "output_prompt", "output")} for row in sound]
+    assert 0 < len(sound) < len(stored) == 12 and "Explain the text above" in Path("data-set/README.md").read_text()
+    assert len(preview["rows"]) == 4 and {row["output"] for row in preview["rows"]} <= {row["output"] for row in stored}
+    assert run["prefill_tokens"] < run["prompt_tokens"] / 2
+
+
+@recipe("Simplify, and then proofread")
+def test_two_steps_end_under_the_first_names(follow, monkeypatch):
+    class Careless(StandIn):
+        def answer(self, request):
+            instruction, _, text = request.messages[-1]["content"].partition("\n\n")
+            text = text.replace("ofice", "office") if "spelling" in instruction else text.replace("office", "new ofice")
+            return replace(super().answer(request), text=text, finish_reason=FinishReason.END_TOKEN)
+
+    monkeypatch.setattr("pipeline.driver.run.execute", partial(execute, load=partial(load_stand_in, backend=Careless)))
+
+    first, *_ = follow()
+
+    sources = read_files("jobs/data/letters")
+    assert read_files("letters-plain") == {name: text.replace("office", "new office") for name, text in sources.items()}
+    assert first["reused_tokens"] > 0 and all("ofice" in text for text in rewrites("out/simplified").values())
 
 
 @recipe("Rewrite long documents")
@@ -276,9 +327,9 @@ def test_a_branch_offers_the_corrections_and_merging_it_costs_nothing(follow, mo
 
 
 @recipe("Keep a cache for a domain")
-def test_the_second_run_drafts_from_the_first(follow):
+def test_the_second_run_gains_from_the_first(follow):
     write_files("letters/may", NOTES)
-    write_files("letters/june", NOTES)
+    write_files("letters/june", NOTES | {"new.md": "The garden is yours.\n"})
 
     may, june, evaluation = follow()
 
@@ -286,7 +337,8 @@ def test_the_second_run_drafts_from_the_first(follow):
     assert (june["cache_version"], june["cache_version_published"]) == (1, 2)
     *_, without, with_cache = evaluation["results"]
     assert with_cache["levels"][-1] == "static" and with_cache["tokens_per_step"] > without["tokens_per_step"]
-    assert rewrites("out/june") == rewrites("out/may")
+    assert rewrites("out/may").items() < rewrites("out/june").items()
+    assert june["reused_rows"] == evaluation["reuse"]["reused_rows"] == len(NOTES)
 
 
 @recipe("Run a job from Python")

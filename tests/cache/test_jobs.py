@@ -47,7 +47,7 @@ def texts(folder):
 def test_the_next_job_gains_without_a_second_command(tmp_path, cached, command):
     first = run(cached("first"))
     before = contents(tmp_path / "caches")
-    second = run(cached("second", {"cache.read_only": True}))
+    second = run(cached("second", {"cache.read_only": True, "cache.reuse": False}))
 
     assert (first["cache_version"], first["cache_version_published"]) == (None, 1)
     assert (second["cache_version"], second["cache_version_published"]) == (1, None)
@@ -179,3 +179,32 @@ def test_a_worker_is_told_of_others_shards_only_as_far_as_it_can_afford():
     assert (exchange.news_for("a"), exchange.news_for("b"), exchange.news_for("b")) == ([], [4], [])
     exchange.note("b", WorkerStatus(receipts=[], rows_done={}, output_tokens=25))
     assert exchange.news_for("b") == [3, 2]
+
+
+def test_a_second_night_computes_only_the_changed_paragraphs(tmp_path, job_with, command):
+    paragraphs = sentences(24)
+
+    def night(name, overrides=None):
+        documents = ["\n\n".join(paragraphs[start : start + 4]) for start in range(0, len(paragraphs), 4)]
+        write(tmp_path / "in" / "a.parquet", text=documents)
+        job = {"cache.url": tmp_path / "caches", "chunking.by": "paragraph", "output.path": tmp_path / name}
+        return run(job_with(ONE_WORKER | job | {"editing.minimal": True} | (overrides or {})))
+
+    first = night("first", {"cache.read_only": True})
+    assert command("build", "--from", tmp_path / "first")["results"] == 24 and not first["reused_tokens"]
+    paragraphs[5] = "This one is new."
+    second = night("second", {"checks.forbidden": "dollars", "speculation.strategies": "none"})
+    without = night("without", {"cache.reuse": False, "cache.read_only": True})
+
+    assert (second["reused_rows"], second["cache_version"], second["cache_version_published"]) == (5, 1, 2)
+    assert second["steps"] <= 30 and second["prefill_tokens"] < first["prefill_tokens"] / 10
+    assert texts(tmp_path / "second") == texts(tmp_path / "without") and not without["reused_tokens"]
+    for name in "prompt_tokens", "output_tokens", "rows_by_status":
+        assert second[name] == without[name]
+    assert second["rows_by_flag"]["forbidden_found"] == 6  # the checks have run again
+    assert [source["results"] for source in command("show")["sources"]] == [24, 1]
+
+    reuse = command("evaluate", "--from", tmp_path / "without", "--set=cache.version=1")["reuse"]
+    all_tokens = second["prompt_tokens"] + second["output_tokens"]
+    assert reuse["reused_rows"] == 5
+    assert reuse["share_of_tokens"] == pytest.approx(second["reused_tokens"] / all_tokens, abs=0.02)

@@ -2,6 +2,7 @@
 
 from datetime import date
 from functools import partial
+from random import Random
 from typing import get_args
 
 import pytest
@@ -47,9 +48,15 @@ def test_pieces_fit_and_join_to_the_document_byte_for_byte(kind):
     templates = PromptTemplates.parse(None, "{text}", ["text"], "text")
     encoder = PromptEncoder(make_tokenizer(pieces=kind), Prompt(user="{text}"), templates, date.today())
 
-    @given(DOCUMENTS, st.integers(1, 60), st.sets(st.sampled_from(ALL)), st.booleans())
-    def check(text, most, pass_through, markdown):
-        document = split(text, partial(encoder.fitting, tokens=most), pass_through, markdown=markdown)
+    @given(
+        DOCUMENTS,
+        st.integers(1, 60),
+        st.sets(st.sampled_from(ALL)),
+        st.booleans(),
+        st.sampled_from(["size", "paragraph"]),
+    )
+    def check(text, most, pass_through, markdown, by):
+        document = split(text, partial(encoder.fitting, tokens=most), pass_through, markdown=markdown, by=by)
         assert document.join(document.pieces) == text
         assert document.join([f"\n {piece}\n\n" for piece in document.pieces]) == text
         for piece, tokens in zip(document.pieces, encoder.encode_text(document.pieces), strict=True):
@@ -223,3 +230,27 @@ def test_each_character_is_measured_only_a_few_times(unit):
 
     split(text, fit)
     assert sum(measured) < 5 * len(text)
+
+
+def test_by_paragraph_a_heading_stays_with_its_text_and_boilerplate_is_one_piece_anywhere():
+    notice = "All rights reserved. Ask us first."
+    assert pieces(f"# Title\n\nOne.\n\n{notice}\n\n- a\n\n  b", 99, by="paragraph") == [
+        "# Title\n\nOne.",
+        notice,
+        "- a\n\n  b",
+    ]
+    indented = "    The tenant shall pay the rent each month.\r\n\r\n    " + notice
+    assert pieces(indented, 99, by="paragraph")[-1] == notice
+
+
+@pytest.mark.parametrize("joint", ["\n\n", " "], ids=["paragraphs", "one long paragraph"])
+def test_by_paragraph_an_edit_changes_only_the_pieces_near_it(joint):
+    random = Random(0)
+    parts = [f"Party {at} shall pay {'very ' * random.randrange(9)}soon." for at in range(300)]
+    before = set(pieces(joint.join(parts), 400, by="paragraph"))
+    counts = []
+    for at in range(0, 300, 3):
+        change = [[f"{parts[at]} And a good deal more than that."], ["This is new.", parts[at]], []][at // 3 % 3]
+        after = pieces(joint.join([*parts[:at], *change, *parts[at + 1 :]]), 400, by="paragraph")
+        counts.append(len(set(after) - before))
+    assert max(counts) <= (1 if joint == "\n\n" else 3) and sum(counts) < 1.5 * len(counts)

@@ -168,3 +168,27 @@ def test_refusals(tmp_path, job_with, texts, options, cause):
     write(tmp_path / "in" / "a.parquet", text=texts)
     with pytest.raises(JobError, match=cause):
         preview_job(job_with(), **options)
+
+
+def test_variants_stand_side_by_side_with_their_cost_and_no_example_is_blank(tmp_path, job_with):
+    documents = [" ".join(sentences(6)[at:] + sentences(at)) for at in (0, 3)]
+    write(tmp_path / "in" / "a.parquet", text=[None, " ", ""] * 8 + documents * 2)
+    variants = {"faq": "{text}\n\nAsk.", "brief": "{text}\n\nMake it brief and plain, please."}
+    job = job_with({"prompt.user": None, "prompt.variants": variants, "workers.count": 1})
+
+    result = preview_job(job, rows=2, seconds=5, price=3600)
+
+    rows, guess = result["rows"], result["estimate"]
+    assert [row["prompt"] for row in rows] == ["faq", "brief"] * 2 and all(row["output"] for row in rows)
+    faq, brief = guess["variants"]
+    assert guess["rows"] == 56 and faq["cost"] + brief["cost"] == pytest.approx(guess["cost"])
+    assert 0 < faq["cost"] < brief["cost"] and faq["mean_output_tokens"] == 12
+    savings = guess["savings"]
+    assert savings["reuse"]["tokens"] == pytest.approx((guess["prompt_tokens"] + guess["output_tokens"]) / 2, abs=1)
+    assert savings["reuse"]["worker_seconds"] > 0 and savings["prefixes"]["tokens"] > guess["prompt_tokens"] / 6
+
+    console = Console(file=io.StringIO(), width=100, soft_wrap=True)
+    show_rows([row | {"output": MARKUP} for row in rows], console)
+    lines = console.file.getvalue().splitlines()
+    assert sum("faq" in line and "brief" in line for line in lines) == 2 and "\x1b" not in "".join(lines)
+    assert "of the work" in describe_estimate(guess) and "estimate)" in describe_estimate(guess)
