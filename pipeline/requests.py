@@ -82,6 +82,7 @@ class Generation:
     drafted_by_level: Mapping[str, int] = field(default_factory=dict)
     accepted_by_level: Mapping[str, int] = field(default_factory=dict)
     seconds_by_phase: Mapping[str, float] = field(default_factory=dict)  # its share of draft, forward and verify
+    saved_seconds: Mapping[str, float] = field(default_factory=dict)  # estimates, by reuse, prefixes and drafts
 
 
 @dataclass(frozen=True, kw_only=True)

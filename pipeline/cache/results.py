@@ -85,6 +85,7 @@ def reused(generation: Generation, request_id: int, seconds: float) -> Generatio
         generation.reasoning,
         prefill_tokens=0,
         is_reused=True,
+        saved_seconds={"reuse": seconds},
     )
 
 

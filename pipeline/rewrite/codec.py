@@ -160,6 +160,7 @@ class RowCodec:
             drafted_by_level=generation.drafted_by_level,
             accepted_by_level=generation.accepted_by_level,
             seconds_by_phase=generation.seconds_by_phase,
+            saved_seconds=generation.saved_seconds,
         )
 
 
