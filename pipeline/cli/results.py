@@ -14,13 +14,32 @@ from .terminal import print_result, tally
 
 @click.command("export")
 @click.argument("output")
-@click.option("--to", metavar="PATH", help="A .jsonl, .csv or .patch file, or else a folder.")
+@click.option("--to", metavar="PATH", help="A .jsonl, .csv, .parquet or .patch file, or else a folder.")
 @click.option("--in-place", is_flag=True, help="Write each changed document over its source, unless that was edited.")
 @click.option(
-    "--format", type=click.Choice(["jsonl", "csv", "files", "patch"]), help="The default follows the name of PATH."
+    "--format",
+    type=click.Choice(["jsonl", "csv", "parquet", "files", "patch"]),
+    help="The default follows the name of PATH.",
 )
 @list_option("--status", str, "NAMES", "Only the rows with these statuses, such as ok.")
 @click.option("--unflagged", is_flag=True, help="Only rows without flags.")
+@click.option(
+    "--variant",
+    multiple=True,
+    metavar="NAMES",
+    callback=lambda context, option, given: [name.strip() for text in given for name in text.split(",")],
+    help="Only the rewrites of these prompt variants.",
+)
+@list_option("--sample", int, "NUMBERS", "Only these samples of each row, counted from 0.")
+@click.option("--columns", multiple=True, metavar="NAMES", help="Only these columns of a table, such as id,output.")
+@click.option("--card", is_flag=True, help="Write a README.md beside the data, as a Hugging Face dataset card.")
+@click.option(
+    "--no-escape-formulas",
+    "escape_formulas",
+    flag_value=False,
+    default=True,
+    help="Leave CSV cells such as +new as they are. Not safe to open in a spreadsheet.",
+)
 @click.option("--partial", is_flag=True, help="Export what an unfinished run has so far.")
 @click.option("--overwrite", is_flag=True, help="Replace files that exist at PATH, though never the run's input.")
 @click.option("--include-edited", is_flag=True, help="Also export the rewrites of sources edited since the run.")
@@ -105,12 +124,28 @@ def _describe_rows(result: dict[str, Any]) -> list[str]:
         flags = ", or with flags" if result["unflagged"] else ""
         lines.append(f"Left out {counted(left_out, 'row')} with {reason}{flags}.")
         lines += _list_rows(result["first_left_out"], left_out)
-    return lines
+    return [*lines, *_describe_table(result)]
+
+
+def _describe_table(result: dict[str, Any]) -> Iterator[str]:
+    if fields := {key: name for key, name in result.get("answer_columns", {}).items() if name in result["columns"]}:
+        names = (name if name == key else f"{key} as {name}" for key, name in fields.items())
+        yield f"The answers' fields are columns: {listing(names)}."
+        if without := result["rows_without_fields"]:
+            yield f"They are empty in {counted(without, 'row')} whose answer is no JSON object."
+    if escaped := result.get("cells_escaped"):
+        yield (
+            f"Put a ' before {counted(escaped, 'cell')} that a spreadsheet would run as a formula. "
+            "For a program that reads the file, add --no-escape-formulas."
+        )
+    if card := result.get("card"):
+        yield f"Wrote the card {card}. Read it before you publish it, since it shows the prompts."
 
 
 def _list_rows(rows: list[dict[str, Any]], total: int) -> Iterator[str]:
     for row in rows:
         place = row["file"] if row["row"] is None else f"{row['file']}, row {row['row']}"
+        place += f" ({row['rewrite']})" if "rewrite" in row else ""
         yield f"  {place}: {row.get('cause') or ', '.join([row['status'], *row['flags']])}"
     if total > len(rows):
         yield f"  and {total - len(rows):,} more; an export as CSV has every row's status and flags"

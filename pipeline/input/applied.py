@@ -3,7 +3,7 @@
 Nothing records that they did. Each is compared with its stored rewrite, so it doesn't matter who wrote it, or where.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from ..documents.lines import in_form_of
@@ -31,21 +31,29 @@ def applied_among(found: Sequence[InputFile], folder: OutputFolder, manifest: Ma
 
 def applied_at(urls: Mapping[int, str], folder: OutputFolder, manifest: Manifest) -> set[int]:
     """Those of these planned files that hold their rewrites. `urls` says where each is now."""
+    documents = {at for at in urls if manifest.files[at].format == "text"}
+    by_name = {manifest.files[at].name: urls[at] for at in documents}
+    applied = holding(by_name, _stored_rewrites(documents, folder, manifest), manifest)
+    return {at for at in documents if manifest.files[at].name in applied}
 
-    def check(entry: tuple[int, Rewrite]) -> int | None:
-        at, rewrite = entry
-        source = manifest.files[at].source
+
+def holding(urls: Mapping[str, str], rewrites: Iterable[Rewrite], manifest: Manifest) -> set[str]:
+    """The documents that hold any of these rewrites. `urls` has those to look at, by their names in the manifest."""
+    sources = {file.name: file.source for file in manifest.files if file.name in urls and file.format == "text"}
+
+    def check(rewrite: Rewrite) -> str | None:
+        url, source = urls[rewrite.file], sources[rewrite.file]
         assert source
-        with wrap_errors(JobError, f"read {urls[at]}"), suppress(FileNotFoundError, Malformed):
-            if holds(DocumentFile.parse(locate(urls[at]).read(), source.dialect).text, rewrite):
-                return at
+        with wrap_errors(JobError, f"read {url}"), suppress(FileNotFoundError, Malformed):
+            if holds(DocumentFile.parse(locate(url).read(), source.dialect).text, rewrite):
+                return rewrite.file
         return None
 
-    documents = {at for at in urls if manifest.files[at].format == "text"}
-    return {at for at in map_in_threads(check, _stored_rewrites(documents, folder, manifest)) if at is not None}
+    wanted = (rewrite for rewrite in rewrites if rewrite.file in sources) if sources else ()
+    return set(filter(None, map_in_threads(check, wanted)))
 
 
-def _stored_rewrites(documents: set[int], folder: OutputFolder, manifest: Manifest) -> Iterator[tuple[int, Rewrite]]:
+def _stored_rewrites(documents: set[int], folder: OutputFolder, manifest: Manifest) -> Iterator[Rewrite]:
     """Of these planned files, but not where a part is lost or the row is still that of an earlier version."""
     for shard, spans in enumerate(manifest.shards):
         wanted = {span.file for span in spans} & documents
@@ -61,5 +69,5 @@ def _stored_rewrites(documents: set[int], folder: OutputFolder, manifest: Manife
             continue
         waiting = (amendment for amendment in manifest.amendments[taken_in:] if amendment.cause == "input")
         wanted -= {span.file for amendment in waiting for span in amendment.rows.get(shard, ())}
-        by_name = {manifest.files[at].name: at for at in wanted}
-        yield from ((by_name[rewrite.file], rewrite) for rewrite in rewrites if rewrite.file in by_name)
+        names = {manifest.files[at].name for at in wanted}
+        yield from (rewrite for rewrite in rewrites if rewrite.file in names)

@@ -1,6 +1,6 @@
 """A part's rows, as far as it takes to make files of them."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import pyarrow as pa
 
@@ -8,38 +8,78 @@ from ..storage.records import TEXT_COLUMN
 from .manifest import Manifest
 from .parts import sources_of
 
+Choice = tuple[str, int]  # one of a row's rewrites: a variant's name, and a sample
+
 
 class Rewrite(NamedTuple):
     file: str  # its name in the manifest
     row: int
+    choices: tuple[Choice, ...]  # one for each step that led to it
     text: str | None
     status: str
     flags: list[str]
     source: str | None  # a document's text, if the output keeps it
-    is_minimal: bool  # whether the text was made by editing the source
+    gap: str | None  # why the text stands for only a part of its source
 
-    @property
-    def is_whole(self) -> bool:
-        """Whether the text stands for all of its source. Where a reply was cut off, the source may have been kept."""
-        has_no_gap = self.status == "ok" or self.is_minimal or "source_kept" in self.flags
-        return has_no_gap and "input_truncated" not in self.flags
+    def after(self, earlier: Self) -> Self:
+        """This rewrite of an `earlier` step's row, as a rewrite of that row's source."""
+        was_skipped = self.status == "empty_input" and earlier.status != "ok"
+        return earlier._replace(
+            choices=earlier.choices + self.choices,
+            text=self.text,
+            status=earlier.status if was_skipped else self.status,
+            flags=list(dict.fromkeys([*earlier.flags, *self.flags])),
+            gap=earlier.gap or self.gap,
+        )
+
+
+def rewrite_columns(manifest: Manifest) -> list[str]:
+    """Those that `rewrites_in` reads."""
+    settings, kept = manifest.settings[0], manifest.kept
+    suffixes = ["", "_source", "_status", "_flags", *(["_prompt", "_sample"] if settings.has_several_rewrites else [])]
+    # In a table, a column of that name may hold anything, even text that isn't UTF-8.
+    keeps_source = TEXT_COLUMN in kept.names and kept.field(TEXT_COLUMN).type == pa.string()
+    return [settings.column + suffix for suffix in suffixes] + ([TEXT_COLUMN] if keeps_source else [])
 
 
 def rewrites_in(part: pa.Table, manifest: Manifest) -> list[Rewrite]:
-    column = manifest.settings[0].column
-    kept = manifest.kept
-    # In a table, a column of that name may hold anything, even text that isn't UTF-8.
-    keeps_source = TEXT_COLUMN in kept.names and kept.field(TEXT_COLUMN).type == pa.string()
-    is_minimal = manifest.settings[0].decisive["editing.minimal"]
+    settings = manifest.settings[0]
+    column = settings.column
+    keeps_source = column != TEXT_COLUMN and TEXT_COLUMN in rewrite_columns(manifest)
     columns = zip(
         sources_of(part, column),
+        _choices_in(part, manifest),
         part[column].to_pylist(),
         part[f"{column}_status"].to_pylist(),
-        part[f"{column}_flags"].to_pylist(),
+        [flags or [] for flags in part[f"{column}_flags"].to_pylist()],
         part[TEXT_COLUMN].cast(pa.binary()).to_pylist() if keeps_source else [None] * len(part),
         strict=True,
     )
     return [
-        Rewrite(file, row, text, status, flags or [], source and source.decode(errors="replace"), is_minimal)
-        for (file, row), text, status, flags, source in columns
+        Rewrite(
+            file,
+            row,
+            (choice,),
+            text,
+            status,
+            flags,
+            source and source.decode(errors="replace"),
+            _gap(status, flags, is_minimal=settings.decisive["editing.minimal"]),
+        )
+        for (file, row), choice, text, status, flags, source in columns
     ]
+
+
+def _choices_in(part: pa.Table, manifest: Manifest) -> list[Choice]:
+    settings = manifest.settings[0]
+    if not settings.has_several_rewrites:
+        return manifest.rewrites * len(part)
+    names, samples = (part[f"{settings.column}_{name}"].to_pylist() for name in ("prompt", "sample"))
+    return list(zip(names, samples, strict=True))
+
+
+def _gap(status: str, flags: list[str], *, is_minimal: bool) -> str | None:
+    """A reply that was cut off loses no text if only its edits were taken, or if its piece kept the source."""
+    if status != "ok" and not is_minimal and "source_kept" not in flags:
+        return status
+    return "input_truncated" if "input_truncated" in flags else None

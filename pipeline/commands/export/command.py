@@ -2,30 +2,43 @@
 
 import logging
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import pyarrow as pa
-
-from ...errors import JobError, RedraftError, Unfinished, counted, known_names, listing, wrap_errors
-from ...input.edits import edited_files
-from ...output.folder import OutputFolder, open_run
+from ...errors import JobError, RedraftError, Unfinished, counted, listing, wrap_errors
+from ...input.applied import holding
+from ...input.edits import edited_files, url_now
+from ...output.folder import OutputFolder, open_run, part_name
 from ...output.manifest import Manifest
 from ...output.pending import pending_work
 from ...output.status import finished_statistics
-from ...rewrite.completion import STATUSES
-from ...storage.files import Location, locate, spooled
-from ...storage.formats import format_of, uncompressed
-from .folder import document_names, write_documents
-from .rows import RowFilter, Selection
+from ...storage.files import Location
+from ..lineage import Lineage
+from .card import card_place, is_card, require_free_card, write_card
+from .columns import TableColumns
+from .folder import DocumentFolder
+from .formats import TABLES, Target, choose_target
+from .parquet import parts_in, write_parquet, write_parquet_folder
+from .rows import RowFilter
+from .selection import Selection
 from .tables import write_csv, write_json_lines
 from .targets import require_usable
 from .write_back import WriteBack
 
 log = logging.getLogger(__name__)
 
-_FORMATS = ("jsonl", "csv", "files", "patch")
-_UNSUPPORTED_SUFFIXES = (".json", ".tsv", ".parquet", ".xlsx", ".xls", ".zip", ".txt", ".md", ".html", ".docx", ".pdf")
+_REDO = "Run the job with --set input.on_changed=redo"
+
+
+class _Export(NamedTuple):
+    """What every format needs."""
+
+    lineage: Lineage
+    shards: Sequence[int]
+    is_complete: bool
+    wanted: Selection
+    overwrite: bool
+    include_edited: bool
 
 
 def export(
@@ -36,32 +49,43 @@ def export(
     in_place: bool = False,
     status: Collection[str] = (),
     unflagged: bool = False,
+    variant: str | Collection[str] = (),
+    sample: int | Collection[int] = (),
+    columns: str | Sequence[str] = (),
+    card: bool = False,
+    escape_formulas: bool = True,
     partial: bool = False,
     overwrite: bool = False,
     include_edited: bool = False,
 ) -> dict[str, Any]:
     """Write the run in `output` to `to`, or `in_place` over its sources. Returns what `redraft export --json` prints.
 
-    `format` is jsonl, csv, files or patch, and by default follows the name. `status` keeps only rows with those
-    statuses. The rows of a source that has been edited since the run are left out, unless `include_edited`.
+    `format` is jsonl, csv, parquet, files or patch, and by default follows the name. `status`, `variant` and `sample`
+    keep only such rows. The rows of a source that has been edited since the run are left out, unless `include_edited`.
     Raises RedraftError, after it has written the others, if an unedited source can't take its rewrite in place.
     """
-    format = _chosen_format(to, format, in_place=in_place)
-    if include_edited and format in ("patch", "in_place"):
-        raise JobError(
-            "--include-edited would undo the edits, so it can't go with a patch or --in-place. "
-            "Run the job with --set input.on_changed=redo, or export to a folder."
-        )
-    wanted = Selection(known_names("status", status, STATUSES) or STATUSES, unflagged)
+    target = _chosen_target(to, format, in_place=in_place, has_card=card)
+    format = target.format if target else "in_place"
+    _refuse_unsuited(format, bool(columns), card, escape_formulas, include_edited)
     folder, manifest = open_run(output)
     shards, is_complete = _finished_shards(folder, manifest, partial=partial)
-    parts = map(folder.read_part, shards)
-    if to is None:
-        result = WriteBack(folder, manifest, wanted).in_place(parts)
+    with wrap_errors(JobError, f"read the earlier steps of {folder.url}"):
+        lineage = Lineage(folder, manifest)
+    if lineage.lost and format not in TABLES:
+        raise JobError(f"{lineage.lost} Until then, its rows can only be exported as a table.")
+    if lineage.lost:
+        log.warning(f"{lineage.lost} This export knows neither the first sources nor the earlier flags.")
+    wanted = Selection.of(lineage, status, unflagged, variant, [sample] if isinstance(sample, int) else sample)
+    asked = _Export(lineage, shards, is_complete, wanted, overwrite, include_edited)
+    if target is None:
+        result = WriteBack(lineage, wanted).in_place(lineage.parts(shards))
     elif format == "patch":
-        result = _export_patch(folder, manifest, parts, wanted, locate(os.fspath(to)), overwrite)
+        result = _export_patch(asked, target)
+    elif format == "files":
+        result = _export_documents(asked, target)
     else:
-        result = _export_rows(folder, manifest, parts, wanted, locate(os.fspath(to)), format, overwrite, include_edited)
+        typed = [columns] if isinstance(columns, str) else columns
+        result = _export_table(asked, target, typed, card=card, escape_formulas=escape_formulas)
     result |= {"format": format, "unflagged": unflagged, "complete": is_complete}
     if in_place:
         _require_written(result)
@@ -75,28 +99,31 @@ def _require_written(result: Mapping[str, Any]) -> None:
         raise Unfinished(f"{unwritten} not written: {listing(failed, 5)}.", result)
 
 
-def _chosen_format(to: str | os.PathLike[str] | None, format: str | None, *, in_place: bool) -> str:
+def _chosen_target(
+    to: str | os.PathLike[str] | None, format: str | None, *, in_place: bool, has_card: bool
+) -> Target | None:
     if in_place:
         if to is not None or format:
             raise JobError("--in-place writes over the sources, so it takes neither --to nor --format.")
-        return "in_place"
+        return None
     if to is None:
         raise JobError("Say where to write, as with --to rewrites.jsonl, --to edits.patch or --in-place.")
-    format = format or _format_for(os.fspath(to))
-    if format not in _FORMATS:
-        raise JobError(f"The format must be one of {listing(_FORMATS)}; got '{format}'.")
-    return format
+    return choose_target(os.fspath(to), format, has_card=has_card)
 
 
-def _format_for(path: str) -> str:
-    if path == "-" or path.lower().endswith(_UNSUPPORTED_SUFFIXES) or uncompressed(path) != path:
+def _refuse_unsuited(format: str, has_columns: bool, card: bool, escape_formulas: bool, include_edited: bool) -> None:
+    if include_edited and format in ("patch", "in_place"):
         raise JobError(
-            f"Export writes a .jsonl, .csv or .patch file, or a folder, not {path}. Rename it, or add --format."
+            f"--include-edited would undo the edits, so it can't go with a patch or --in-place. {_REDO}, "
+            "or export to a folder."
         )
-    if path.lower().endswith((".patch", ".diff")):
-        return "patch"
-    format = format_of(path)
-    return format if format in ("jsonl", "csv") else "files"
+    if (has_columns or card) and format not in TABLES:
+        raise JobError(
+            f"{'--card' if card else '--columns'} is for tables, and this export writes documents. "
+            "Add --format parquet for a folder, or name a .jsonl, .csv or .parquet file."
+        )
+    if not escape_formulas and format != "csv":
+        raise JobError("--no-escape-formulas is for CSV, since no other format escapes them. Leave it out.")
 
 
 def _finished_shards(folder: OutputFolder, manifest: Manifest, *, partial: bool) -> tuple[list[int], bool]:
@@ -116,56 +143,80 @@ def _finished_shards(folder: OutputFolder, manifest: Manifest, *, partial: bool)
     return list(shards), not waiting
 
 
-def _export_patch(
-    folder: OutputFolder,
-    manifest: Manifest,
-    parts: Iterable[pa.Table],
-    wanted: Selection,
-    target: Location,
-    overwrite: bool,
+def _export_patch(asked: _Export, target: Target) -> dict[str, Any]:
+    with wrap_errors(JobError, f"export to {target.place.url}"):
+        write_back = WriteBack(asked.lineage, asked.wanted)
+        require_usable(target, [target.place], asked.lineage, overwrite=asked.overwrite)
+    with wrap_errors(RedraftError, f"write {target.place.url}"), target.open() as file:
+        return {"to": target.place.url, **write_back.as_patch(asked.lineage.parts(asked.shards), file)}
+
+
+def _export_documents(asked: _Export, target: Target) -> dict[str, Any]:
+    lineage, url = asked.lineage, target.place.url
+    with wrap_errors(JobError, f"export to {url}"):
+        documents = DocumentFolder(target.place, lineage.first, asked.wanted)
+        require_usable(target, documents.places(), lineage, overwrite=asked.overwrite)
+        edited = _edited_sources(asked, may_be_all=True)
+        if older := [place.url.removeprefix(f"{url}/") for place in documents.places(edited) if place.exists()]:
+            log.warning(f"{url} still has an older {listing(older)}, which would undo that edit. Don't copy it back.")
+    rows = RowFilter(asked.wanted, lineage.first.manifest.files, edited, needs_text=True)
+    with wrap_errors(RedraftError, f"write {url}"):
+        documents.write(map(rows.apply, lineage.parts(asked.shards)))
+    return {"to": url, **rows.summary()}
+
+
+def _export_table(
+    asked: _Export, target: Target, typed: Sequence[str], *, card: bool, escape_formulas: bool
 ) -> dict[str, Any]:
-    with wrap_errors(JobError, f"export {folder.url} to {target.url}"):
-        write_back = WriteBack(folder, manifest, wanted)
-        require_usable(target, None, folder, manifest, overwrite=overwrite)
-    with wrap_errors(RedraftError, f"write {target.url}"), spooled(target) as spool:
-        return {"to": target.url, **write_back.as_patch(parts, spool)}
-
-
-def _export_rows(
-    folder: OutputFolder,
-    manifest: Manifest,
-    parts: Iterable[pa.Table],
-    wanted: Selection,
-    target: Location,
-    format: str,
-    overwrite: bool,
-    include_edited: bool,
-) -> dict[str, Any]:
-    with wrap_errors(JobError, f"export {folder.url} to {target.url}"):
-        names = document_names(manifest.files) if format == "files" else None
-        require_usable(target, names, folder, manifest, overwrite=overwrite)
-        edited = [] if include_edited else edited_files(manifest, folder)
-        if edited:
-            _announce_edits(edited, manifest, target, names or {})
-
-    row_filter = RowFilter(manifest.settings[0].column, wanted, manifest.files, edited, needs_text=names is not None)
-    parts = map(row_filter.apply, parts)
-    with wrap_errors(RedraftError, f"write {target.url}"):
-        if names is not None:
-            write_documents(parts, manifest, folder.root, names, target)
+    lineage, url = asked.lineage, target.place.url
+    with wrap_errors(JobError, f"export to {url}"):
+        places = [*_table_places(target), *([card_place(target)] if card else [])]
+        require_usable(target, places, lineage, overwrite=asked.overwrite)
+        if card:
+            require_free_card(target, overwrite=asked.overwrite)
+        elif target.is_folder and is_card(card_place(target)):
+            log.warning(f"{card_place(target).url} describes an earlier export. Add --card to bring it up to date.")
+        edited = _edited_sources(asked, may_be_all=False)
+        columns = TableColumns(lineage.last, asked.shards, typed)
+    rows = RowFilter(asked.wanted, lineage.first.manifest.files, edited, needs_text=False)
+    parts = (columns.of(rows.apply(part).rows()) for part in lineage.parts(asked.shards))
+    result: dict[str, Any] = {"to": url}
+    with wrap_errors(RedraftError, f"write {url}"):
+        if target.format == "parquet" and target.is_folder:
+            write_parquet_folder(parts, columns.schema, target.place)
         else:
-            write_table = write_csv if format == "csv" else write_json_lines
-            with spooled(target) as spool:
-                write_table(parts, spool)
-    return {"to": target.url, **row_filter.summary()}
+            with target.open() as file:
+                if target.format == "csv":
+                    result["cells_escaped"] = write_csv(parts, columns.schema, file, escape_formulas=escape_formulas)
+                else:
+                    (write_parquet if target.format == "parquet" else write_json_lines)(parts, columns.schema, file)
+        result |= {**rows.summary(), **columns.summary(), "complete": asked.is_complete}
+        if card:
+            result["card"] = write_card(target, columns.schema, lineage, asked.wanted, result).url
+    return result
 
 
-def _announce_edits(edited: Sequence[str], manifest: Manifest, target: Location, names: Mapping[str, str]) -> None:
-    fix = "Run the job with --set input.on_changed=redo, or add --include-edited to export the old rewrites."
-    if not names and len(edited) == sum(1 for file in manifest.files if file.planned_rows):
-        raise JobError(f"No row is left to export, since the input has been edited: {listing(edited)}. {fix}")
-    log.warning(f"Left out the rewrites of sources that have been edited since the run: {listing(edited)}. {fix}")
-    if older := [names[name] for name in edited if names and target.join(names[name]).exists()]:
-        log.warning(
-            f"{target.url} still has an older {listing(older)}, which would undo that edit. Don't copy it back."
-        )
+def _table_places(target: Target) -> list[Location]:
+    """The files that the table would replace, and one that stands for the new ones."""
+    if target.format != "parquet" or not target.is_folder:
+        return [target.file]
+    names = parts_in(target.place) if target.place.kind() == "directory" else []
+    return [target.place.join(name) for name in (part_name(0), *names)]
+
+
+def _edited_sources(asked: _Export, *, may_be_all: bool) -> list[str]:
+    """The first step's input files whose rows are to be left out. It says so."""
+    folder, manifest = asked.lineage.first
+    edited = [] if asked.include_edited else edited_files(manifest, folder)
+    if edited and len(asked.lineage.runs) > 1:  # to have taken the last step's rewrite is no edit either
+        names = set(edited)
+        urls = {file.name: url_now(file.url, manifest, folder.root) for file in manifest.files if file.name in names}
+        rewrites = (own for part in asked.lineage.parts(asked.shards) for own in part.rewrites())
+        applied = holding(urls, rewrites, manifest)
+        edited = [name for name in edited if name not in applied]
+    if edited:
+        fix = f"{_REDO}, or add --include-edited to export the old rewrites."
+        if not may_be_all and len(edited) == sum(1 for file in manifest.files if file.planned_rows):
+            raise JobError(f"No row is left to export, since the input has been edited: {listing(edited)}. {fix}")
+        log.warning(f"Left out the rewrites of sources that have been edited since the run: {listing(edited)}. {fix}")
+    return edited

@@ -1,75 +1,64 @@
 """Which rows an export takes, and its account of them."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...output.manifest import PlannedFile
-from ...output.parts import sources_of
+from ...output.rewrites import Rewrite
+from ..lineage import TracedPart
+from .selection import Selection, is_among
 
 MOST_LISTED = 20  # rows of each kind that the result names
 
 
-class Selection(NamedTuple):
-    statuses: Collection[str]
-    unflagged: bool
-
-    def takes(self, status: str, flags: Sequence[str] | None) -> bool:
-        return status in self.statuses and not (self.unflagged and flags)
-
-
 class RowFilter:
-    """Keeps the wanted rows whose source is unedited, and counts what it keeps and drops."""
+    """Keeps the wanted rows whose source is unedited, and counts what it keeps and drops.
+
+    A row has the flags of every step that led to it.
+    """
 
     def __init__(
-        self,
-        column: str,
-        wanted: Selection,
-        files: Sequence[PlannedFile],
-        edited: Iterable[str],
-        *,
-        needs_text: bool,
+        self, wanted: Selection, files: Sequence[PlannedFile], edited: Iterable[str], *, needs_text: bool
     ) -> None:
         self._edited = set(edited)
-        self._column = column
         self._wanted = wanted
         self._needs_text = needs_text
         self._documents = {file.name for file in files if file.format == "text"}
         self._statuses: Counter[str] = Counter()
         self._flags: Counter[str] = Counter()
+        self._variants: Counter[str] = Counter()
         # The rows that need a look, by kind: how many there are, and the first few.
         self._counts: Counter[str] = Counter()
         self._listed: dict[str, list[dict[str, Any]]] = {"left_out": [], "edited": [], "flagged": [], "not_ok": []}
 
-    def apply(self, part: pa.Table) -> pa.Table:
-        sources = sources_of(part, self._column)
-        statuses = part[f"{self._column}_status"].to_pylist()
-        flags_by_row = part[f"{self._column}_flags"].to_pylist()
-        has_text = part[self._column].is_valid().to_pylist()
-        slices = []  # Arrow can't filter its view types, but it can slice them
-        start = 0
-        for row, (source, status, flags) in enumerate(zip(sources, statuses, flags_by_row, strict=True)):
-            is_edited = source[0] in self._edited
-            if is_edited or not self._wanted.takes(status, flags) or (self._needs_text and not has_text[row]):
-                self._note("edited" if is_edited else "left_out", source, status, flags)
-                if row > start:
-                    slices.append(part[start:row])
-                start = row + 1
-                continue
-            self._statuses[status] += 1
-            if status != "ok":
-                self._note("not_ok", source, status, flags)
-            if flags:
-                self._flags.update(flags)
-                self._note("flagged", source, status, flags)
-        return pa.concat_tables([*slices, part[start:]])
+    def apply(self, part: TracedPart) -> TracedPart:
+        part = self._wanted.chosen_rewrites(part)
+        statuses = part.results("_status")[-1]
+        is_edited = is_among(pc.struct_field(part.results("_source")[0], "file"), self._edited)
+        is_flagged = np.any([_has_items(flags) for flags in part.results("_flags")], axis=0)
+        is_kept = is_among(statuses, self._wanted.statuses) & ~is_edited
+        if self._wanted.unflagged:
+            is_kept &= ~is_flagged
+        if self._needs_text:
+            is_kept &= part.results("")[-1].is_valid().to_numpy()
+        self._note("edited", part, is_edited)
+        self._note("left_out", part, ~is_kept & ~is_edited)
+        self._note("not_ok", part, is_kept & ~is_among(statuses, ["ok"]))
+        self._note("flagged", part, is_kept & is_flagged)
+        kept = part.where(is_kept)
+        self._count(kept, is_flagged[is_kept])
+        return kept
 
     def summary(self) -> dict[str, Any]:
         return {
             "rows": self._statuses.total(),
             "rows_by_status": dict(self._statuses),
+            "rows_by_variant": dict(self._variants),
             "rows_flagged": self._counts["flagged"],
             "rows_by_flag": dict(self._flags.most_common()),
             "rows_left_out": self._counts["left_out"] + self._counts["edited"],
@@ -78,9 +67,30 @@ class RowFilter:
             **{f"first_{kind}": rows for kind, rows in self._listed.items()},
         }
 
-    def _note(self, kind: str, source: tuple[str, int], status: str, flags: list[str] | None) -> None:
-        self._counts[kind] += 1
-        if self._counts[kind] <= MOST_LISTED:
-            file, row = source
-            place = {"file": file, "row": None if file in self._documents else row}
-            self._listed[kind].append({**place, "status": status, "flags": flags or []})
+    def _count(self, kept: TracedPart, is_flagged: np.ndarray) -> None:
+        self._statuses.update(_tally(kept.results("_status")[-1]))
+        by_step = (flags.filter(is_flagged).to_pylist() for flags in kept.results("_flags"))
+        for steps in zip(*by_step, strict=True):
+            self._flags.update(list(dict.fromkeys(flag for flags in steps for flag in flags or ())))
+        for run, table in zip(kept.runs, kept.tables, strict=True):
+            if run.manifest.settings[0].decisive["prompt.variants"]:
+                self._variants.update(_tally(table[f"{run.column}_prompt"]))
+
+    def _note(self, kind: str, part: TracedPart, is_of_kind: np.ndarray) -> None:
+        self._counts[kind] += int(is_of_kind.sum())
+        room = MOST_LISTED - len(self._listed[kind])
+        if room and is_of_kind.any():
+            self._listed[kind] += map(self._entry, part.where(is_of_kind & (is_of_kind.cumsum() <= room)).rewrites())
+
+    def _entry(self, rewrite: Rewrite) -> dict[str, Any]:
+        place = {"file": rewrite.file, "row": None if rewrite.file in self._documents else rewrite.row}
+        label = self._wanted.label(rewrite.choices)
+        return place | ({"rewrite": label} if label else {}) | {"status": rewrite.status, "flags": rewrite.flags}
+
+
+def _has_items(lists: pa.ChunkedArray) -> np.ndarray:
+    return pc.list_value_length(lists).fill_null(0).to_numpy() > 0
+
+
+def _tally(values: pa.ChunkedArray) -> dict[str, int]:
+    return {entry["values"]: entry["counts"] for entry in values.value_counts().to_pylist()}

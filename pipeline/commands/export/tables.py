@@ -3,45 +3,89 @@
 import base64
 import codecs
 import csv
+import io
 import json
 import math
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from typing import IO, Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from ...storage.schemas import python_value
+from ...storage.schemas import is_string, python_value
 
 # The start of a cell that a spreadsheet would run as a formula, unless the cell is a plain number.
 _FORMULA = re.compile(r"[\t\r\n]|[\s\0\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 _IN_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False)
 
 
-def write_json_lines(parts: Iterable[pa.Table], file: IO[bytes]) -> None:
-    for part in parts:
-        names = part.column_names
-        for row in _rows(part):
-            file.write(f"{_json(dict(zip(names, row, strict=True)))}\n".encode())
+def write_json_lines(parts: Iterable[pa.Table], schema: pa.Schema, file: IO[bytes]) -> None:
+    names = schema.names
+    for columns in _plain_columns(parts):
+        lines = [_ENCODER.encode(dict(zip(names, row, strict=True))) for row in zip(*columns, strict=True)]
+        file.write(_without_rare_breaks("\n".join([*lines, ""])).encode())
 
 
-def write_csv(parts: Iterable[pa.Table], file: IO[bytes]) -> None:
-    """A struct becomes one column for each field. The byte order mark tells a spreadsheet that this is UTF-8."""
-    writer = csv.writer(codecs.getwriter("utf-8-sig")(file), quoting=csv.QUOTE_NONNUMERIC)
-    for index, part in enumerate(parts):
-        flat = part.flatten()
-        if index == 0:
-            writer.writerow(map(_cell, flat.column_names))
-        writer.writerows(map(_cell, row) for row in _rows(flat))
+def write_csv(parts: Iterable[pa.Table], schema: pa.Schema, file: IO[bytes], *, escape_formulas: bool) -> int:
+    """A struct becomes one column for each field. Returns how many cells were escaped."""
+    escaped = 0
+
+    def cell(value: Any) -> Any:
+        nonlocal escaped
+        if not isinstance(value, str):
+            return _without_rare_breaks(_ENCODER.encode(value)) if isinstance(value, list | dict | bool) else value
+        if escape_formulas and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
+            escaped += 1
+            return f"'{value}"
+        return value
+
+    def write(rows: Iterable[Iterable[Any]]) -> None:
+        csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
+        file.write(text.getvalue().encode())
+
+    flat = csv_schema(schema)
+    is_number = [pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in flat.types]
+    file.write(codecs.BOM_UTF8)  # it tells a spreadsheet that this is UTF-8
+    write([map(cell, flat.names)])
+    for columns in _plain_columns(part.flatten() for part in parts):
+        cells = (values if as_is else map(cell, values) for values, as_is in zip(columns, is_number, strict=True))
+        write(zip(*cells, strict=True))
+    return escaped
 
 
-def _rows(part: pa.Table) -> Iterator[tuple[Any, ...]]:
-    for batch in part.to_batches(256):
-        columns = [[_plain(value) for value in _values(column)] for column in batch.columns]
-        yield from zip(*columns, strict=True)
+def csv_schema(schema: pa.Schema) -> pa.Schema:
+    return schema.empty_table().flatten().schema
+
+
+def _plain_columns(parts: Iterable[pa.Table]) -> Iterator[list[list[Any]]]:
+    """A few rows at a time, as columns of values in the types that JSON has."""
+    for batch in (batch for part in parts for batch in part.to_batches(256)):
+        yield [_plain_values(column) for column in batch.columns]
+
+
+def _plain_values(column: pa.Array) -> list[Any]:
+    if _is_plain(column):
+        with suppress(ValueError):  # text that isn't UTF-8
+            return column.to_pylist()
+    return [_plain(value) for value in _values(column)]
+
+
+def _is_plain(column: pa.Array) -> bool:
+    """Whether `_plain` would change no value. Most columns are so, and asking for each value takes most of the time."""
+    kind = column.type
+    if pa.types.is_struct(kind):
+        return all(map(_is_plain, column.flatten()))
+    if pa.types.is_list(kind):
+        return _is_plain(column.flatten())
+    if pa.types.is_float64(kind):
+        return pc.all(pc.is_finite(column), min_count=0).as_py()
+    return is_string(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)
 
 
 def _values(column: pa.Array) -> list[Any]:
@@ -89,14 +133,8 @@ def _plain(value: Any) -> Any:
     return value.isoformat() if isinstance(value, date | time) else str(value)
 
 
-def _json(value: Any) -> str:
-    # Some readers take these for line breaks.
-    return re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", json.dumps(value, ensure_ascii=False))
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, list | dict | bool):
-        return _json(value)
-    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
-        return f"'{value}"
-    return value
+def _without_rare_breaks(json_text: str) -> str:
+    """Some readers take these characters for line breaks."""
+    for character in "\x85\u2028\u2029":
+        json_text = json_text.replace(character, f"\\u{ord(character):04x}")
+    return json_text

@@ -7,21 +7,19 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import IO, Any, Literal, NamedTuple
 
-import pyarrow as pa
-
 from ...documents.lines import in_form_of
 from ...errors import JobError, brief, listing
 from ...input.applied import holds
 from ...input.edits import InputFolders
-from ...output.folder import OutputFolder
-from ...output.manifest import Manifest
-from ...output.rewrites import Rewrite, rewrites_in
+from ...output.rewrites import Rewrite
 from ...storage.documents import DocumentFile, NotReplaced, replace_file
 from ...storage.files import Location, is_leftover, locate, map_in_threads, path_within
 from ...storage.formats import Malformed
 from ...storage.sources import digest_of_bytes
+from ..lineage import Lineage, TracedPart
 from .patch import file_diff
-from .rows import MOST_LISTED, Selection
+from .rows import MOST_LISTED
+from .selection import Selection
 
 log = logging.getLogger(__name__)
 
@@ -47,19 +45,21 @@ class Outcome(NamedTuple):
 class WriteBack:
     """Good for one export."""
 
-    def __init__(self, folder: OutputFolder, manifest: Manifest, wanted: Selection) -> None:
+    def __init__(self, lineage: Lineage, wanted: Selection) -> None:
+        folder, manifest = lineage.first
         if tables := [file.name for file in manifest.files if file.planned_rows and file.format != "text"]:
             raise JobError(
                 f"Only documents can be patched or written in place, and this run reads tables: {listing(tables, 3)}. "
                 "Export its rows with --to rewrites.csv or --to rewrites.jsonl."
             )
-        self._manifest = manifest
+        lineage.require_one_text()
+        wanted.require_one_rewrite()
         self._wanted = wanted
         self._files = {file.name: file for file in manifest.files}
         self._folders = InputFolders(manifest, folder.root)
         self._account = _Account()
 
-    def as_patch(self, parts: Iterable[pa.Table], patch: IO[bytes]) -> dict[str, Any]:
+    def as_patch(self, parts: Iterable[TracedPart], patch: IO[bytes]) -> dict[str, Any]:
         url = self._folders.common()
         if url is None:
             raise JobError("The input lies in several stores, which no patch can span. Use --in-place, or a folder.")
@@ -75,12 +75,12 @@ class WriteBack:
                 self._account.note(Outcome(change.rewrite, "changed"))
         return {"input_folder": url, **self._account.summary()}
 
-    def in_place(self, parts: Iterable[pa.Table]) -> dict[str, Any]:
+    def in_place(self, parts: Iterable[TracedPart]) -> dict[str, Any]:
         for outcome in map_in_threads(_write, _in_tidied_folders(self._changes(parts)), at_once=_AT_ONCE):
             self._account.note(outcome)
         return {"to": None, "input_folder": self._folders.common(), **self._account.summary()}
 
-    def _changes(self, parts: Iterable[pa.Table]) -> Iterator[Change]:
+    def _changes(self, parts: Iterable[TracedPart]) -> Iterator[Change]:
         """The other rows go into the account."""
         for result in map_in_threads(lambda pair: self._compare(*pair), self._candidates(parts), at_once=_AT_ONCE):
             if isinstance(result, Change):
@@ -88,11 +88,12 @@ class WriteBack:
             else:
                 self._account.note(result)
 
-    def _candidates(self, parts: Iterable[pa.Table]) -> Iterator[tuple[Rewrite, Location]]:
+    def _candidates(self, parts: Iterable[TracedPart]) -> Iterator[tuple[Rewrite, Location]]:
         """The rows whose sources need a look, each file once. The others go into the account."""
         names: dict[str, str] = {}  # by URL
-        for rewrite in (rewrite for part in parts for rewrite in rewrites_in(part, self._manifest)):
-            if rewrite.status == "empty_input" or (rewrite.source and holds(rewrite.source, rewrite)):
+        for rewrite in (rewrite for part in parts for rewrite in self._wanted.chosen_rewrites(part).rewrites()):
+            is_blank = rewrite.status == "empty_input" and not (rewrite.source or "").strip()
+            if is_blank or (rewrite.source and holds(rewrite.source, rewrite)):
                 self._account.note(Outcome(rewrite, "unchanged"))
             elif cause := self._why_unwanted(rewrite):
                 self._account.note(Outcome(rewrite, "left_out", cause))
@@ -106,9 +107,8 @@ class WriteBack:
     def _why_unwanted(self, rewrite: Rewrite) -> str | None:
         if rewrite.text is None:
             return f"it has no rewrite ({rewrite.status})"
-        if not rewrite.is_whole:
-            cause = "input_truncated" if rewrite.status == "ok" else rewrite.status
-            return f"its rewrite covers only a part of it ({cause})"
+        if rewrite.gap:
+            return f"its rewrite covers only a part of it ({rewrite.gap})"
         if not rewrite.text.strip():
             return "its rewrite is blank"
         if rewrite.status not in self._wanted.statuses:
