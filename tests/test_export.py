@@ -58,7 +58,7 @@ def test_a_run_on_documents_comes_back_as_documents(tmp_path, job_with):
         resolved = plan_run(job).resolve(manifest, 0)
         config = WorkerConfig(resolved, load_rewriter, manifest.run_id, 0, manifest.kept, lease)
         worker = Worker(config, WorkerResources(name="here", threads=1, gpus=0, memory_share=1))
-        report = worker.advance([ShardTask(0, tuple((file, 0, 1) for file in manifest.files), 1)], [])
+        report = worker.advance([ShardTask(0, tuple((file, 0, 1) for file in manifest.files))], [])
         while not report.receipts:
             report = worker.advance([], [])
     assert (report.receipts[0].stats.rows, report.receipts[0].stats.rows_by_status["too_long"]) == (3, 1)

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..config.fields import normalize_name
-from ..errors import JobError, counted, listing
+from ..errors import JobError, RedraftError, counted, listing, wrap_errors
 from ..input.edits import edited_files, url_now
 from ..input.steps import place_in_run
 from ..output.folder import OutputFolder, part_name
@@ -69,9 +69,10 @@ class Lineage:
         self._results = lru_cache(4)(self._read_results)  # neighbouring shards share a part
         self._shards: list[dict[str, int]] = []  # for each later step, the earlier shard of each of its input files
         try:
-            while earlier := self._step_before(self.first):
-                self.runs.insert(0, earlier)
-        except JobError as error:
+            with wrap_errors(JobError, f"read the earlier steps of {folder.url}"):
+                while earlier := self._step_before(self.first):
+                    self.runs.insert(0, earlier)
+        except RedraftError as error:
             self.lost = str(error)
 
     @property

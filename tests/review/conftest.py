@@ -6,6 +6,7 @@ import pyarrow as pa
 import pytest
 
 from pipeline.cluster.placement import WorkerLayout
+from pipeline.commands.lineage import Lineage
 from pipeline.documents.edits import Edit, apply_edits
 from pipeline.driver.plan import plan_run
 from pipeline.output.parts import with_results
@@ -57,6 +58,7 @@ class StoredRun:
         self.folder, self.manifest = run_plan.folder, run_plan.manifest(WorkerLayout(2, 1, 0, 1))
         self.folder.write_manifest(self.manifest)
         self.url = self.folder.url
+        self.lineage = Lineage(self.folder, self.manifest)
         self.is_minimal = job.editing.minimal
 
     def store(self, *shards):

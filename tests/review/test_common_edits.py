@@ -33,7 +33,7 @@ def test_in_little_memory_no_common_edit_is_lost_and_no_count_is_too_high(monkey
 def test_edits_are_counted_over_all_rows_and_shown_where_they_were_made(planned):
     run = planned(MINIMAL | {"output.keep_columns": ["id"]}).store(0, 1, 2, 3)
     tally = count_edits(run.folder, "new", [0, 1, 2, 3])
-    commonest = commonest_edits(run.folder, "new", tally)
+    commonest = commonest_edits(run.lineage, tally)
 
     first, last = (Place("<b>a.parquet", row, f"Party {row} ", f" pay {row * 7} dollars.") for row in (0, 29))
     assert commonest[0] == CommonEdit("shall", "must", 29, True, [first, last])

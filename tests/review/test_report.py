@@ -20,7 +20,7 @@ from ..test_stored import SAMPLES
 
 
 def examples_of(run, count=5):
-    return choose_examples(run.folder, run.manifest, finished_statistics(run.folder, run.manifest), count)
+    return choose_examples(run.lineage, finished_statistics(run.folder, run.manifest), count)
 
 
 def source_of(example):
@@ -47,7 +47,7 @@ def test_only_the_parts_with_examples_are_read(planned):
     run = planned().store(0, 1, 2, 3)
     shards = finished_statistics(run.folder, run.manifest)
     Path(run.url, "part-00000001.parquet").unlink()
-    assert len(choose_examples(run.folder, run.manifest, shards, 1)) == 4
+    assert len(choose_examples(run.lineage, shards, 1)) == 4
 
 
 def test_a_source_that_was_not_kept_comes_from_the_input(planned, tmp_path):
@@ -100,7 +100,7 @@ def test_refusals(planned, tmp_path, output, html, options, cause):
 def test_notes_pauses_and_flags_are_shown_where_present(planned):
     run = planned().store(0)
     summary = status(run.url) | {"strategy_notes": {"auto": "chose suffix"}, "pauses_by_strategy": {"draft": 1234}}
-    page = render(summary, run.manifest, finished_statistics(OutputFolder(run.url), run.manifest), {})
+    page = render(summary, run.lineage, finished_statistics(OutputFolder(run.url), run.manifest), {})
     for text in page, describe_run(summary):
         assert "auto: chose suffix" in text and "1,234" in text and "numbers" in text
 

@@ -69,8 +69,7 @@ def export(
     _refuse_unsuited(format, bool(columns), card, escape_formulas, include_edited)
     folder, manifest = open_run(output)
     shards, is_complete = _finished_shards(folder, manifest, partial=partial)
-    with wrap_errors(JobError, f"read the earlier steps of {folder.url}"):
-        lineage = Lineage(folder, manifest)
+    lineage = Lineage(folder, manifest)
     if lineage.lost and format not in TABLES:
         raise JobError(f"{lineage.lost} Until then, its rows can only be exported as a table.")
     if lineage.lost:

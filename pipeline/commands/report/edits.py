@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from ...output.folder import OutputFolder
 from ...storage.files import map_in_threads
+from ..lineage import Lineage
 from .diffs import first_words, last_words
 
 _LISTED = 60
@@ -94,7 +95,8 @@ def count_edits(folder: OutputFolder, column: str, shards: list[int]) -> EditTal
     return tally
 
 
-def commonest_edits(folder: OutputFolder, column: str, tally: EditTally) -> list[CommonEdit]:
+def commonest_edits(lineage: Lineage, tally: EditTally) -> list[CommonEdit]:
+    folder, column = lineage.last.folder, lineage.last.column
     commonest = []
     wanted = defaultdict(list)  # by shard, the edits to find and their rows
     for (old, new), count in nlargest(_LISTED, tally.counts.items(), key=lambda item: item[1].times):
@@ -103,7 +105,7 @@ def commonest_edits(folder: OutputFolder, column: str, tally: EditTally) -> list
         for shard, row in sorted({count.first, count.last}):
             wanted[shard].append((edit, row))
     for shard in sorted(wanted):
-        part = folder.read_part(shard, [column, f"{column}_edits", f"{column}_source"])
+        part = lineage.trace(folder.read_part(shard, [column, f"{column}_edits", f"{column}_source"])).rows()
         for edit, row in wanted[shard]:
             if place := _place(edit, *(values[row].as_py() for values in part.columns)):
                 edit.places.append(place)

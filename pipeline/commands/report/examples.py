@@ -1,7 +1,7 @@
 """The rows that a report shows. Shard statistics say where they lie, so only a few parts are read."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 from ...config.fields import normalize_name
 from ...errors import RedraftError, wrap_errors
 from ...input.reader import ShardReader
-from ...output.folder import OutputFolder
-from ...output.manifest import Manifest
+from ...output.rewrites import Choice
 from ...output.stats import ShardStats
 from ...rewrite.completion import STATUSES
 from ...storage.schemas import field_paths, values_at
+from ..lineage import Lineage
 from .diffs import Diff, beginning, describe_changes, short_diff
 
 T = TypeVar("T")
@@ -24,9 +24,9 @@ _MAX_CHARACTERS = 5000
 
 
 class Topic(NamedTuple):
-    """A flag or a status that the report shows examples of."""
+    """A flag, a status or a prompt variant that the report shows examples of."""
 
-    kind: Literal["flag", "status"]
+    kind: Literal["flag", "status", "variant"]
     name: str
 
 
@@ -38,6 +38,7 @@ class Example:
     anchor: str  # the same under each of its topics
     file: str
     row: int
+    rewrite: str  # which of its row's it is, such as "faq, sample 1"; empty if a row has only one
     status: str
     error: str | None
     flags: list[str]
@@ -48,26 +49,31 @@ class Example:
 
 
 def choose_examples(
-    folder: OutputFolder,
-    manifest: Manifest,
+    lineage: Lineage,
     shards: Mapping[int, ShardStats],
     count: int,
     shards_edited: Sequence[int] = (),
 ) -> dict[Topic, list[Example]]:
     """Up to `count` rows from across the run for each flag and status: flags first, and `ok` last.
 
+    With variants, each has its own `ok` rows.
     Minimal edits leave most rows as they were. Given the shards with edits, the `ok` rows are ones that have some.
     """
+    folder, manifest = lineage.last
+    variants = manifest.settings[0].decisive["prompt.variants"] or ()
+    samples = [Topic("variant", name) for name in variants] or [SAMPLE]
     shards_by_topic = _shards_by_topic(shards)
+    with_samples = shards_by_topic.pop(SAMPLE, [])
     if shards_edited:
-        shards_by_topic[SAMPLE] = sorted(set(shards_by_topic.get(SAMPLE, ())).intersection(shards_edited))
+        with_samples = sorted(set(with_samples).intersection(shards_edited))
+    shards_by_topic |= dict.fromkeys(samples, with_samples)
     quotas: dict[int, dict[Topic, int]] = defaultdict(dict)  # the rows to take, by shard and topic
     for topic, topic_shards in shards_by_topic.items():
         chosen = pick_evenly(topic_shards, count)
         for shard in chosen:
             quotas[shard][topic] = -(-count // len(chosen))
 
-    reader = _ExampleReader(manifest)
+    reader = _ExampleReader(lineage)
     found: dict[Topic, list[Example]] = defaultdict(list)
     for shard in sorted(quotas):  # so that the input is read in ascending order too
         part = folder.read_part(shard)
@@ -80,7 +86,7 @@ def choose_examples(
         examples = {row: reader.read(shard, part, row) for row in wanted_rows}
         for topic, rows in wanted.items():
             found[topic] += [examples[row] for row in rows]
-    order = sorted(found, key=lambda topic: (topic == SAMPLE, topic))
+    order = [*sorted(found.keys() - samples), *samples]
     return {topic: pick_evenly(found[topic], count) for topic in order if found[topic]}
 
 
@@ -104,8 +110,11 @@ def _shards_by_topic(shards: Mapping[int, ShardStats]) -> dict[Topic, list[int]]
 class _ExampleReader:
     """Reads rows of a part, each with its source: from the part if that kept it, and otherwise from the input."""
 
-    def __init__(self, manifest: Manifest) -> None:
-        self._column = manifest.settings[0].column
+    def __init__(self, lineage: Lineage) -> None:
+        manifest = lineage.last.manifest
+        self._lineage = lineage
+        self._column = lineage.last.column
+        self._has_variants = bool(manifest.settings[0].decisive["prompt.variants"])
         self._text = manifest.fields[0]
         # If several kept columns have variants of that name, the text may be in any of them, so the input is read.
         self._keeps_text = (
@@ -119,14 +128,15 @@ class _ExampleReader:
         rows = defaultdict(list)
         statuses = part[f"{self._column}_status"].to_pylist()
         flags_by_row = part[f"{self._column}_flags"].to_pylist()
+        variants = part[f"{self._column}_prompt"].to_pylist() if self._has_variants else None
+        edits = pc.list_value_length(part[f"{self._column}_edits"]).to_pylist() if only_edited else None
         for row, (status, flags) in enumerate(zip(statuses, flags_by_row, strict=True)):
             for flag in flags or ():
                 rows[Topic("flag", flag)].append(row)
-            if status != "ok" or not flags:
+            if status != "ok":
                 rows[Topic("status", status)].append(row)
-        if only_edited:
-            edits = pc.list_value_length(part[f"{self._column}_edits"]).to_pylist()
-            rows[SAMPLE] = [row for row in rows[SAMPLE] if edits[row]]
+            elif not flags and (edits is None or edits[row]):
+                rows[Topic("variant", variants[row]) if variants else SAMPLE].append(row)
         return rows
 
     def read(self, shard: int, part: pa.Table, row: int) -> Example:
@@ -137,6 +147,7 @@ class _ExampleReader:
 
         rewrite = result("")
         origin = result("_source")
+        [traced] = self._lineage.trace(part.slice(row, 1)).rewrites()
         problem = None
         try:
             source = as_text(self._source(batch, origin["file"], origin["row"]))
@@ -147,8 +158,9 @@ class _ExampleReader:
         diff = short_diff(source, rewrite, _MAX_CHARACTERS) if is_compared else beginning(source)
         return Example(
             anchor=f"row-{shard}-{row}",
-            file=origin["file"],
-            row=origin["row"],
+            file=traced.file,
+            row=traced.row,
+            rewrite=", ".join(self._names_of(traced.choices)),
             status=result("_status"),
             error=result("_error"),
             flags=result("_flags") or [],
@@ -157,6 +169,14 @@ class _ExampleReader:
             changes=describe_changes(source, rewrite, diff) if is_compared else None,
             source_problem=problem,
         )
+
+    def _names_of(self, choices: Sequence[Choice]) -> Iterator[str]:
+        for run, (variant, sample) in zip(self._lineage.runs, choices, strict=True):
+            decisive = run.manifest.settings[0].decisive
+            if decisive["prompt.variants"]:
+                yield variant
+            if decisive["sampling.n"] > 1:
+                yield f"sample {sample}"
 
     def _source(self, batch: pa.RecordBatch, name: str, row: int) -> Any:
         if self._keeps_text:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -16,10 +16,12 @@ from ...output.stats import BREAKDOWNS, PHASES, ShardStats
 from ...output.status import finished_statistics, summarise
 from ...rewrite.completion import CUT, add_up
 from ...storage.files import Location, locate
+from ..lineage import Lineage
 from .charts import by_shard, timeline
 from .diffs import Fold, show_line_breaks
 from .edits import CommonEdit, EditTally, commonest_edits, count_edits
 from .examples import SAMPLE, Example, Topic, choose_examples
+from .variants import VariantFigures, compare_variants
 from .wording import duration, escape_controls, share
 
 _MAX_EXAMPLES = 100
@@ -40,9 +42,11 @@ def write_report(output: str | os.PathLike[str], html: str | os.PathLike[str], *
     summary = summarise(folder, manifest, shards)
     settings = manifest.settings[0]
     tally = count_edits(folder, settings.column, sorted(shards)) if settings.decisive["editing.minimal"] else None
-    commonest = commonest_edits(folder, settings.column, tally) if tally and examples else []
-    chosen = choose_examples(folder, manifest, shards, examples, tally.shards_edited if tally else ())
-    page = render(summary, manifest, shards, chosen, tally, commonest).encode()
+    lineage = Lineage(folder, manifest)
+    commonest = commonest_edits(lineage, tally) if tally and examples else []
+    chosen = choose_examples(lineage, shards, examples, tally.shards_edited if tally else ())
+    variants = compare_variants(lineage.last, sorted(shards))
+    page = render(summary, lineage, shards, chosen, tally, commonest, variants).encode()
     with wrap_errors(JobError, f"write the report to {target.url}"):
         target.publish(page)
     return {**summary, "html": target.url, "html_bytes": len(page), "examples": len(_first_topics(chosen))}
@@ -61,16 +65,18 @@ def _require_safe_target(target: Location, output: Location) -> None:
 
 def render(
     summary: Mapping[str, Any],
-    manifest: Manifest,
+    lineage: Lineage,
     shards: Mapping[int, ShardStats],
     examples: Mapping[Topic, list[Example]],
     tally: EditTally | None = None,
     commonest: Sequence[CommonEdit] = (),
+    variants: Mapping[str, VariantFigures] | None = None,
 ) -> str:
+    manifest = lineage.last.manifest
     every = shards.values()
     planned = len(manifest.shards)
     ended = max((stats.finished_at for stats in every), default=None)
-    return _template(manifest).render(
+    return _template(lineage.first.manifest).render(
         run=summary,
         name=summary["output"].rstrip("/").rpartition("/")[2],
         model=manifest.job["model"]["name"],
@@ -87,6 +93,8 @@ def render(
         first_topics=_first_topics(examples),
         tally=tally,
         commonest=commonest,
+        variants=variants,
+        rewrites=len(manifest.rewrites),
     )
 
 
@@ -96,6 +104,7 @@ def _first_topics(examples: Mapping[Topic, list[Example]]) -> dict[str, Topic]:
 
 
 def _template(manifest: Manifest) -> jinja2.Template:
+    """`manifest` is that of the run whose input files the page names."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -137,7 +146,16 @@ def _settings_tables(manifest: Manifest) -> dict[str, dict[str, str]]:
     for number, decisive in enumerate(later, 1):
         changed = {key: value for key, value in decisive.items() if value != first.get(key)}
         tables[f"Changed in settings {number}"] = changed
-    return {heading: {key: _format_setting(value) for key, value in table.items()} for heading, table in tables.items()}
+    return {heading: dict(_setting_rows(table)) for heading, table in tables.items()}
+
+
+def _setting_rows(table: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each variant has a row of its own, where it reads as it was typed."""
+    for key, value in table.items():
+        if key == "prompt.variants" and value:
+            yield from ((f"{key}.{name}", _format_setting(prompt)) for name, prompt in value.items())
+        else:
+            yield key, _format_setting(value)
 
 
 def _format_setting(value: Any) -> str:
