@@ -19,7 +19,6 @@ from .plain import indents_prose
 Fit = Callable[[str], int]  # how many of a text's first characters fit one piece
 
 _FIRST_WINDOW = 256
-_HASHED_CHARACTERS = 32  # before a boundary
 _LOOKAHEAD = 200  # characters past the limit, which tell what kind of line comes next
 
 _LINE_END = r"\S(?=[^\S\n]*+\n)"
@@ -106,12 +105,12 @@ def _paragraph_spans(text: str, stretches: Sequence[tuple[int, int]], fit: Fit) 
 def _spans_by_content(
     text: str, start: int, stop: int, fit: Fit, boundaries: Sequence[regex.Pattern[str]]
 ) -> Iterator[tuple[int, int]]:
-    """Until it fits, a text is cut at that boundary of the best kind whose last words have the lowest hash."""
+    """Until it fits, a text is cut at that boundary of the best kind whose sentence or line has the lowest hash."""
     if not boundaries or _fits(text, start, stop, fit):
         yield from _piece_spans(text, start, stop, fit)
         return
     edges = [start, *(match.end() for match in boundaries[0].finditer(text, start, stop) if match.end() < stop), stop]
-    hashes = np.array([zlib.crc32(text[max(start, edge - _HASHED_CHARACTERS) : edge].encode()) for edge in edges])
+    hashes = np.array([zlib.crc32(text[before:edge].strip().encode()) for before, edge in pairwise([start, *edges])])
     waiting = [(0, len(edges) - 1)]
     while waiting:
         first, last = waiting.pop()
