@@ -69,7 +69,8 @@ class RunPlan:
         if layout:
             size = self.job.workers.shard_rows
             if size == "auto":
-                shards += tuple(auto_shards(self.input, layout.count, self.row_sizes(layout), on_gpu=on_gpu))
+                sizes, rewrites = self.row_sizes(layout), len(self.job.rewrites)
+                shards += tuple(auto_shards(self.input, layout.count, sizes, on_gpu=on_gpu, rewrites=rewrites))
             else:
                 shards += tuple(cut_shards(self.input.new_spans, size))
         return Manifest(

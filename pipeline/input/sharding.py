@@ -173,17 +173,18 @@ def _amended(
 
 
 def auto_shards(
-    plan: InputPlan, workers: int, sizes: RowSizes | None = None, *, on_gpu: bool
+    plan: InputPlan, workers: int, sizes: RowSizes | None = None, *, on_gpu: bool, rewrites: int = 1
 ) -> Iterator[tuple[Span, ...]]:
     """The new rows in shards of a few minutes' work, and in smaller ones where their kept columns are wide.
 
-    With `sizes`, they are also smaller where rows are long, and at the end of the run.
+    With `sizes`, they are also smaller where rows are long, and at the end of the run. A row with several
+    `rewrites` counts as that many.
     """
     most_rows, most_bytes = _GPU_SHARD if on_gpu else _CPU_SHARD
     by_size = most_bytes * plan.new_rows / max(1.0, plan.text_bytes)
     spread = max(plan.new_rows / (_SHARDS_FOR_EACH_WORKER * workers), min(_FEWEST_ROWS, plan.new_rows / workers))
-    shard_rows = max(1, math.ceil(min(most_rows, by_size, spread)))
-    shards = _cut(_by_row_group(plan), shard_rows)
+    shard_rows = max(1, math.ceil(min(most_rows / rewrites, by_size / rewrites, spread)))
+    shards = _cut(((span, row_bytes * rewrites) for span, row_bytes in _by_row_group(plan)), shard_rows)
     return even_out(list(shards), sizes, workers, shard_rows) if sizes else shards
 
 

@@ -31,6 +31,12 @@ def planned(lengths, workers):
     return list(auto_shards(plan, workers, sizes, on_gpu=False)), sizes
 
 
+def test_a_row_with_eight_rewrites_counts_as_eight_rows_of_a_shard():
+    plan = InputPlan((), (Span(0, 0, 10_000),), 10_000, {0: [(10_000, 0)]}, (), (), frozenset())
+    first = [count_rows(next(auto_shards(plan, 1, on_gpu=False, rewrites=count))) for count in (1, 8)]
+    assert first == [256, 32]
+
+
 def simulate(backlog, seconds_by_shard, workers):
     """When each worker ends, if it runs one row at a time and wants to hold 128."""
     clocks, ends = dict.fromkeys(map(str, range(workers)), 0.0), []
