@@ -135,6 +135,8 @@ def median_speed(runs: Sequence[Measurement]) -> float:
 def measure_redraft(arguments: argparse.Namespace, workload: Workload, checkout: Path | None = None) -> Measurement:
     # No peer stops a row that repeats itself, so Redraft mustn't either, or they would write different tokens.
     overrides: dict[str, object] = {"sampling.stop_loops": False}
+    if checkout is None:  # nor does a peer reuse the result of an equal row
+        overrides["cache.reuse"] = False
     if arguments.one_at_a_time:
         overrides |= {"workers.count": 1, "workers.batch_size": 1}
     with tempfile.TemporaryDirectory() as scratch:

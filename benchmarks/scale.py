@@ -73,6 +73,7 @@ def drive(folder: Path) -> dict[str, float]:
         "prompt.user": "{text}",
         "sampling.max_new_tokens": _LARGE_ROW,  # the stand-in counts characters
         "speculation.strategies": "none",
+        "cache.reuse": False,
         "checks": False,  # they would take most of a worker's time, and leave the driver idle
     }
     job = Job.load(None, values)

@@ -91,7 +91,7 @@ def run_and_idle_seconds(workload: Workload, seconds: float) -> tuple[float, flo
     tokens = 2 * sum(len((workload.prompt + row["text"]).split()) for row in workload.rows)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        settings = {"workers.count": _WORKERS, "speculation.strategies": "none", "checks": False}
+        settings = {"workers.count": _WORKERS, "speculation.strategies": "none", "checks": False, "cache.reuse": False}
         job = make_job(replace(workload, max_new_tokens=2**16), str(model_folder(folder)), folder, settings)
         (folder / "arrivals").mkdir()
         backend = partial(Paced, token_seconds=seconds * _WORKERS / tokens, arrivals=folder / "arrivals")
