@@ -145,7 +145,7 @@ def _unsupported_by_several(job: "Job") -> Refusals:
 
 
 def _unsupported_by_vllm(job: "Job") -> Refusals:
-    yield from _no_cache(job, "vLLM drafts from no stored text. Remove it")
+    yield from _no_ngrams(job, "vLLM drafts from no stored text")
     fix = "vLLM's own suffix method takes only n_max. Remove it, or pass --speculative-config in backend.args"
     for entry in job.speculation.chain():
         if entry.name not in ("auto", "suffix"):
@@ -178,7 +178,7 @@ def _llamacpp_takes(strategy: str, key: str) -> bool:
 
 
 def _unsupported_by_endpoint(job: "Job") -> Refusals:
-    yield from _no_cache(job, "the server does its own drafting. Remove it")
+    yield from _no_ngrams(job, "the server does its own drafting")
     elsewhere = "that is decided where the server is started. Remove it"
     if any(entry.name != "auto" for entry in job.speculation.chain()):
         yield "speculation.strategies", elsewhere
@@ -199,5 +199,8 @@ def _unsupported_by_endpoint(job: "Job") -> Refusals:
         yield "sampling.repetition_penalty", unknown
 
 
-def _no_cache(job: "Job", reason: str) -> Refusals:
-    yield from ((f"cache.{key}", reason) for key in ("url", "lookup_static") if getattr(job.cache, key))
+def _no_ngrams(job: "Job", reason: str) -> Refusals:
+    if job.cache.url and not job.reuses:
+        yield "cache.url", f"{reason}, and only a greedy job with cache.reuse takes stored results. Remove it"
+    if job.cache.lookup_static:
+        yield "cache.lookup_static", f"{reason}. Remove it"

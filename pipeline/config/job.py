@@ -69,6 +69,11 @@ class EngineSettings(Section):
         """The variant's name and the sample's number of each rewrite that a row gets, in the output's order."""
         return [(name, sample) for name in self.prompt.users for sample in range(self.sampling.n)]
 
+    @property
+    def reuses(self) -> bool:
+        """Whether a request may take the result of an equal one."""
+        return self.cache.reuse and not self.sampling.temperature
+
     @field_validator("chunking")
     @classmethod
     def _implied_piece_size(cls, chunking: Chunking, info: ValidationInfo) -> Chunking:

@@ -50,13 +50,9 @@ def with_cache_version(resolved: ResolvedJob) -> ResolvedJob:
     return resolved
 
 
-def reuses(job: Job) -> bool:
-    return job.cache.reuse and not job.sampling.temperature
-
-
 def reuse_salt(job: Job, decisive: Mapping[str, Any]) -> bytes | None:
     """For a job with these decisive settings, if it reuses results."""
-    return salt_of(decisive, bias=job.editing.bias, url=job.backend.url) if reuses(job) else None
+    return salt_of(decisive, bias=job.editing.bias, url=job.backend.url) if job.reuses else None
 
 
 def read_results(folder: OutputFolder, shards: Collection[int], most_bytes: float) -> Results:
@@ -99,7 +95,7 @@ class RunCache:
     def pin(self) -> PinnedVersion | None:
         """The version that this run drafts from and reuses: on a resume, the one that it began with."""
         job = self._resolved.job
-        if self._settings.url is None or not (reuses(job) or (self._has_ngrams and job.speculation.chain())):
+        if self._settings.url is None or not (job.reuses or (self._has_ngrams and job.speculation.chain())):
             return None
         with _only_warning(_WITHOUT):
             store = self._store

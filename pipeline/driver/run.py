@@ -23,7 +23,7 @@ from ..storage.retries import with_retries
 from ..worker.config import Loader, WorkerConfig
 from ..worker.imports import worker_modules
 from ..worker.loading import load_rewriter
-from .cache_hooks import RunCache, reuse_salt, reuses
+from .cache_hooks import RunCache, reuse_salt
 from .driver import Driver, ShowProgress, call_summary, show_nothing
 from .plan import RunPlan, plan_run
 
@@ -98,7 +98,7 @@ def _run_on_workers(
                 lease,
                 shares_tokens,
                 reuse_salt=None if group.is_retry else reuse_salt(job, manifest.settings[0].decisive),
-                shares_results=reuses(job) and (cache.wants_results or request.workers() > 1),
+                shares_results=job.reuses and (cache.wants_results or request.workers() > 1),
             )
             with driver.start_workers(group, request, config, plan.row_sizes(request.layout)) as dispatcher:
                 driver.wait_for_worker(dispatcher)

@@ -137,6 +137,16 @@ def test_a_job_gives_every_row_its_own_reply_although_a_fifth_fail(chat, job_wit
     assert b"CHAT_KEY" in stored and KEY.encode() not in stored and KEY not in str(capfd.readouterr())
 
 
+def test_a_request_is_sent_once_within_a_run_and_not_at_all_in_the_next(chat, job_with, tmp_path):
+    chat.behave = lambda text: failure(400) if text == "refused" else None
+    own = chat.settings | {"cache.url": tmp_path / "caches"}
+    for name, texts in ("first", ["a", "b", "a", "refused"]), ("second", ["b", "c", "refused", "a"]):
+        write(tmp_path / "in" / "a.parquet", text=texts)
+        summary = run(job_with(own | {"output.path": tmp_path / name}))
+    assert pq.read_table(tmp_path / "second")["output"].to_pylist() == ["B", "C", None, "A"]
+    assert [chat.tries[text] for text in ("a", "b", "c", "refused")] == [1, 1, 1, 2] and summary["reused_rows"] == 2
+
+
 def test_the_jobs_settings_reach_the_server_and_no_other_key_does(chat, load, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     sampling = {"temperature": 0.7, "top_p": 0.9, "presence_penalty": 1.5, "stop": "B", "max_new_tokens": 9}

@@ -22,7 +22,8 @@ ENDPOINT = {"backend.name": "endpoint", "backend.url": "http://127.0.0.1:9/v1"}
         (VLLM, "workers.gpus", 1.5),
         (ENDPOINT, "workers.gpus", 1),
         (VLLM, "model.quantize", "int8"),
-        (VLLM, "cache.url", "cache"),
+        (VLLM | {"sampling.temperature": 0.5}, "cache.url", "cache"),
+        (VLLM, "cache.lookup_static", "file"),
         (VLLM, "speculation.strategies", "ngram-mod"),
         (VLLM, "speculation.p_min", 0.5),
         (VLLM, "speculation.draft_model", "org/small"),
@@ -41,7 +42,7 @@ ENDPOINT = {"backend.name": "endpoint", "backend.url": "http://127.0.0.1:9/v1"}
         (ENDPOINT, "speculation.strategies", "suffix"),
         (ENDPOINT, "speculation.n_max", 4),
         (ENDPOINT, "model.dtype", "float16"),
-        (ENDPOINT, "cache.url", "cache"),
+        (ENDPOINT | {"cache.reuse": False}, "cache.url", "cache"),
     ],
 )
 def test_a_setting_that_a_backend_cannot_honour_is_refused(job_with, backend, key, value):

@@ -239,7 +239,8 @@ def test_a_damaged_file_is_a_warning_for_a_job_and_an_error_for_a_command(tmp_pa
     [path] = tmp_path.rglob(version.segments[-1].results.name)
     opened = KnownResults(store.pinned(version))
     with path.open("r+b") as file:
-        file.seek(path.read_bytes().rindex(b"spoilt"))
+        data = path.read_bytes()
+        file.seek(data.index(b"spoilt", data.index(b"spoilt9") + 16))  # its text, which follows its digest
         file.write(b"S")
 
     assert opened.find(b"spoilt9".ljust(16), 0) is None and "damaged" in caplog.text
