@@ -12,7 +12,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from pipeline import Job
+from pipeline import Engine, Job
 from pipeline.cli.main import main
 from pipeline.cluster.start import connect
 from pipeline.config.job_file import with_overrides
@@ -30,6 +30,7 @@ def blocks(language, pages=PAGES):
 
 
 COMMANDS = [command for block in blocks("sh") for command in re.findall(r"(?:^|&& )redraft (.*)", block, re.MULTILINE)]
+PYTHON = blocks("python", [ROOT / "docs" / "python.md"])
 
 
 def parsed(line):
@@ -124,6 +125,20 @@ def test_the_examples_on_the_sample_notices_run(clone, cluster, llama):
     assert Path("out/head").is_dir()
 
     Path("job.yaml").write_text(Path("jobs/notices.yaml").read_text().replace("data/", "jobs/data/").replace("../", ""))
-    [example] = blocks("python", [ROOT / "docs" / "python.md"])
-    exec(example.replace(SMOL, str(llama)), names := {})
-    assert names["summary"]["complete"] and names["completion"].status
+    exec(PYTHON[0], names := {})
+    assert names["summary"]["complete"]
+
+
+def test_the_examples_of_the_engine_run(llama, capsys):
+    _, *examples, _ = PYTHON
+    exec("\n".join(["import redraft", *examples]).replace(SMOL, str(llama)), names := {})
+    assert names["completion"].text
+    assert [status == "empty_input" for status in names["products"]["status"]] == [False, True]
+    assert f"This prints `{capsys.readouterr().out.splitlines()[-1]}`" in MANUAL
+
+
+def test_the_example_for_ray_data_runs(cluster, llama):
+    exec(PYTHON[-1].replace(SMOL, str(llama)), names := {"__name__": "__main__"})
+    first, second = sorted(names["rows"], key=lambda row: row["id"])
+    assert first["output"] == Engine(llama, "Proofread this:\n\n{text}").generate([first["text"]])[0].text != ""
+    assert (second["output"], second["status"]) == (None, "empty_input")
