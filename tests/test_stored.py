@@ -19,6 +19,7 @@ from pipeline.config.speculation import Speculation
 from pipeline.drafting.registry import make_chain
 from pipeline.drafting.replay import replay
 from pipeline.driver.plan import plan_run
+from pipeline.driver.run import execute
 from pipeline.model.loading import fingerprint
 from pipeline.ngram.levels import Levels
 from pipeline.ngram.passages import START, KnownRow, decode_shard, join_shards
@@ -28,7 +29,7 @@ from pipeline.output.stats import ShardStats
 from pipeline.output.status import finished_statistics
 from pipeline.worker import config
 from pipeline.worker.config import resolve_stored_job
-from testbed.stand_in import model_folder
+from testbed.stand_in import load_stand_in, model_folder
 
 from .tiny import save_model
 
@@ -103,6 +104,22 @@ def test_a_run_with_an_old_fingerprint_knows_its_model_and_takes_the_new_one(tmp
     (model / "model.safetensors").write_text("else")
     with pytest.raises(JobError, match=r"model\.revision: was 'files-"):
         plan_run(job)
+
+
+def test_a_run_with_variants_resumes_from_the_results_in_its_cache(tmp_path):
+    stored = shutil.copytree(SAMPLES / "format-3", tmp_path / "stored")
+    shutil.copy(SAMPLES / "format-1" / "tokenizer.json", stored / "stand-in")
+    whole = pq.read_table(stored / "run", columns=["output", "output_prompt", "output_sample"])
+    (stored / "run" / "part-00000001.parquet").unlink()
+    folder, manifest = open_run(stored / "run")
+    moved = {
+        "input.paths": [stored / "input" / "a.parquet"],
+        "model.name": stored / "stand-in",
+        "cache": {"url": stored / "caches", "read_only": True},
+    }
+    summary = execute(plan_run(manifest.stored_job(folder.url, moved)), load=load_stand_in)
+    assert (summary["rows_done"], summary["reused_rows"]) == (8, 4)
+    assert pq.read_table(stored / "run", columns=whole.column_names) == whole
 
 
 def test_a_training_with_an_old_fingerprint_resumes_with_its_model_alone(tmp_path):
