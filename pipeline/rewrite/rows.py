@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -50,10 +50,14 @@ class RowMaker:
         if isinstance(data, str | bytes | Mapping):
             raise JobError("generate takes a list of texts or of rows, or a table. For one text, pass [text].")
         items = column_values(data) if is_column(data) else list(data)
+        for item in items:  # such as the rows of `itertuples`, whose repr would be rewritten
+            if isinstance(item, Sized) and not isinstance(item, str | bytes | Mapping):
+                kind = type(item).__name__
+                raise JobError(f"A row must be a text or a mapping of fields; got {kind}. Pass a table as it is.")
         if any(isinstance(item, str | bytes) for item in items):
             self._require_text_alone()
         rows = (item if isinstance(item, Mapping) else {self._text_field: item} for item in items)
-        return [as_typed | {name: None if is_missing(value) else value for name, value in row.items()} for row in rows]
+        return [{name: _value_in(row, name, as_typed.get(name)) for name in self.templates.fields} for row in rows]
 
     def _require_known_columns(self, table: Table) -> None:
         """No column that the prompt seems to name may reach the model as a name in braces."""
@@ -70,6 +74,15 @@ class RowMaker:
                 f"The prompt also uses {listing(f'{{{name}}}' for name in others)}, which a text alone can't fill. "
                 f"Pass a table or mappings of fields. For literal braces, write {{{{{others[0]}}}}}."
             )
+
+
+def _value_in(row: Mapping[Any, Any], field: str, default: Any = None) -> Any:
+    """A mapping's keys match as a table's columns do."""
+    if (key := find_column(field, [key for key in row if isinstance(key, str)])) is not None:
+        return None if is_missing(row[key]) else row[key]
+    first, dot, rest = field.partition(".")
+    inner = _value_in(row, first) if dot else None
+    return _value_in(inner, rest, default) if isinstance(inner, Mapping) else default
 
 
 def _fields_in(messages: Sequence[str]) -> list[str]:

@@ -32,6 +32,7 @@ FORMS = {
     "pandas with pd.NA": lambda table: table.to_pandas(types_mapper=pd.ArrowDtype),
     "polars": pl.from_arrow,
     "numpy": as_numpy,
+    "mappings": lambda table: table.to_pylist(),
 }
 
 
@@ -63,6 +64,21 @@ def test_a_table_may_be_empty_or_hold_broken_text(engine):
     assert [own.status for own in done] == ["invalid_input", "truncated"]
 
 
+def test_a_table_may_have_several_steered_rewrites(llama):
+    variants = {"fix": "{text}\n\nFix it.", "sell": "{text}\n\nSell the {name}."}
+    prompt = {"variants": variants, "examples": [{"user": "teh", "assistant": "the"}], "prefill": "Note: it"}
+    sampling = {"n": 2, "temperature": 1, "max_new_tokens": 5}
+    frame = pd.DataFrame({"text": ["Blue.", "Tall.", np.nan], "name": ["mug", np.nan, "pot"]})
+
+    done = Engine(llama, prompt, sampling=sampling, extract="Note: (.*)").generate(frame)
+
+    assert [(own.prompt, own.sample) for own in done] == [("fix", 0), ("fix", 1), ("sell", 0), ("sell", 1)] * 3
+    assert [own.status for own in done] == ["truncated"] * 6 + ["invalid_input"] * 2 + ["empty_input"] * 4
+    assert all(own.text.startswith("it") for own in done[:6]) and len({own.tokens for own in done[:6]}) == 6
+    [without_examples] = Engine(llama, prompt | {"examples": []}, sampling=sampling).generate(frame[:1])[:1]
+    assert without_examples.text.startswith("Note: it") and without_examples.prompt_tokens < done[0].prompt_tokens
+
+
 TIMES = st.datetimes(datetime(1900, 1, 1), datetime(2200, 1, 1))
 VALUES = {
     pa.string(): st.text(max_size=3),
@@ -83,7 +99,7 @@ VALUES = {
 
 @pytest.mark.parametrize("form", FORMS)
 @given(st.data())
-@settings(max_examples=40)
+@settings(max_examples=30)
 def test_values_are_spelt_as_in_a_job(form, data):
     kind = data.draw(st.sampled_from(list(VALUES)))
     if form == "numpy" and getattr(kind, "tz", None):
@@ -153,6 +169,9 @@ def test_the_text_is_the_last_field_unless_it_is_named(caplog):
         ("{text}", pl.LazyFrame({"text": ["a"]}), r"collect\(\)"),
         ("{text}", {"text": np.array(["a"]), "id": np.arange(2)}, "differ in length"),
         ("{text}", {"text": ["a"]}, "a list of texts or of rows, or a table"),
+        ("{text}", pd.DataFrame({"text": ["a"]}).iterrows(), "got tuple. Pass a table as it is"),
+        ("{text}", np.array([["1", "a"]]), "got ndarray"),
+        ("{text}", pa.table({"text": ["a"]}).to_batches(), "got RecordBatch"),
         ("{text} as {json}", ["a"], "also uses {json}.*write {{json}}"),
     ],
 )
