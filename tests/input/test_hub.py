@@ -8,9 +8,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline import JobError
+from pipeline.driver.plan import plan_run
+from pipeline.driver.run import execute
 from testbed.hub import TOKEN, Dataset, hub_server
+from testbed.stand_in import load_stand_in, model_folder
 
-from .steps import read, start
+from .steps import put, read, start
 
 
 def parquet(*texts):
@@ -112,3 +115,19 @@ def test_a_resumed_run_sees_a_new_commit(hub, texts_at):
     revisions["main"] = {"0.parquet": parquet("z"), "1.parquet": parquet("b")}
     with pytest.raises(JobError, match=r"0\.parquet has changed"):
         texts_at("org/growing")
+
+
+def test_workers_read_a_private_dataset_with_the_token_of_a_login(hub, tmp_path, job_with, monkeypatch):
+    """Ray starts with a scratch home, but `hf auth login` keeps its token in the user's own."""
+    put(tmp_path, {"home/.cache/huggingface/token": TOKEN})
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for name in "HF_TOKEN", "HF_HOME", "XDG_CACHE_HOME":
+        monkeypatch.delenv(name)
+    monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "home/.cache/huggingface/token"))
+    paths = ["hf://datasets/org/corpus/en/0.json.gz", "hf://datasets/org/private/data/train-*"]
+    settings = {"input.paths": paths, "model.name": model_folder(tmp_path), "speculation.strategies": "none"}
+    job = job_with(settings | {"workers": {"count": 1, "shard_rows": 2}})
+
+    assert execute(plan_run(job), load=load_stand_in)["complete"]
+
+    assert pq.read_table(tmp_path / "out")["output"].to_pylist() == [f"FIX: {text}" for text in "ABABC"]
