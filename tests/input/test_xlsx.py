@@ -173,6 +173,11 @@ def test_any_text_comes_back_wherever_the_table_lies(rows, top, left, has_title)
     assert values(data) == [{"sku": sku, "text": text} for sku, text in rows if (sku + text).strip()]
 
 
+def test_a_value_may_be_the_name_of_a_column():
+    rows = [["kind", "text"], ["text", "A mug."], [], ["word", "text"]]
+    assert values(workbook(rows)) == [{"kind": "text", "text": "A mug."}, {"kind": "word", "text": "text"}]
+
+
 def test_a_sheet_gives_the_rows_of_its_csv_file(rows_of):
     sheet = rows_of({"a.xlsx": workbook([["", "sku", "text"], [0, "", "A mug."], ["", 8, ""]])})
     csv = rows_of({"a.csv": ",sku,text\n0,,A mug.\n,8,\n"})
@@ -262,6 +267,7 @@ def test_the_job_can_name_the_sheet_and_the_header(table_of):
         (TWO_SHEETS, {"input.text_column": "body"}, "no sheet has a column 'body'. Set input.text_column"),
         (TWO_SHEETS, {"input.sheet": "Product"}, "no sheet 'Product'. Did you mean 'Products'"),
         (TWO_HEADERS, {}, "rows 1 and 2 .* input.header_row"),
+        (workbook([["Text", "Spring list"], [], *TABLE]), {}, "rows 1 and 3 .* input.header_row"),
         (workbook(), {"input.header_row": 9}, "row 9 of the sheet 'Products' is blank"),
         (workbook([["Title"], ["sku", "body"], [1, "a"]]), {}, "columns are: sku, body.*input.header_row"),
         (workbook([["text", "text"], ["a", "b"]]), {}, "header in row 1 has two columns named 'text'"),

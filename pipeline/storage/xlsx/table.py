@@ -93,8 +93,11 @@ def _choose_header(sheet: str, rows: Sequence[SheetRow], merges: Sequence[Merge]
     # A header of two levels ends where its merged cells do.
     last = next((own.last_row for own in merges if (own.column, own.first_row) == (column, header.number)), 0)
     header = next((row for row in reversed(top) if header.number < row.number <= last), header)
-    for row, _ in naming:
-        if row.number > header.number and len(row.cells) > len(header.cells) and _could_be_header(row):
+    filled = {row.number for row in top}
+    for row, place in naming:
+        # A note such as "Description | Spring list" may be as wide as the table that starts below it.
+        starts_anew = place != column and row.number - 1 not in filled
+        if row.number > header.number and (starts_anew or len(row.cells) > len(header.cells)) and _could_be_header(row):
             raise Malformed(
                 f"rows {header.number} and {row.number} of the sheet '{sheet}' both name the column "
                 f"'{layout.text_column}'. Give the header's number in input.header_row"
