@@ -124,6 +124,8 @@ def _describe_rows(result: dict[str, Any]) -> list[str]:
         flags = ", or with flags" if result["unflagged"] else ""
         lines.append(f"Left out {counted(left_out, 'row')} with {reason}{flags}.")
         lines += _list_rows(result["first_left_out"], left_out)
+    if failed := result["rows_failed_earlier"]:
+        lines.append(f"{counted(failed, 'row has', 'rows have')} no rewrite because an earlier step failed there.")
     return [*lines, *_describe_table(result)]
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..config.fields import normalize_name
 from ..errors import JobError, RedraftError, counted, listing, wrap_errors
@@ -39,6 +40,14 @@ class TracedPart(NamedTuple):
     def results(self, suffix: str) -> list[pa.ChunkedArray]:
         """Each step's column with this suffix, such as `_flags`."""
         return [table[run.column + suffix] for run, table in zip(self.runs, self.tables, strict=True)]
+
+    def failed_earlier(self) -> np.ndarray:
+        """Which rows the last step skipped, since an earlier one had failed or cut them off."""
+        *earlier, last = self.results("_status")
+        has_failed = np.zeros(len(last), bool)
+        for statuses in earlier:
+            has_failed |= ~pc.is_in(statuses, pa.array(["ok", "empty_input"])).to_numpy()
+        return has_failed & pc.equal(last, "empty_input").to_numpy()
 
     def where(self, is_kept: np.ndarray) -> Self:
         return self if is_kept.all() else self._replace(tables=[_filtered(table, is_kept) for table in self.tables])

@@ -14,6 +14,7 @@ from pipeline.output.stats import ShardStats
 from pipeline.output.status import finished_statistics
 from pipeline.rewrite.completion import Completion
 
+from ..export.runs import work
 from ..tables import sentences, store_part, write
 
 MARKUP = '</div><script>document.title = "ran"</script><img src="x.png"> {{ 7 * 7 }} [red]a[/red] \x1b[2J\x9b\u202e'
@@ -88,3 +89,12 @@ class StoredRun:
 def planned(job_with):
     base = {"workers.shard_rows": 10, "output.column": "new", "prompt.user": "<i>Fix:</i> {text}"}
     return lambda overrides=None: StoredRun(job_with(base | (overrides or {})))
+
+
+@pytest.fixture
+def with_variants(tmp_path, job_with):
+    """Four rows in two shards, each with two samples of two variants. One row is too long for the second."""
+    write(tmp_path / "in" / "a.parquet", text=["one", "two", "three", ""])
+    values = {"prompt.user": None, "prompt.variants": {"faq": "{text}?", "loud one": "<b>{text}!!!."}}
+    values |= {"sampling": {"n": 2, "temperature": 1, "max_new_tokens": 10}, "workers.shard_rows": 2}
+    return work(job_with(values | {"output.extract": ".*[?.]", "checks": False}))

@@ -2,12 +2,15 @@
 
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 from selenium import webdriver
 
 from pipeline.commands.report.report import write_report
 from pipeline.commands.report.wording import escape_controls
+
+from ..tables import store_part
 
 CHROMIUM, DRIVER = shutil.which("chromium"), shutil.which("chromedriver")
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -85,3 +88,33 @@ def test_the_commonest_edits_come_first_stay_text_and_fit_a_narrow_window(browse
     sections = sorted(find(browser, "section"), key=lambda section: section.rect["y"])
     assert [section.get_attribute("id") for section in sections] == ["rows", "edits", "examples", "speed", "settings"]
     assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_variants_are_compared_and_lead_to_their_rows(browser, with_variants, tmp_path):
+    write_report(with_variants, tmp_path / "r.html")
+    browser.set_window_size(500, 800)
+    browser.get((tmp_path / "r.html").as_uri())
+    assert texts(browser, "#by-variant tr")[1:] == [
+        "faq 8 75% 2 empty_input 0% 5 characters 1 token",
+        "loud one 8 50% 2 truncated, 2 empty_input 25% 2 not_extracted 10 characters 1 token",
+    ]
+    find(browser, "#by-variant a")[1].click()
+    assert set(texts(browser, ":target .variant")) == {"loud one, sample 0", "loud one, sample 1"}
+    assert "<b>{text}!!!." in texts(browser, "#settings dd") and not find(browser, "#settings b, #examples b")
+    assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_each_saving_has_its_tokens_and_an_estimate_of_its_time(browser, planned, tmp_path):
+    run = planned().store(0)
+    counts = {"prompt_tokens": 900, "prefill_tokens": 100, "reused_tokens": 330, "reused_output_tokens": 30}
+    seconds = {"reuse": 12.0, "drafts": -1.5}
+    stats = replace(run.folder.read_stats(0, run.manifest.run_id), **counts, saved_seconds=seconds)
+    store_part(run.folder, run.manifest, run.folder.read_part(0), stats)
+    write_report(run.url, tmp_path / "r.html")
+    browser.get((tmp_path / "r.html").as_uri())
+    assert "The worker time is an estimate" in texts(browser, "#savings h3")[0]
+    assert texts(browser, "#savings tr") == [
+        "Reused results 330 tokens about 12.0 s",
+        "Shared prefixes 500 tokens -",
+        "Accepted drafts 45 tokens lost about 1.5 s",
+    ]

@@ -36,9 +36,9 @@ def card_place(target: Target) -> Location:
 
 
 def require_free_card(target: Target, *, overwrite: bool) -> None:
-    """Beside a single file there may be any README, which is no part of the target and so is never replaced."""
+    """A README that no export wrote may be a whole project's, so it is never replaced."""
     place = card_place(target)
-    if target.is_folder or not place.exists():
+    if not place.exists():
         return
     if not is_card(place):
         raise JobError(f"{place.url} exists, and is no card of an export. Put the data in a folder of its own.")
@@ -72,32 +72,36 @@ def write_card(
 
 
 def _metadata(target: Target, schema: pa.Schema, rows: int) -> dict[str, Any]:
-    is_parquet = target.format == "parquet"
-    path = PARTS_GLOB if is_parquet and target.is_folder else glob.escape(target.file.path.rpartition("/")[2])
+    is_in_parts = target.format == "parquet" and target.is_folder
+    path = PARTS_GLOB if is_in_parts else glob.escape(target.file.path.rpartition("/")[2])
+    data = {"config_name": "default", "data_files": [{"split": "train", "path": path}]}
     above = sum(rows >= 1000 * 10**power for power in range(len(_SIZES) - 1))
-    metadata = {
-        "configs": [{"config_name": "default", "data_files": [{"split": "train", "path": path}]}],
+    return {
+        "configs": [data | _reader_options(target.format, schema)],
         "size_categories": [f"{_SIZES[above - 1]}<n<{_SIZES[above]}" if above else f"n<{_SIZES[0]}"],
         "tags": ["synthetic", "redraft"],
     }
-    if is_parquet:
-        return metadata
-    # Left to guess the types from the first rows, a reader takes 007 for 7, and fails at the first error's text.
-    is_csv = target.format == "csv"
-    fields = csv_schema(schema) if is_csv else schema
-    features = [{"name": field.name, **_feature(field.type, is_flat=is_csv)} for field in fields]
-    return metadata | {"dataset_info": {"features": features}}
 
 
-def _feature(kind: pa.DataType, *, is_flat: bool = False) -> dict[str, Any]:
-    """The type that a column has once it is JSON, in the notation of cards. In a CSV, what is nested is text."""
+def _reader_options(format: str, schema: pa.Schema) -> dict[str, Any]:
+    """Left to guess the types from the first rows, `datasets` takes 007 for 7, and fails at the first error's text."""
+    if format == "jsonl":
+        return {"features": [{"name": field.name, **_feature(field.type)} for field in schema]}
+    if format == "csv":  # all is text, since a column of integers couldn't have an empty cell
+        features = [{"name": name, "dtype": "string"} for name in csv_schema(schema).names]
+        return {"features": features, "keep_default_na": False, "na_values": [""]}
+    return {}
+
+
+def _feature(kind: pa.DataType) -> dict[str, Any]:
+    """The type that a column has once it is JSON, in the notation of cards."""
     if pa.types.is_dictionary(kind):
-        return _feature(kind.value_type, is_flat=is_flat)
-    if pa.types.is_struct(kind) and not is_flat:
+        return _feature(kind.value_type)
+    if pa.types.is_struct(kind):
         return {"struct": [{"name": field.name, **_feature(field.type)} for field in kind]}
-    if pa.types.is_map(kind) and not is_flat:  # pairs, whose two types may differ
+    if pa.types.is_map(kind):  # pairs, whose two types may differ
         return {"dtype": "json"}
-    if pa.types.is_nested(kind) and not is_flat:
+    if pa.types.is_nested(kind):
         [(form, inner)] = _feature(kind.value_type).items()
         return {"list": {form: inner} if form == "list" else inner}
     if pa.types.is_floating(kind) or pa.types.is_duration(kind):

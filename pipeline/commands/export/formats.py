@@ -74,8 +74,8 @@ def choose_target(to: str, format: str | None, *, has_card: bool) -> Target:
     if format == "parquet" and named not in (None, "parquet"):
         raise JobError(f"{to} is no name for parquet. End it in .parquet for one file, or name a folder.")
     is_named = bool(named or compression) or to.lower().endswith(_UNSUPPORTED_SUFFIXES)
-    is_folder = format == "files" or (not is_named and (format == "parquet" or has_card))
-    return Target(locate(to), format, is_folder, compression)
+    is_folder_of_tables = format in TABLES and not is_named and (format == "parquet" or has_card or to.endswith("/"))
+    return Target(locate(to), format, format == "files" or is_folder_of_tables, compression)
 
 
 def _format_named(path: str) -> str | None:

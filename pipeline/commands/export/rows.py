@@ -46,6 +46,7 @@ class RowFilter:
             is_kept &= ~is_flagged
         if self._needs_text:
             is_kept &= part.results("")[-1].is_valid().to_numpy()
+        self._counts["failed_earlier"] += int((part.failed_earlier() & ~is_edited).sum())
         self._note("edited", part, is_edited)
         self._note("left_out", part, ~is_kept & ~is_edited)
         self._note("not_ok", part, is_kept & ~is_among(statuses, ["ok"]))
@@ -63,6 +64,7 @@ class RowFilter:
             "rows_by_flag": dict(self._flags.most_common()),
             "rows_left_out": self._counts["left_out"] + self._counts["edited"],
             "rows_edited": self._counts["edited"],
+            "rows_failed_earlier": self._counts["failed_earlier"],
             "edited_sources": sorted(self._edited),
             **{f"first_{kind}": rows for kind, rows in self._listed.items()},
         }

@@ -33,9 +33,9 @@ from pipeline.rewrite.completion import Completion
 from pipeline.storage import documents
 from pipeline.storage.files import locate
 
-from .input.steps import put, start
-from .tables import store_part
-from .test_export import contents
+from ..input.steps import put, start
+from ..tables import store_part
+from .runs import contents
 
 FATES = {
     "CUT": {"status": "truncated"},

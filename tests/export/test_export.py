@@ -2,7 +2,6 @@ import csv
 import json
 import os
 import shutil
-from dataclasses import replace
 from datetime import datetime
 from decimal import Decimal
 
@@ -10,58 +9,25 @@ import pyarrow as pa
 import pytest
 from click.testing import CliRunner
 
-from pipeline import JobError
+from pipeline import JobError, status
 from pipeline.cli.results import export_command as command
-from pipeline.cluster.placement import WorkerResources
 from pipeline.commands.export import export
 from pipeline.config.fields import MOST_ROW_BYTES
 from pipeline.driver.plan import plan_run
-from pipeline.input.reader import ShardReader
 from pipeline.output.folder import OutputFolder
-from pipeline.output.parts import with_results
-from pipeline.output.stats import ShardStats
-from pipeline.rewrite.completion import Completion
 from pipeline.storage.files import locate
-from pipeline.worker.config import WorkerConfig
 from pipeline.worker.loading import load_rewriter
-from pipeline.worker.messages import ShardTask
-from pipeline.worker.worker import Worker
 
-from .input.test_formats import put, start
-from .tables import store_part, write
-
-
-def finish(job):
-    """Store a run in which each row is rewritten in capitals, and an empty one fails. Two texts fare worse."""
-    manifest, folder = start(job), OutputFolder(job.output.path)
-    reader = ShardReader(manifest.kept, manifest.fields)
-    for shard, spans in enumerate(manifest.shards):
-        rows = reader.read(manifest.ranges(spans))
-        texts = [row["text"].decode().upper() for row in rows.fields]
-        completions = [Completion(text=text or None, status="ok" if text else "empty_input") for text in texts]
-        worse = {"CUT": {"status": "truncated"}, "CHATTY": {"flags": ("preamble",)}}
-        completions = [replace(done, **worse.get(done.text, {})) for done in completions]
-        table = with_results(rows.kept, completions, rows.sources, "output", False)
-        store_part(folder, manifest, table, ShardStats(shard=shard).with_rows(completions))
-    return job.output.path
-
-
-def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+from ..input.steps import put, start
+from ..tables import write
+from .runs import contents, finish, work
 
 
 def test_a_run_on_documents_comes_back_as_documents(tmp_path, job_with):
     put(tmp_path / "in", {"a.md": "First.", "deep/é b.txt": "Second.", "huge.md": "x" * (MOST_ROW_BYTES + 1)})
     job = job_with({"workers.shard_rows": 3, "workers.kv_cache_mb": 8, "speculation.strategies": "none"})
-    manifest = start(job)
-    with OutputFolder(job.output.path).leased() as lease:
-        resolved = plan_run(job).resolve(manifest, 0)
-        config = WorkerConfig(resolved, load_rewriter, manifest.run_id, 0, manifest.kept, lease)
-        worker = Worker(config, WorkerResources(name="here", threads=1, gpus=0, memory_share=1))
-        report = worker.advance([ShardTask(0, tuple((file, 0, 1) for file in manifest.files))], [])
-        while not report.receipts:
-            report = worker.advance([], [])
-    assert (report.receipts[0].stats.rows, report.receipts[0].stats.rows_by_status["too_long"]) == (3, 1)
+    summary = status(work(job, load_rewriter))
+    assert (summary["rows_done"], summary["rows_by_status"]["too_long"]) == (3, 1)
     export(tmp_path / "out", tmp_path / "rows.jsonl")
     rows = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
     assert "over the limit of 32 MB" in rows[2]["output_error"]
