@@ -3,12 +3,13 @@
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from ..config.job import Job
+from ..config.shapes import JsonShape
 from ..errors import JobError
 from ..requests import BackendInfo, FinishReason, Generation, Request
 from ..rewrite.codec import RowCodec
@@ -68,6 +69,17 @@ def from_text(request: Request, text: str, reasoning: str | None, codec: RowCode
     if is_cut:
         return Generation(request.id, np.array(tokens, np.int32), FinishReason.LIMIT, text, reasoning=reasoning)
     return Generation(request.id, np.array([*tokens, 0], np.int32), FinishReason.END_TOKEN, text, reasoning=reasoning)
+
+
+def with_usage(generation: Generation, request: Request, reply: Any) -> Generation:
+    """With its `prefill_tokens`, if a reply in OpenAI's form says how many of the prompt's tokens were cached."""
+    cached = ((reply.get("usage") or {}).get("prompt_tokens_details") or {}).get("cached_tokens")
+    return generation if cached is None else replace(generation, prefill_tokens=max(0, len(request.prompt) - cached))
+
+
+def schema_of(codec: RowCodec) -> dict[str, Any] | None:
+    """`sampling.json_schema` as the native backend would enforce it."""
+    return codec.shape.enforced if isinstance(codec.shape, JsonShape) else None
 
 
 def list_models(client: Client, path: str) -> list[dict[str, Any]]:

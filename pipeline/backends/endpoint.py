@@ -13,7 +13,7 @@ from ..config.job import Job
 from ..errors import JobError, listing
 from ..requests import BackendInfo, Generation, Request
 from ..rewrite.codec import RowCodec
-from .api import Server, failed, from_text, list_models, seed_of, stop_strings
+from .api import Server, failed, from_text, list_models, schema_of, seed_of, stop_strings, with_usage
 from .client import Client
 
 log = logging.getLogger(__name__)
@@ -93,6 +93,9 @@ class _Chat:
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
         }
+        if (schema := schema_of(self.codec)) is not None:
+            shape = {"name": "answer", "schema": schema, "strict": True}
+            body["response_format"] = {"type": "json_schema", "json_schema": shape}
         # Strict servers refuse a field that they don't know, so these are sent only where they matter.
         optional = {
             "presence_penalty": sampling.presence_penalty,
@@ -109,4 +112,4 @@ class _Chat:
             return failed(request, f"the server gave no answer: {message.get('refusal') or ending}")
         text = message["content"] or ""
         reasoning = message.get("reasoning_content") or message.get("reasoning") or None
-        return from_text(request, text, reasoning, self.codec, is_cut=ending == "length")
+        return with_usage(from_text(request, text, reasoning, self.codec, is_cut=ending == "length"), request, reply)

@@ -18,7 +18,7 @@ from ..config.speculation import LLAMACPP_FLAGS, LLAMACPP_NAMES, Strategy, Strat
 from ..errors import JobError, RedraftError
 from ..requests import BackendInfo, FinishReason, Generation, Request
 from ..rewrite.codec import RowCodec
-from .api import Server, from_tokens, require_same_tokenizer, seed_of, stop_strings, wait_until_healthy
+from .api import Server, from_tokens, require_same_tokenizer, schema_of, seed_of, stop_strings, wait_until_healthy
 from .process import ServerProcess, find_program
 
 log = logging.getLogger(__name__)
@@ -43,6 +43,11 @@ def start_llama_server(
     resources: WorkerResources,
     cleanup: ExitStack,
 ) -> Server:
+    if codec.shape and codec.encoder.expects_reasoning:
+        raise JobError(
+            "sampling.json_schema doesn't work with the backend llama-server and a model that reasons, since the "
+            "reasoning would get the shape too. Turn prompt.thinking off, or reach the server with backend: endpoint."
+        )
     program = find_program(job.backend.command or ["llama-server"], "Install llama.cpp, as from conda-forge.")
     if resources.gpus:
         _require_gpu(program, job)
@@ -161,7 +166,7 @@ class _Completion:
 
     def body(self, request: Request) -> dict[str, Any]:
         sampling = self.job.sampling
-        return {
+        body = {
             "prompt": request.prompt.tolist(),
             "n_predict": request.max_new_tokens,
             "samplers": ["penalties", "top_k", "temperature", "top_p"],  # as the native backend applies them
@@ -174,10 +179,13 @@ class _Completion:
             "stop": stop_strings(self.job, self.codec),
             "return_tokens": True,
         }
+        schema = schema_of(self.codec)
+        return body if schema is None else body | {"json_schema": schema}
 
     def generation(self, request: Request, reply: Any) -> Generation:
         generation = from_tokens(request, reply["tokens"], _FINISH_REASONS[reply["stop_type"]], self.end_tokens)
         timings = reply["timings"]
+        generation = replace(generation, prefill_tokens=timings["prompt_n"])
         if not timings.get("draft_n"):
             return generation
         return replace(

@@ -8,14 +8,16 @@ from datetime import date
 
 import numpy as np
 import torch
+from llguidance import LLMatcher
 
 from ..config.fields import PromptTemplates
 from ..config.job import EngineSettings
 from ..config.sections import Model
 from ..config.speculation import Speculation
 from ..drafting.protocol import DraftLimits, History
-from ..drafting.stack import Chain
+from ..drafting.stack import Chain, ChainEntry
 from ..engine.capacity import choose_capacity
+from ..engine.constraint import Constraint, ForcedDrafter
 from ..engine.cost import probe_cost
 from ..engine.keep_bias import KeepBias
 from ..engine.loop import DecodeLoop
@@ -34,6 +36,7 @@ from ..ngram.dynamic import add_passages
 from ..ngram.passages import Passages
 from ..requests import Backend, BackendInfo, BackendStats, Generation, Request, peak_host_memory
 from ..rewrite.codec import RowCodec
+from ..rewrite.grammar import reply_matcher
 from ..rewrite.rewriter import Rewriter
 
 _ROUNDING = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.15}  # of a logit, at least
@@ -55,10 +58,11 @@ def load_native(
     """`speculations` are all that the backend may be configured with, the first to begin with; by default the job's."""
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)  # Triton and graphs use the current one
-    # These three read no weights, so what they refuse is refused quickly.
+    # These read no weights, so what they refuse is refused quickly.
     checkpoint = Checkpoint(settings.model)
     checkpoint.warn_of_unused_defaults(settings.sampling)
     codec = RowCodec(settings, templates, checkpoint.tokenizer, checkpoint.max_context, today=today, truncate=truncate)
+    matcher = reply_matcher(settings, codec.encoder, checkpoint.tokenizer, checkpoint.end_tokens)
     speculator = Speculator(
         speculations or [settings.speculation],
         checkpoint,
@@ -69,7 +73,7 @@ def load_native(
     with downloading_weights(settings.model):
         rehearse(settings.sampling, speculator.speculations, has_keep_bias=bool(settings.editing.bias))
     try:
-        return Rewriter(codec, NativeBackend(settings, checkpoint, codec, speculator, device, memory_share))
+        return Rewriter(codec, NativeBackend(settings, checkpoint, codec, matcher, speculator, device, memory_share))
     except torch.OutOfMemoryError as error:  # another worker would fare no better
         raise RedraftError(
             f"The GPU ran out of memory while loading {checkpoint.name}. Lower workers.kv_cache_mb if it is set, give "
@@ -85,11 +89,13 @@ class NativeBackend(Backend):
         settings: EngineSettings,
         checkpoint: Checkpoint,
         codec: RowCodec,
+        matcher: LLMatcher | None,
         speculator: Speculator,
         device: torch.device,
         memory_share: float,
     ) -> None:
         self._settings = settings
+        self._matcher = matcher
         self.speculator = speculator
         self.max_context = checkpoint.max_context
         self._bias = settings.editing.bias if codec.splitter.follows_source else 0.0
@@ -171,6 +177,9 @@ class NativeBackend(Backend):
         rounding = _spacing(logits, shape.dtype).clamp_min(least)
         signs = torch.randint(2, (_TIE_TRIES, logits.shape[1]), generator=torch.Generator().manual_seed(0)) * 2 - 1
         history = History.of_one_row(np.array(known), len(known), len(request.prompt))
+        if constraint := self._new_constraint(1):
+            constraint.begin(history, np.zeros(1, np.int32))
+            constraint.apply_to_row(logits, history, 0)
         if keep_bias := self._new_keep_bias(1):
             keep_bias.begin(history, np.zeros(1, np.int32), [request])
             keep_bias.apply_to_row(logits, 0)
@@ -188,10 +197,21 @@ class NativeBackend(Backend):
         capacity = self.capacity if rows is None else replace(self.capacity, rows=rows)
         sampler = self._new_sampler(capacity.rows)
         chain = chain or self.speculator.new_chain(speculation, capacity.rows)
-        cost = copy.deepcopy(self.cost) if chain.names and speculation.budget == "auto" else None
-        keep_bias = self._new_keep_bias(capacity.rows)
+        constraint = self._new_constraint(capacity.rows)
+        if constraint and chain.names:
+            chain = chain.led_by(ChainEntry("shape", ForcedDrafter(constraint)))
         return DecodeLoop(
-            self.runner, capacity, sampler, self.stopping, chain, cost, len(self.prefix), self.max_context, keep_bias
+            self.runner,
+            capacity,
+            sampler,
+            self.stopping,
+            chain,
+            copy.deepcopy(self.cost),
+            len(self.prefix),
+            self.max_context,
+            self._new_keep_bias(capacity.rows),
+            constraint,
+            has_budget=bool(chain.names) and speculation.budget == "auto",
         )
 
     def _margin(self) -> float | None:
@@ -206,6 +226,9 @@ class NativeBackend(Backend):
 
     def _new_keep_bias(self, rows: int) -> KeepBias | None:
         return KeepBias(self._bias, self._end_token, rows) if self._bias else None
+
+    def _new_constraint(self, rows: int) -> Constraint | None:
+        return Constraint(self._matcher, self.model.apply_mask, rows) if self._matcher else None
 
     def _warm_up(self, speculation: Speculation) -> None:
         """Run a short row, so that compiling the loop's kernels counts as loading."""

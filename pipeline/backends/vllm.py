@@ -10,6 +10,7 @@ from ..checkpoints.resolve import PinnedModel, is_folder
 from ..checkpoints.served import local_folder
 from ..cluster.placement import WorkerResources
 from ..config.job import Job
+from ..errors import JobError
 from ..requests import BackendInfo, FinishReason, Generation, Request
 from ..rewrite.codec import RowCodec
 from .api import (
@@ -18,9 +19,11 @@ from .api import (
     from_tokens,
     list_models,
     require_same_tokenizer,
+    schema_of,
     seed_of,
     stop_strings,
     wait_until_healthy,
+    with_usage,
 )
 from .process import HOST, ServerProcess, find_program
 
@@ -49,6 +52,8 @@ def start_vllm(
         *_model_flags(job, model),
         *_memory_flags(job, resources.gpus, batch_size),
         *_speculation_flags(job),
+        *_shape_flags(job, codec),
+        "--enable-prompt-tokens-details",
         *job.backend.args,
     ]
     process = ServerProcess("vllm", command, "VLLM_API_KEY", _ENVIRONMENT)
@@ -99,6 +104,18 @@ def _speculation_flags(job: Job) -> list[str]:
     return ["--speculative-config", json.dumps(config), *counts]
 
 
+def _shape_flags(job: Job, codec: RowCodec) -> list[str]:
+    if not codec.shape or job.backend.has_flag("--structured-outputs-config"):
+        return []
+    if codec.encoder.expects_reasoning and not job.backend.has_flag("--reasoning-parser"):
+        raise JobError(
+            f"{job.sampling.shape_key} would apply to this model's reasoning too, unless vLLM knows where that ends. "
+            "Name the model's parser in backend.args, as in --reasoning-parser qwen3."
+        )
+    # `guidance` is llguidance, which the shape was checked with. Only the server's setting limits white space.
+    return ["--structured-outputs-config", json.dumps({"backend": "guidance", "disable_any_whitespace": True})]
+
+
 @dataclass(frozen=True)
 class _Completions:
     """Tokens go in and come out, so the prompt is exactly the native backend's."""
@@ -110,7 +127,7 @@ class _Completions:
 
     def body(self, request: Request) -> dict[str, Any]:
         sampling = self.job.sampling
-        return {
+        body = {
             "model": _SERVED_NAME,
             "prompt": request.prompt.tolist(),
             "max_tokens": request.max_new_tokens,
@@ -124,6 +141,10 @@ class _Completions:
             "stop_token_ids": list(self.end_tokens),
             "return_token_ids": True,
         }
+        if not self.codec.shape:
+            return body
+        shape = {"regex": sampling.regex} if sampling.regex else {"json": schema_of(self.codec)}
+        return body | {"structured_outputs": shape}
 
     def generation(self, request: Request, reply: Any) -> Generation:
         choice = reply["choices"][0]
@@ -134,6 +155,7 @@ class _Completions:
             generation = from_tokens(request, choice["token_ids"], reason, self.end_tokens)
         else:  # an older vLLM
             generation = from_text(request, choice["text"], None, self.codec, is_cut=reason == FinishReason.LIMIT)
+        generation = with_usage(generation, request, reply)
         counts = (reply.get("metrics") or {}).get("speculative_decoding")
         if not counts:
             return generation

@@ -23,7 +23,7 @@ _WORD = 4
 # tokens, and the bytes of the text and of the reasoning, or -1 for none.
 _HEADER = struct.Struct("<I16sHHfiii")
 _INDEX_BYTES = 16  # for each record
-_DECIDING = ("model.", "backend.", "sampling.", "prompt.thinking", "prompt.template_kwargs")
+_DECIDING = ("model.", "backend.", "sampling.", "prompt.prefill", "prompt.thinking", "prompt.template_kwargs")
 _NOT_DECIDING = ("sampling.seed", "sampling.n", "sampling.max_new_tokens")  # a request has its own limit
 
 

@@ -163,7 +163,8 @@ def _savings(
     }
     seconds = {"reuse": reused_share * seconds_without_reuse}
     for name, count in tokens_in_sample.items():
-        seconds[name] = tokens[name] * sum(done.saved_seconds.get(name, 0.0) for done in sample) / max(1, count)
+        saved = max(0.0, sum(done.saved_seconds.get(name, 0.0) for done in sample))  # drafts may not have paid
+        seconds[name] = tokens[name] * saved / max(1, count)
     return {name: {"tokens": round(count), "worker_seconds": seconds[name]} for name, count in tokens.items()}
 
 

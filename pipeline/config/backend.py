@@ -135,11 +135,15 @@ Refusals = Iterator[tuple[str, str]]  # a dotted key, and the reason with the fi
 def _unsupported_by_several(job: "Job") -> Refusals:
     if job.backend.name != "vllm" and job.workers.gpus != "auto" and job.workers.gpus > 1:
         yield "workers.gpus", "it must be at most 1. To spread a model over several GPUs, use backend: vllm"
+    if job.backend.name in ("llama-server", "endpoint") and job.sampling.regex:
+        yield "sampling.regex", "its API takes no pattern. Use sampling.json_schema, or the backend native or vllm"
     if job.backend.is_server:
         if job.model.quantize:
             yield "model.quantize", "remove it, and give the server a quantized checkpoint"
         if job.editing.keep_bias not in ("auto", 0):
             yield "editing.keep_bias", "a server can't follow the source. Remove it; editing.minimal works without it"
+        if job.prompt.prefill and (key := job.sampling.shape_key):
+            yield key, "a server would start the shape anew after prompt.prefill. Remove the prefill"
         if job.cache.lookup_dynamic:
             yield "cache.lookup_dynamic", "a server doesn't write that file. Remove it"
 

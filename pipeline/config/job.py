@@ -8,9 +8,11 @@ from typing import Any, Self
 
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
 
+from ..errors import JobError
 from .backend import Backend, unsupported_settings
 from .job_file import JobFile, read_job_file, resolve_paths, with_overrides
 from .sections import (
+    NO_CHECKS,
     PROMPT_FILES,
     Cache,
     Checks,
@@ -49,15 +51,18 @@ class EngineSettings(Section):
     cache: Cache = Cache()
     editing: Editing = Editing()
     chunking: Chunking = Field(Chunking(), validate_default=True)
-    checks: Checks = Checks()
+    checks: Checks = Field(Checks(), validate_default=True)
     output: OutputText = OutputText()
     workers: Workers = Workers()
 
     def __init__(self, /, **sections: Any) -> None:
         with wrap_validation_errors():
             super().__init__(**resolve_paths(without_empty_sections(sections), Path.cwd()))
-        if messages := self._conflicts_with_shape():
-            raise InvalidKeys(messages)
+        if key := self.sampling.shape_key:
+            try:
+                self._require_enforceable_shape(key)
+            except JobError as error:
+                raise InvalidKeys({key: str(error)}) from None
 
     @property
     def has_several_rewrites(self) -> bool:
@@ -84,15 +89,28 @@ class EngineSettings(Section):
             return chunking.model_copy(update={"max_tokens": _PARAGRAPH_TOKENS})
         return chunking
 
-    def _conflicts_with_shape(self) -> dict[str, str]:
-        key = self.sampling.shape_key
-        if key and self.editing.minimal:
-            return {key: f"{key} doesn't work with editing.minimal, whose output is the edited source. Remove one."}
-        if key and self.chunking.max_tokens:
-            return {key: f"{key} doesn't work with chunking, since joined pieces would lose the shape. Remove one."}
-        if key and self.prompt.prefill:
-            return {key: f"{key} doesn't work with prompt.prefill, since it decides how the answer starts. Remove one."}
-        return {}
+    @field_validator("checks")
+    @classmethod
+    def _implied_checks(cls, checks: Checks, info: ValidationInfo) -> Checks:
+        """The default checks expect a rewrite of the source, so they would flag nearly every answer in a shape."""
+        if not info.data.get("sampling", Sampling()).shape_key:
+            return checks
+        unset = NO_CHECKS.model_fields_set - checks.model_fields_set
+        return checks.model_copy(update={key: getattr(NO_CHECKS, key) for key in unset})
+
+    def _require_enforceable_shape(self, key: str) -> None:
+        conflicts = {
+            "editing.minimal, whose output is the edited source": self.editing.minimal,
+            "chunking, since joined pieces would lose the shape": self.chunking.max_tokens,
+            "sampling.stop, which would cut an answer short of its shape": self.sampling.stop,
+            "checks.on_flag: keep_source, since the source lacks the shape": self.checks.on_flag == "keep_source",
+        }
+        for conflict, is_set in conflicts.items():
+            if is_set:
+                raise JobError(f"{key} doesn't work with {conflict}. Remove one.")
+        shape = self.sampling.shape()
+        if shape and self.prompt.prefill:
+            shape.require_start(self.prompt.prefill)
 
 
 @dataclass(frozen=True)

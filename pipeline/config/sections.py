@@ -6,14 +6,16 @@ A section's docstring would appear in `redraft schema`, so notes for developers 
 import codecs
 import re
 from collections.abc import Collection
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 import regex
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 from pydantic_core import PydanticKnownError
 
 from .fields import Template
-from .shapes import JsonSchema, Regex
+
+if TYPE_CHECKING:
+    from .shapes import AnswerShape
 
 Format = Literal["parquet", "jsonl", "csv", "tsv", "xlsx", "text"]
 Block = Literal["code_fences", "front_matter", "indented_code", "markup"]
@@ -216,8 +218,8 @@ class Sampling(Section):
     max_new_tokens: Auto | Count = "auto"
     stop_loops: bool = True
     n: Annotated[Count, Field(le=1024)] = 1
-    json_schema: JsonSchema | None = None
-    regex: Regex | None = None
+    json_schema: dict[str, JsonValue] | None = None
+    regex: Text | None = None
 
     @property
     def shape_key(self) -> str | None:
@@ -225,6 +227,14 @@ class Sampling(Section):
         if self.json_schema is not None:
             return "sampling.json_schema"
         return "sampling.regex" if self.regex else None
+
+    def shape(self) -> "AnswerShape | None":
+        """Raises JobError if it can't be enforced."""
+        if not self.shape_key:
+            return None
+        from .shapes import JsonShape, RegexShape  # its libraries are slow to import
+
+        return RegexShape(self.regex) if self.regex else JsonShape(self.json_schema or {})
 
     @model_validator(mode="after")
     def _has_one_shape(self) -> Self:

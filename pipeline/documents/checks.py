@@ -36,6 +36,7 @@ FLAGS = (
 _LENGTH_SLACK = 20  # characters; a ratio says little about a few words
 _PATTERN_SECONDS = 2.0
 
+_JSON_START = re.compile(r"\A\ufeff?\s*[{\[]|^```json", re.MULTILINE)
 _UNCOMMON = re.compile(r"[^ -~\t\n\r\xa0\ufeff]")
 _NEGATION = re.compile(
     r"\b(?:no(?!\. ?\d)|not(?! only)|never|none|nothing|nobody|nowhere|neither|nor|cannot|without)\b|n['\u2019]t\b"
@@ -54,6 +55,11 @@ class Checker:
         """`can_express` says whether a character survives the model's tokenizer."""
         self._settings = settings
         self._can_express = can_express
+        self._ratios = settings.min_length_ratio, settings.max_length_ratio
+        defaults = Checks().min_length_ratio, Checks().max_length_ratio
+        self._ratios_of_extracts = [
+            None if own == usual else own for own, usual in zip(self._ratios, defaults, strict=True)
+        ]
         self._markup_checks = [check for check in MARKUP_CHECKS if getattr(settings, check.key)]
         self._text_field = templates.text_field
         self._fact_kinds = [kind for kind in _FACT_KINDS if getattr(settings, f"{kind}s")]
@@ -71,9 +77,12 @@ class Checker:
             yield from check_unchanged(source, rewrite)
         if source == rewrite:
             return
-        yield from check_length(source, rewrite, settings.min_length_ratio, settings.max_length_ratio)
+        # JSON that is made from prose has a length of its own, and holds only the facts that were asked for.
+        is_extract = settings.parses == "json" and not _JSON_START.search(fields.get(self._text_field, source))
+        yield from check_length(source, rewrite, *(self._ratios_of_extracts if is_extract else self._ratios))
         if self._fact_kinds:
-            yield from check_facts(source, rewrite, self._fact_kinds, self._instruction(fields))
+            flags = check_facts(source, rewrite, self._fact_kinds, self._instruction(fields))
+            yield from (flag for flag in flags if not (is_extract and flag.endswith("_lost")))
         if self._markup_checks and not settings.parses:
             yield from markup_flags(source, rewrite, self._markup_checks, fields.get(self._text_field, source))
         if settings.characters:
@@ -175,9 +184,12 @@ def check_pattern(rewrite: str, template: Template, fields: Mapping[str, str], *
 
 
 def check_syntax(source: str, rewrite: str, language: str) -> Flags:
-    parse: Callable[[str], object] = _parse_json if language == "json" else _parse_python
-    if not _parses(rewrite, parse) and _parses(source, parse):
-        yield f"invalid_{language}"
+    """Python is excused where its source is a fragment that doesn't parse either. JSON may be made from anything."""
+    if language == "json":
+        if not _parses(rewrite, _parse_json):
+            yield "invalid_json"
+    elif not _parses(rewrite, _parse_python) and _parses(source, _parse_python):
+        yield "invalid_python"
 
 
 def _any_absent(unmatched: set[Fact], kind: str, other_text: str) -> bool:

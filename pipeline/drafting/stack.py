@@ -62,6 +62,10 @@ class Chain:
         self._buffer = empty_drafts(slots, max((entry.drafter.max_nodes for entry in entries), default=0))
         self._strategy_ids = np.zeros(0, np.int32)
 
+    def led_by(self, entry: ChainEntry) -> "Chain":
+        """A new chain that asks `entry` before these strategies."""
+        return Chain([entry, *self._entries], len(self._buffer.counts), self.levels, self._notes)
+
     def begin(self, history: History, slots: np.ndarray) -> None:
         for entry in self._entries:
             entry.drafter.begin(history, slots)

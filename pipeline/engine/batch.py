@@ -21,6 +21,8 @@ class RowCounters(NamedTuple):
     by_strategy: np.ndarray  # [slots, strategies, 2]
     by_level: np.ndarray  # [slots, levels, 2]
     phase_seconds: np.ndarray  # [slots, phases]
+    saved_by_prefixes: np.ndarray  # seconds, estimated
+    saved_by_drafts: np.ndarray  # the same; below 0 if they cost more than they gained
     admitted_at: np.ndarray
     first_token_at: np.ndarray
 
@@ -45,6 +47,8 @@ class RunningBatch:
             by_strategy=np.zeros((slots, len(strategies), 2), np.int32),
             by_level=np.zeros((slots, len(LEVELS), 2), np.int32),
             phase_seconds=np.zeros((slots, len(PHASES))),
+            saved_by_prefixes=np.zeros(slots),
+            saved_by_drafts=np.zeros(slots),
             admitted_at=np.zeros(slots),
             first_token_at=np.zeros(slots),
         )
@@ -102,6 +106,10 @@ class RunningBatch:
             drafted_by_level=drafted_by_level,
             accepted_by_level=accepted_by_level,
             seconds_by_phase=dict(zip(PHASES, counters.phase_seconds[slot].tolist(), strict=True)),
+            saved_seconds={
+                "prefixes": counters.saved_by_prefixes.item(slot),
+                "drafts": counters.saved_by_drafts.item(slot),
+            },
         )
 
     def _widen_history(self, width: int) -> None:

@@ -1,4 +1,7 @@
-"""Predicts a step's time from its size, for the draft budget. It is fitted to probes first, and then to every step."""
+"""Predicts a step's time from its size, for the draft budget and for estimates of what was saved.
+
+It is fitted to probes first, and then to every step.
+"""
 
 import time
 from collections.abc import Sequence
@@ -13,7 +16,7 @@ from .sampling import greedy
 
 # A device is bound by memory up to some token count and by arithmetic beyond it, so the slope may rise at each knot.
 _KNOTS = (0, 4, 16, 64, 256, 1024)
-_FIRST_KNOT = 4  # the features before the knots' are a constant, the samples, the context and the pairs
+_CONSTANT, _SAMPLES, _CONTEXT, _PAIRS, _FIRST_KNOT = range(5)  # the features
 _FEATURES = _FIRST_KNOT + len(_KNOTS)
 _DECAY = 0.99  # of the earlier steps' weight, in each step
 _OUTLIER = 1.5  # a step that takes longer than this times its prediction was disturbed
@@ -72,9 +75,27 @@ class StepCost:
 
     def overhead(self, size: StepSize) -> float:
         """The part of a step's time that more tokens would share: reading the weights and the KV cache."""
+        arithmetic = self._slope(size.tokens) * size.tokens
+        return max(0.0, float(_features(size.tokens, 0, size.context, 0) @ self._weights) - arithmetic)
+
+    def saved_by_prefixes(self, tokens: np.ndarray, pass_tokens: int) -> np.ndarray:
+        """The seconds that the first `tokens` of each prompt would have added to full passes."""
+        return tokens * (self._slope(pass_tokens) + self._weights[_PAIRS] * tokens / 2)
+
+    def saved_by_drafts(
+        self, size: StepSize, drafted: np.ndarray, added: np.ndarray, drafting_seconds: float
+    ) -> np.ndarray:
+        """[rows] seconds: the steps that a row's accepted tokens have spared it, less the price of its whole draft."""
+        token_seconds = (
+            self._slope(size.tokens) + self._weights[_SAMPLES] + self._weights[_PAIRS] * size.context / len(added)
+        )
+        step_seconds = self.overhead(size) / len(added) + token_seconds
+        return np.maximum(added - 1, 0) * step_seconds - drafted * token_seconds - drafting_seconds / len(added)
+
+    def _slope(self, tokens: int) -> float:
+        """The seconds of a step's last token."""
         knot_weights = self._weights[_FIRST_KNOT:].tolist()
-        slope = sum(weight for weight, knot in zip(knot_weights, _KNOTS, strict=True) if size.tokens > knot)
-        return max(0.0, float(_features(size.tokens, 0, size.context, 0) @ self._weights) - slope * size.tokens)
+        return sum(weight for weight, knot in zip(knot_weights, _KNOTS, strict=True) if tokens > knot)
 
     def _padded_features(self, size: StepSize) -> np.ndarray:
         return _features(*_padded(self._graph_sizes, size.tokens, size.samples), size.context, size.pairs)
@@ -114,10 +135,10 @@ def _probe(cost: StepCost, runner: ModelRunner, rows: list[list[int]], cached: i
 @kernel
 def _features(tokens: int, samples: int, context: int, pairs: float) -> np.ndarray:
     features = np.empty(_FEATURES)
-    features[0] = 1
-    features[1] = samples
-    features[2] = context
-    features[3] = pairs
+    features[_CONSTANT] = 1
+    features[_SAMPLES] = samples
+    features[_CONTEXT] = context
+    features[_PAIRS] = pairs
     for at, knot in enumerate(_KNOTS):
         features[_FIRST_KNOT + at] = max(0, tokens - knot)
     return features

@@ -22,6 +22,7 @@ from .backoff import MemoryBackoff
 from .batch import RunningBatch
 from .budget import DraftBudget, DraftCut, prune
 from .capacity import Capacity
+from .constraint import Constraint
 from .cost import StepCost, step_size
 from .keep_bias import KeepBias
 from .planning import Plan, plan_step
@@ -54,7 +55,7 @@ class _Proposal(NamedTuple):
 
 
 class DecodeLoop:
-    """Tokens in, tokens out. Without a `cost`, drafts have no budget.
+    """Tokens in, tokens out. Without a `cost`, drafts have no budget, and savings aren't estimated.
 
     `source_start` is about where a prompt's document begins.
     """
@@ -70,14 +71,18 @@ class DecodeLoop:
         source_start: int,
         max_context: int,
         keep_bias: KeepBias | None = None,
+        constraint: Constraint | None = None,
+        *,
+        has_budget: bool = True,
     ) -> None:
         self._target = target
         self._sampler = sampler
         self._keep_bias = keep_bias
+        self._constraint = constraint
         self._stopping = stopping
         self._chain = chain
         self._cost = cost
-        self._budget = DraftBudget(cost) if cost else None
+        self._budget = DraftBudget(cost) if cost and has_budget else None
         self._max_rows = capacity.rows
         self._pass_tokens = capacity.pass_tokens
         self._max_samples = capacity.samples
@@ -131,7 +136,7 @@ class DecodeLoop:
 
         finish_reasons, added = self._verify_and_commit(schedule, plan, proposal, logits, drawn, forwarded)
         phase_seconds = (planned - started, forwarded - planned, time.perf_counter() - forwarded)
-        self._record_times(plan, added, phase_seconds, proposal.seconds)
+        self._record_times(plan, added, phase_seconds, proposal)
         finished = finish_reasons != _RUNNING
         return self._retire(schedule.slots[finished], finish_reasons[finished])
 
@@ -148,6 +153,8 @@ class DecodeLoop:
             self._sampler.begin(slots)
             if self._keep_bias:
                 self._keep_bias.begin(self._rows.history, slots, requests)
+            if self._constraint:
+                self._constraint.begin(self._rows.history, slots)
 
     def _draft(self, schedule: Schedule) -> _Proposal:
         """Ask the strategies for drafts, and prune them to what the budget and the KV cache allow."""
@@ -181,6 +188,8 @@ class DecodeLoop:
             if schedule.copies.size:
                 self._target.copy_pages(*schedule.copies)
             logits = self._target.forward(plan.step)
+            if self._constraint:
+                self._constraint.apply(logits, plan, self._rows.history)
             if self._keep_bias:
                 self._keep_bias.apply(logits, plan, self._rows.history)
             drawn = self._sampler.sample(logits, plan, self._rows.history, self._rows.keys)
@@ -226,22 +235,29 @@ class DecodeLoop:
                 log.warning("A strategy ran out of memory, so some rows get fewer drafts. Lower workers.kv_cache_mb.")
             self._has_warned_of_drafting = True
 
-    def _record_times(
-        self, plan: Plan, added: np.ndarray, phase_seconds: Sequence[float], drafting_seconds: float
-    ) -> None:
-        """Divide the step's time among its rows by their tokens, and update the cost model and the budget."""
+    def _record_times(self, plan: Plan, added: np.ndarray, phase_seconds: Sequence[float], proposal: _Proposal) -> None:
+        """Divide the step's time among its rows by their tokens, and update the estimates that rest on it."""
         step = plan.step
         counts = step.row_starts[1:] - step.row_starts[:-1]
         self._rows.counters.phase_seconds[plan.slots] += np.outer(counts / len(step.tokens), phase_seconds)
-        if self._cost and self._budget:
-            size = step_size(step.row_cached, counts, len(step.sampled))
-            self._cost.add_step(size, sum(phase_seconds) - drafting_seconds)
+        if not self._cost:
+            return
+        size = step_size(step.row_cached, counts, len(step.sampled))
+        self._cost.add_step(size, sum(phase_seconds) - proposal.seconds)
+        if self.strategies:
+            saved = self._cost.saved_by_drafts(size, proposal.drafts.counts, added, proposal.seconds)
+            self._rows.counters.saved_by_drafts[plan.slots] += saved
+        if self._budget:
             rows = int(np.count_nonzero(added))
-            self._budget.observe(rows, size.samples - rows, int(added.sum()) - rows, drafting_seconds)
+            self._budget.observe(rows, size.samples - rows, int(added.sum()) - rows, proposal.seconds)
 
     def _retire(self, slots: np.ndarray, finish_reasons: np.ndarray) -> list[Generation]:
         if not len(slots):
             return []
+        if self._cost:
+            counters = self._rows.counters
+            shared = np.maximum(self._rows.history.prompt_lengths[slots] - counters.prefill_tokens[slots], 0)
+            counters.saved_by_prefixes[slots] = self._cost.saved_by_prefixes(shared, self._pass_tokens)
         self._chain.finish(self._rows.history, slots[_IS_SOUND[finish_reasons]])
         # Within a pass, an overflow also spreads to earlier tokens, since attention's weight of 0 doesn't cancel it.
         self._scheduler.spoil(slots[finish_reasons == _NOT_A_NUMBER])

@@ -4,8 +4,7 @@ Only attention looks across tokens, so only attention has to know where a row en
 interface sends each layer's call to our paged attention.
 """
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,10 +13,19 @@ from transformers import AttentionInterface
 from .attention import Attention, Scoring
 from .kv_cache import KVCache, KVShape
 from .layers import Kernels
+from .masks import apply_mask
 from .step import Step
 from .transfer import to_device
 
 _HOOK_NAME = "redraft_paged"
+
+
+class OutputLayer(Protocol):
+    """Turns the final hidden states into logits. Some may be estimates, so a mask must go through it too."""
+
+    def __call__(self, hidden: torch.Tensor) -> torch.Tensor: ...
+
+    def apply_mask(self, logits: torch.Tensor, mask: np.ndarray) -> None: ...
 
 
 class PackedModel:
@@ -31,8 +39,7 @@ class PackedModel:
         self.vocabulary: int = model.get_input_embeddings().num_embeddings
         self.kernel_names = kernels.names(is_fused=is_fused)
         self._is_fused = is_fused
-        # Where fused layers have one, it turns the final hidden states into logits, in place of the model's own.
-        self.output_layer: Callable[[torch.Tensor], torch.Tensor] | None = None
+        self.output_layer: OutputLayer | None = None  # in place of the model's own; only fused layers may have one
 
     @torch.inference_mode()
     def forward(self, cache: KVCache, step: Step) -> torch.Tensor:
@@ -43,6 +50,13 @@ class PackedModel:
         )
         logits = self.run(tokens, positions, sampled, self.attention(cache, step))
         return logits[: len(step.sampled)]
+
+    def apply_mask(self, logits: torch.Tensor, mask: np.ndarray) -> None:
+        """As in `masks.py`, for the logits of the last forward pass."""
+        if self.output_layer:
+            self.output_layer.apply_mask(logits, mask)
+        else:
+            apply_mask(logits, mask)
 
     def run(
         self, tokens: torch.Tensor, positions: torch.Tensor, sampled: torch.Tensor, attention: Attention

@@ -104,7 +104,8 @@ def summarise(folder: OutputFolder, manifest: Manifest, finished: Mapping[int, S
         "prefill_tokens": prefill,
         **spared,
         "savings": {
-            name: {"tokens": saved_tokens[name], "worker_seconds": saved_seconds.get(name, 0.0)} for name in SAVINGS
+            name: {"tokens": saved_tokens[name], "worker_seconds": max(0.0, saved_seconds.get(name, 0.0))}
+            for name in SAVINGS
         },
         "accepted_by_strategy": add_up(stats.accepted_by_strategy for stats in shards),
         "pauses_by_strategy": add_up(stats.pauses_by_strategy for stats in shards),

@@ -35,11 +35,12 @@ class RowAssembler:
         self._checker = Checker(settings.checks, templates, can_express)
         self._keeps_flagged = settings.checks.on_flag == "keep_source"
         self._keeps_failed = settings.chunking.on_failure == "keep_source"
-        self._restores_edges = settings.editing.match_edges and templates.texts_are_files
+        matches_edges = settings.editing.match_edges and not settings.sampling.shape_key
+        self._restores_edges = matches_edges and templates.texts_are_files
         # In a table's cell, a fence may be what the prompt asks for. In a document, it would make code of the prose.
         is_document = templates.texts_are_files or bool(settings.chunking.max_tokens)
         asks_for_fence = has_fence(f"{settings.prompt.system or ''}\n{settings.prompt.user}")
-        self._unwraps = settings.editing.match_edges and (is_document or not asks_for_fence)
+        self._unwraps = matches_edges and (is_document or not asks_for_fence)
 
     def assemble(self, row: SplitRow, replies: Sequence[Completion]) -> Completion:
         if row.refusal:

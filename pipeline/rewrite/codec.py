@@ -54,6 +54,7 @@ class RowCodec:
         ]
         self.splitter = self._variants[0].splitter
         self._settings = settings
+        self.shape = settings.sampling.shape()
         self._requests_made = 0
 
     def encode(
@@ -131,8 +132,9 @@ class RowCodec:
         prefill = self._settings.prompt.prefill or ""
         if text is None:
             written = tokens[:-1] if reason == FinishReason.END_TOKEN else tokens
+            is_exact = prefill or self.shape
             text = (
-                self.decoder.continuation(piece.request.prompt, written) if prefill else self.decoder.text_of(written)
+                self.decoder.continuation(piece.request.prompt, written) if is_exact else self.decoder.text_of(written)
             )
         prompt = "\n".join(message["content"] for message in piece.request.messages)
         reply = self.decoder.parse(
@@ -141,6 +143,9 @@ class RowCodec:
         if reply.stopped and reason in (FinishReason.LIMIT, FinishReason.LOOP):  # a server has written on past it
             generation = replace(generation, finish_reason=FinishReason.STOP_STRING)
         status, error = _status(piece, generation, reasoning_is_open=reply.text is None)
+        # A server may ignore a shape, or a part of it.
+        if self.shape and status == "ok" and (misfit := self.shape.misfit(prefill + (reply.text or ""))):
+            status, error = "error", f"the answer doesn't fit {self._settings.sampling.shape_key}: {misfit}"
         prompt_tokens = len(piece.request.prompt)
         return Completion(
             text=None if status == "error" or reply.text is None else prefill + reply.text,

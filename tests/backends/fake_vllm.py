@@ -18,7 +18,8 @@ def reply_to(body):
         "finish_reason": "stop",
         "stop_reason": None,
     }
-    return {"choices": [choice], "metrics": {"speculative_decoding": counts}}
+    usage = {"prompt_tokens_details": {"cached_tokens": 5}}
+    return {"choices": [choice], "usage": usage, "metrics": {"speculative_decoding": counts}}
 
 
 class Handler(BaseHTTPRequestHandler):

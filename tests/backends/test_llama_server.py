@@ -1,7 +1,9 @@
 """A real llama-server: started by a worker, and as an endpoint."""
 
+import json
 from contextlib import ExitStack
 
+import jsonschema
 import pyarrow.parquet as pq
 import pytest
 
@@ -57,6 +59,23 @@ def test_stop_strings_and_seeds(load, settings):
     stop = next(character for character in first.text[5:] if character.isascii() and character.isalpha())
     [again] = load(sampled | {"sampling.stop": stop})([TEXTS[0]])
     assert (again.text, again.status) == (first.text.partition(stop)[0], "ok") and again.output_tokens < 40
+
+
+def test_a_schema_holds_by_either_way_to_the_server_and_the_prefill_is_counted(load, settings, gguf):
+    schema = {"type": "object", "properties": {"party": {"enum": ["tenant", "landlord"]}}, "required": ["party"]}
+    job = settings | {"sampling.json_schema": schema, "sampling.max_new_tokens": 150, "workers.batch_size": 1}
+    with ExitStack() as cleanup:
+        command = ["llama-server", "--model", str(gguf), "--alias", "tiny", "--threads", "1", "--parallel", "1"]
+        server = ServerProcess("llama-server", command, "LLAMA_API_KEY")
+        wait_until_healthy(server, cleanup)
+        cleanup.enter_context(pytest.MonkeyPatch.context()).setenv("TINY_KEY", server.key)
+        endpoint = {"name": "endpoint", "url": f"{server.url}/v1", "model": "tiny", "api_key_env": "TINY_KEY"}
+        for way in {}, {"backend": endpoint, "model.dtype": "auto"}:
+            first, second = load(job | way)([TEXTS[0], TEXTS[0] + " Why?"])
+            for done in first, second:
+                assert done.status == "ok"
+                jsonschema.validate(json.loads(done.text), schema | {"additionalProperties": False})
+            assert 0 < second.prefill_tokens < second.prompt_tokens / 2 < first.prefill_tokens
 
 
 def test_rows_wait_for_room_in_a_small_kv_cache(load, settings, llama):

@@ -1,6 +1,7 @@
 """The backend section: how it may be typed, what it refuses, and what a resumed run compares."""
 
 import shutil
+import sys
 from datetime import date
 
 import pytest
@@ -8,6 +9,8 @@ import pytest
 from pipeline import Job, JobError, bench
 from pipeline.checkpoints.served import pin_for_backend
 from pipeline.output.identity import Settings, decisive_settings, require_same_job
+
+from ..tiny import make_tokenizer, save_model
 
 VLLM = {"backend.name": "vllm"}
 LLAMA = {"backend.name": "llama-server", "backend.model": "org/model-GGUF:Q4_K_M"}
@@ -121,3 +124,26 @@ def test_a_model_file_that_is_missing_or_no_gguf_is_refused_by_the_driver(job_wi
 def test_bench_refuses_a_server_before_it_starts_one(job_with):
     with pytest.raises(JobError, match="`redraft preview` measures"):
         bench(job_with(VLLM))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (LLAMA, "takes no pattern"),
+        (ENDPOINT, "takes no pattern"),
+        (VLLM | {"prompt.prefill": "a"}, "would start the shape anew"),
+    ],
+)
+def test_a_shape_that_a_server_cannot_hold_is_refused(job_with, overrides, message):
+    with pytest.raises(JobError, match=message):
+        job_with(overrides | {"sampling.regex": "a+"})
+
+
+@pytest.mark.parametrize(
+    ("name", "fix"), [("vllm", "--reasoning-parser"), ("llama-server", "Turn prompt.thinking off")]
+)
+def test_a_server_never_gives_the_reasoning_a_shape(load, tmp_path, gguf, name, fix):
+    folder = save_model(tmp_path / "thinker", tokenizer=make_tokenizer(added=["<think>", "</think>"]))
+    backend = {"name": name, "command": sys.executable, "model": gguf if name == "llama-server" else None}
+    with pytest.raises(JobError, match=fix):
+        load({"backend": backend, "model.name": folder, "prompt.thinking": True, "sampling.json_schema": {}})

@@ -112,6 +112,18 @@ def test_the_jobs_settings_reach_vllm(everything_sent):
     assert [given[name] for name in names] == ["bfloat16", "300", "7", "0.45", "1048576"]
 
 
+@pytest.mark.parametrize(
+    ("sampling", "sent"), [({"regex": "a+"}, {"regex": "a+"}), ({"json_schema": {"const": 1}}, {"json": {"const": 1}})]
+)
+def test_a_shape_reaches_vllm_and_cached_tokens_come_back(load, settings, tmp_path, sampling, sent):
+    [done] = load(settings | {"sampling": sampling})(["Text."])
+    [start], [request] = noted(tmp_path, "start"), noted(tmp_path, "request")
+    assert request["structured_outputs"] == sent
+    assert json.loads(flags(start)["--structured-outputs-config"])["disable_any_whitespace"]
+    assert done.status == "error" and "doesn't fit" in done.error  # the stand-in ignores it
+    assert "--enable-prompt-tokens-details" in flags(start) and done.prefill_tokens == done.prompt_tokens - 5
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM's unpacked wheel on PYTHONPATH")
 def test_vllms_source_has_every_flag_and_field(everything_sent):
     start, request = everything_sent

@@ -115,6 +115,7 @@ def test_the_salt_has_all_that_decides_a_text_and_nothing_else():
         "sampling.presence_penalty": 1,
         "sampling.regex": "a+",
         "sampling.json_schema": {"type": "string"},
+        "prompt.prefill": "a",
         "prompt.thinking": True,
         "prompt.template_kwargs": {"a": 1},
         "editing.minimal": True,

@@ -192,3 +192,25 @@ def test_recompute_respects_a_retry_and_tells_a_wrong_text_from_a_near_tie(tmp_p
         verify(out, recompute=100)
     monkeypatch.setitem(native._ROUNDING, torch.float32, 0.25)
     assert verify(out, recompute=100)["recomputed"]["near_tie"] > 0
+
+
+def test_answers_fit_a_schema_file_whose_content_is_part_of_the_run(tmp_path, job_with):
+    write(tmp_path / "in" / "a.parquet", text=sentences(6))
+    schema = {"type": "object", "properties": {"party": {"enum": ["tenant", "landlord"]}}, "required": ["party"]}
+    for name in "schema.json", "moved.json":
+        (tmp_path / name).write_text(json.dumps(schema))
+
+    def job(name):
+        return job_with({"sampling": {"json_schema": tmp_path / name, "temperature": 1}, "workers.count": 1})
+
+    summary = run(job("schema.json"))
+
+    assert (summary["rows_by_status"], summary["rows_flagged"]) == ({"ok": 6}, 0)
+    answers = pq.read_table(tmp_path / "out")["output"].to_pylist()
+    assert set(answers) <= {'{"party": "tenant"}', '{"party": "landlord"}'}
+    assert summary["accepted_by_strategy"]["shape"] > 0 and summary["savings"]["prefixes"]["worker_seconds"] > 0
+    assert verify(tmp_path / "out", recompute=6)["ok"]
+    assert run(job("moved.json"))["shards_computed"] == 0
+    (tmp_path / "schema.json").write_text(json.dumps(schema | {"required": []}))
+    with pytest.raises(JobError, match=r"sampling\.json_schema: was"):
+        run(job("schema.json"))

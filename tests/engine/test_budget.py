@@ -39,6 +39,18 @@ def test_drafts_shrink_as_the_batch_becomes_bound_by_arithmetic():
     assert tokens_sent(cost, 1) > 8 > tokens_sent(cost, 16) > tokens_sent(cost, 512) == 0
 
 
+def test_savings_are_what_the_cost_model_would_have_charged():
+    cost = fitted(lambda tokens: 0.03 + 0.002 * tokens)
+    # A step costs each of two rows 0.015 and its tokens. One has three of four drafts accepted, the other none of two.
+    saved = cost.saved_by_drafts(StepSize(8, 8, 0, 0), np.array([4, 2]), np.array([4, 1]), drafting_seconds=0.002)
+    assert saved == pytest.approx([3 * 0.017 - 4 * 0.002 - 0.001, -2 * 0.002 - 0.001], rel=0.05)
+
+    prefill = StepCost()
+    for tokens in 1, 8, 64, 512:
+        prefill.add_probe(StepSize(tokens, 0, 0, 0), 0.03 + 0.002 * tokens)
+    assert prefill.saved_by_prefixes(np.array([0, 100]), 512) == pytest.approx([0, 0.2], rel=0.05)
+
+
 def test_drafts_fill_a_pass_whose_time_is_flat():
     cost = fitted(lambda tokens: 0.01 * max(1, tokens / 256))
     assert tokens_sent(cost, 8) >= 12

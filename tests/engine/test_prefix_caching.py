@@ -162,3 +162,10 @@ def test_looking_for_near_ties_leaves_no_stale_prefix(llama):
     backend.near_ties(Request(0, np.arange(100, 300, dtype=np.int32), 1), [])
     [done] = run_prompts(backend, [prompt], NEW)
     assert done.tokens.tolist() == plain_tokens(llama, tuple(prompt))
+
+
+def test_only_a_row_that_shares_a_prefix_is_said_to_save_time_by_it(llama):
+    backend = backend_of(llama, strategies="none")
+    first, second = run_prompts(backend, [[*range(5, 60), last] for last in (7, 8)], NEW)
+    assert first.saved_seconds == {"prefixes": 0, "drafts": 0}
+    assert second.saved_seconds["prefixes"] > 0 == second.saved_seconds["drafts"]

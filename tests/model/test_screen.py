@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -37,6 +38,23 @@ def test_logits_within_the_margin_are_exact_and_the_others_stay_below(samples, r
     assert torch.equal(actual >= floor, expected >= floor)
     assert torch.equal(actual[expected >= floor], expected[expected >= floor])
     assert (actual != expected).float().mean() > 0.5  # or it has screened nothing
+
+
+@pytest.mark.parametrize("allowed_share", [0.002, 0.3, 0.9])
+@pytest.mark.parametrize("margin", [0.0, 2.0, 1000.0])  # with the last, a sample's logits are all computed anew
+def test_under_a_mask_the_same_holds_among_the_allowed_tokens(allowed_share, margin):
+    torch.manual_seed(0)
+    screened, exact = layers(torch.randn(3001, 64), margin)
+    hidden = torch.randn(12, 64)
+    allowed = torch.rand(12, 3008) < allowed_share
+    expected = exact(hidden).masked_fill(~allowed[:, :3001], -torch.inf)
+
+    actual = screened(hidden)
+    screened.apply_mask(actual, np.packbits(allowed.numpy(), axis=1, bitorder="little").view(np.int32))
+
+    floor = expected.amax(1, keepdim=True) - margin
+    assert torch.equal(actual >= floor, expected >= floor) and torch.equal(actual.isinf(), expected.isinf())
+    assert torch.equal(actual[expected >= floor], expected[expected >= floor])
 
 
 @pytest.mark.parametrize("spike", [0, 1, 5, 63])

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 
 from ...compiling import hot
 from ..int8 import hadamard
+from ..masks import mask_array
 from .layer import CpuLayer
 from .linear import PanelLinear
 from .products import RUN_WORDS, TILE_LANES, TILE_ROWS, byte_product
@@ -52,6 +53,12 @@ class _Sizes(NamedTuple):
     scales: np.ndarray
     norms: np.ndarray
     errors: np.ndarray  # at least the norm of what the rounding changed
+
+
+class _Screened(NamedTuple):
+    inputs: np.ndarray  # [samples, width]
+    sizes: _Sizes
+    leaders: np.ndarray  # [samples] the token whose exact logit the others were compared with
 
 
 def screened_output(model: Any, margin: float) -> "ScreenedOutput | None":
@@ -92,25 +99,45 @@ class ScreenedOutput:
         self._sizes = _Sizes(*map(np.concatenate, zip(*sizes, strict=True)))
         self._logits = np.empty((0, len(self._sizes.scales)), np.float32)  # kept, since fresh memory is slow to touch
         self._debt = 0.0
+        self._last: _Screened | None = None  # None if the last call computed every logit
 
     def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
         """[samples, width] to [samples, vocabulary], which is valid until the next call."""
         hidden = hidden / self._divisor
         if self._debt > _MOST_DEBT:
             self._debt -= _RECOVERY * len(hidden)
+            self._last = None
             return self._exact(hidden)
         vocabulary = len(self._weight)
-        inputs = hidden.numpy()
         logits, sizes = self._estimate(hidden)
+        self._last = _Screened(hidden.numpy(), sizes, logits[:, :vocabulary].argmax(1))
+        self._refine(logits, self._last)
+        return torch.from_numpy(logits[:, :vocabulary])
 
-        leaders = logits[:, :vocabulary].argmax(1)
+    def apply_mask(self, logits: torch.Tensor, mask: np.ndarray) -> None:
+        """As in `../masks.py`, for the last call's logits. The promise then holds among the allowed tokens."""
+        scores = logits.numpy()
+        mask_array(scores, mask)
+        if self._last is None:
+            return
+        # Where the leader is forbidden, what it had beaten may win, and is still an estimate.
+        again = np.flatnonzero(np.isneginf(scores[np.arange(len(scores)), self._last.leaders[: len(scores)]]))
+        if len(again):
+            own = scores[again]
+            sizes = _Sizes(*(values[again] for values in self._last.sizes))
+            self._refine(own, _Screened(self._last.inputs[again], sizes, own.argmax(1)))
+            scores[again] = np.where(np.isneginf(scores[again]), -np.inf, own)
+
+    def _refine(self, logits: np.ndarray, screened: _Screened) -> None:
+        """Replace the estimates that may win by exact logits."""
+        vocabulary = len(self._weight)
+        inputs, sizes, leaders = screened
         counts = np.zeros(len(inputs), np.int64)
         most = int(_MOST_RESCORED * vocabulary)
         _rescore(logits, leaders, inputs, sizes, self._weight, self._sizes, self._margin, most, counts)
         if (unclear := counts > most).any():
-            logits[unclear] = self._exact.multiply(inputs[unclear])
+            logits[unclear] = self._exact.multiply(inputs[unclear])[:, : logits.shape[1]]
         self._debt = max(0.0, self._debt + np.minimum(counts, most).sum() / vocabulary - _BREAK_EVEN * len(inputs))
-        return torch.from_numpy(logits[:, :vocabulary])
 
     def _estimate(self, hidden: torch.Tensor) -> tuple[np.ndarray, _Sizes]:
         if len(hidden) > len(self._logits):
