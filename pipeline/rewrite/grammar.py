@@ -57,7 +57,8 @@ def _after_reasoning(parser: ReasoningParser, tokens: LLTokenizer) -> str:
     thought = f"thought[lazy]: {_ANY_TEXT} {closing.pop(0)}" if is_plain else f"thought: {_ANY_TEXT}"
     block = " ".join(["thought", *closing, *([f"{json.dumps(tags.gap)}?"] if tags.gap else [])])
     if not parser.starts_inside:
-        block = f"({' '.join(_terminals(tags.open, tokens))} {block})?"
+        opening = " ".join(_terminals(tags.opening.rstrip("\n"), tokens))
+        block = f"({opening} {block})?"
     return f"start: {block} answer\n{thought}"
 
 

@@ -71,7 +71,8 @@ def test_a_schema_holds_by_either_way_to_the_server_and_the_prefill_is_counted(l
         cleanup.enter_context(pytest.MonkeyPatch.context()).setenv("TINY_KEY", server.key)
         endpoint = {"name": "endpoint", "url": f"{server.url}/v1", "model": "tiny", "api_key_env": "TINY_KEY"}
         for way in {}, {"backend": endpoint, "model.dtype": "auto"}:
-            first, second = load(job | way)([TEXTS[0], TEXTS[0] + " Why?"])
+            rewrite = load(job | way)
+            [first], [second] = rewrite([TEXTS[0]]), rewrite([TEXTS[0] + " Why?"])
             for done in first, second:
                 assert done.status == "ok"
                 jsonschema.validate(json.loads(done.text), schema | {"additionalProperties": False})

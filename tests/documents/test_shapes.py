@@ -121,9 +121,8 @@ def takes(family, reply, *, thinking=True):
     """Whether the grammar of a job whose answers are "Yes." takes this whole reply."""
     codec, _ = started(family, thinking=thinking, regex=r"Yes\.")
     tokenizer = tokenizer_of(family)
-    matcher = reply_matcher(
-        codec._settings, codec.encoder, tokenizer, [tokenizer.pad_token_id]
-    )  # gpt-oss goes on after <|end|>
+    end = tokenizer.pad_token_id  # since gpt-oss goes on after <|end|>
+    matcher = reply_matcher(codec._settings, codec.encoder, tokenizer, [end])
     return matcher.consume_tokens(tokenizer.encode(reply, add_special_tokens=False)) and matcher.is_accepting()
 
 
