@@ -29,7 +29,7 @@ class Constraint:
         self._apply_mask = apply_mask
         self._matchers = [start] * slots
         self._followed = [0] * slots  # leading tokens of each row that its matcher accounts for
-        self._mask = np.zeros((0, len(start.deep_copy().compute_bitmask()) // 4), np.int32)
+        self._mask = np.zeros((0, len(_next_mask(start.deep_copy()))), np.int32)
         self._has_warned = False
 
     def begin(self, history: History, slots: np.ndarray) -> None:
@@ -57,8 +57,7 @@ class Constraint:
 
     def apply_to_row(self, logits: torch.Tensor, history: History, slot: int) -> None:
         """The same for the logits [1, vocabulary] of the row's next token."""
-        mask = np.frombuffer(self._matcher_of(history, slot).compute_bitmask(), np.int32)
-        self._apply_mask(logits, mask[None].copy())
+        self._apply_mask(logits, np.array([_next_mask(self._matcher_of(history, slot))]))
 
     def forced_tokens(self, history: History, slot: int) -> list[int]:
         """The row's next tokens, as far as the masks will leave no choice."""
@@ -74,8 +73,7 @@ class Constraint:
 
     def _mask_tree(self, matcher: LLMatcher, first: int, tokens: Sequence[int], depths: Sequence[int]) -> None:
         """Fill in the masks from `first` on, for a row's root and its draft nodes. The matcher ends where it began."""
-        address, size = self._mask.ctypes.data, self._mask.strides[0]
-        matcher.unsafe_compute_mask_ptr(address + first * size, size)
+        self._mask[first] = _next_mask(matcher)
         branch = [first]  # the samples from the root down to where the matcher stands
         for sample, (token, depth) in enumerate(zip(tokens[1:], depths[1:], strict=True), first + 1):
             _climb(matcher, branch, depth)
@@ -83,7 +81,7 @@ class Constraint:
                 self._mask[sample] = -1  # no path leads here, so any draw will do
                 continue
             matcher.consume_token(token)
-            matcher.unsafe_compute_mask_ptr(address + sample * size, size)
+            self._mask[sample] = _next_mask(matcher)
             branch.append(sample)
         _climb(matcher, branch, 1)
 
@@ -95,6 +93,10 @@ class Constraint:
         if not self._has_warned:
             log.warning(f"The answer's shape is too complex for some rows: {cause_of(matcher)}. Simplify it.")
         self._has_warned = True
+
+
+def _next_mask(matcher: LLMatcher) -> np.ndarray:
+    return np.frombuffer(matcher.compute_bitmask(), np.int32)
 
 
 def _climb(matcher: LLMatcher, branch: list[int], depth: int) -> None:

@@ -38,8 +38,10 @@ VARIANTS = [
 
 @pytest.fixture(scope="module")
 def tied(tmp_path_factory):
-    """Its output layer is screened, and has more tokens than its tokenizer."""
-    return save_model(tmp_path_factory.mktemp("tied"), tie_word_embeddings=True, vocab_size=2000)
+    """Its output layer is screened, and has more tokens than its tokenizer, whose own just fill a mask's last word."""
+    tokenizer = make_tokenizer(added=["<a>", "<b>", "<c>", "<d>"])
+    assert len(tokenizer) % 32 == 0
+    return save_model(tmp_path_factory.mktemp("tied"), tokenizer=tokenizer, tie_word_embeddings=True, vocab_size=2000)
 
 
 @cache
