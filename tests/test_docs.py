@@ -54,7 +54,9 @@ def test_a_piece_of_a_job_is_valid(block, tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("{text}")
     rest = {"input": {"paths": "in"}, "output": {"path": "out"}, "model": {"name": "a/b"}, "prompt": {"user": "{text}"}}
-    (tmp_path / "job.yaml").write_text(yaml.safe_dump(with_overrides(rest, values)))
+    job = with_overrides(rest, values)
+    job["output"].setdefault("path", "out")
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
     assert Job.load(tmp_path / "job.yaml").model_fields_set >= values.keys()
 
 

@@ -12,7 +12,7 @@ import pytest
 from botocore.exceptions import NoCredentialsError
 
 from pipeline import Job, JobError
-from pipeline.cache.publish import Change, Contribution, PendingVersion, missing_shards, publish
+from pipeline.cache.publish import Change, PendingVersion, missing_shards, publish
 from pipeline.cluster.executor import map_here
 from pipeline.commands.cache import build
 from pipeline.commands.cache.build import Comparison
@@ -61,8 +61,8 @@ def test_a_run_that_was_rolled_back_stays_out_until_that_is_undone(store, comman
 
 
 def test_a_rollback_keeps_out_the_later_shards_of_a_run_and_spares_its_earlier_ones(store, command):
-    [(source, passages)] = contribution("c").additions(None)
-    second_shard = Contribution(source.model_copy(update={"shards": ((1, 2),)}), passages)
+    [first_shard] = contribution("c").additions(None)
+    second_shard = first_shard._replace(source=first_shard.source.model_copy(update={"shards": ((1, 2),)}))
     publish(store, Change("more of c", lambda _: [second_shard]), map_here)
     assert command("rollback")["tokens"] == command("build")["tokens"] == 1800
     assert missing_shards(store.newest(), "c", range(3)) == [2]
@@ -98,7 +98,7 @@ def flip(data):
         ("segment", lambda data: data[:-9], "bytes instead of"),
         ("version", lambda data: data[:-9], "cut short or altered"),
         ("version", lambda data: data.replace(b'"passages": 20', b'"passages": 21'), "cut short or altered"),
-        ("version", lambda data: json.dumps(json.loads(data) | {"format": 2}).encode(), "Upgrade Redraft"),
+        ("version", lambda data: json.dumps(json.loads(data) | {"format": 3}).encode(), "Upgrade Redraft"),
     ],
 )
 def test_commands_refuse_a_damaged_cache_by_name_and_leave_it(store, command, tmp_path, kind, harm, cause):
@@ -192,4 +192,4 @@ def test_storage_without_credentials_is_refused_in_words(command, bucket, monkey
 def test_the_rows_that_test_a_build_are_ordered_by_age_however_its_runs_were_added(store_with, monkeypatch):
     added = [contribution(name, rows, days).additions(None)[0] for name, rows, days in [("new", 1, 0), ("old", 2, 9)]]
     monkeypatch.setattr(build, "compare", lambda passages, *_: [len(own.sizes) for own in passages])
-    assert build._compare_with_base(store_with(), PendingVersion(None, [], None, [], added, set())) == [2, 1]
+    assert build._compare_with_base(store_with(), PendingVersion(None, [], None, None, [], added, set())) == [2, 1]

@@ -41,7 +41,7 @@ def test_the_first_rewrite_is_that_of_the_lone_prompt_and_the_others_differ(llam
 
 
 def test_the_rewrites_of_a_piece_start_together_and_a_missing_field_fails_only_its_variant():
-    codec = codec_for({"variants": VARIANTS}, sampling={"n": 2}, chunking={"by": "paragraph"})
+    codec = codec_for({"variants": VARIANTS}, sampling={"n": 2}, chunking={"by": "paragraph", "max_tokens": 99})
     rows = [{"text": "One.\n\nA much longer one.", "reader": "us"}, {"text": "Middling.", "reader": None}]
     group = codec.encode(rows, [("", 0), ("", 1)], BACKEND)
 

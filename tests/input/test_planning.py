@@ -213,8 +213,8 @@ class TestResuming:
 
     def test_a_newer_format_is_refused(self, tmp_path):
         path = tmp_path / "out" / "_redraft" / "manifest.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))
-        with pytest.raises(JobError, match=r"format 3.*upgrade"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 4}))
+        with pytest.raises(JobError, match=r"format 4.*upgrade"):
             status(tmp_path / "out")
 
 
