@@ -3,7 +3,7 @@
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline import JobError, RedraftError, status, verify
+from pipeline import JobError, RedraftError, export, status, verify
 from pipeline.cluster.start import connect
 from pipeline.commands.recompute import StoredRow, recompute_rows
 from pipeline.output.folder import open_run
@@ -11,6 +11,7 @@ from pipeline.output.manifest import Amendment, Span
 from pipeline.output.pending import pending_work
 from pipeline.output.stats import ShardStats
 
+from ..export.runs import work
 from .conftest import capitals, rows
 
 VARIANTS = {"short": "{text}", "long": "{text} and much more"}
@@ -84,3 +85,18 @@ def test_equal_rows_are_computed_once_but_not_in_a_retry_or_with_reuse_off(stage
     stage.retry(stage.out)
     assert stage.decoded() == texts[:1] * 4
     assert stage.run({"cache.reuse": False}, restart=True)["reused_rows"] == 0 and len(stage.decoded()) == 12
+
+
+def test_a_row_that_a_retry_has_mended_reaches_the_next_step_with_a_redo(stage, tmp_path):
+    stage.write("a", ["short", "too long for its limit"])
+    work(stage.job({"limits.max_cut_fraction": 1, "sampling.max_new_tokens": 9}))
+    second = {"input.paths": [stage.out], "output.path": tmp_path / "second", "prompt.user": "{text}!"}
+    work(stage.job(second))
+    assert export(tmp_path / "second", tmp_path / "early")["rows_failed_earlier"] == 1
+
+    stage.retry(stage.out, {"sampling.max_new_tokens": 99})
+    with pytest.raises(JobError, match="on_changed=redo"):
+        export(tmp_path / "second", tmp_path / "new")
+    stage.run(second | {"input.on_changed": "redo"})
+    assert export(tmp_path / "second", tmp_path / "new")["rows_by_status"] == {"ok": 2}
+    assert (tmp_path / "new" / "a.parquet" / "00000001.txt").read_text() == "TOO LONG FOR ITS LIMIT!"

@@ -107,7 +107,7 @@ def test_variants_are_compared_and_lead_to_their_rows(browser, with_variants, tm
 def test_each_saving_has_its_tokens_and_an_estimate_of_its_time(browser, planned, tmp_path):
     run = planned().store(0)
     counts = {"prompt_tokens": 900, "prefill_tokens": 100, "reused_tokens": 330, "reused_output_tokens": 30}
-    seconds = {"reuse": 12.0, "drafts": -1.5}
+    seconds = {"reuse": 12.0, "drafts": 1.5}
     stats = replace(run.folder.read_stats(0, run.manifest.run_id), **counts, saved_seconds=seconds)
     store_part(run.folder, run.manifest, run.folder.read_part(0), stats)
     write_report(run.url, tmp_path / "r.html")
@@ -116,5 +116,5 @@ def test_each_saving_has_its_tokens_and_an_estimate_of_its_time(browser, planned
     assert texts(browser, "#savings tr") == [
         "Reused results 330 tokens about 12.0 s",
         "Shared prefixes 500 tokens -",
-        "Accepted drafts 45 tokens lost about 1.5 s",
+        "Accepted drafts 45 tokens about 1.5 s",
     ]

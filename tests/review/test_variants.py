@@ -10,6 +10,9 @@ from pipeline.commands.report.variants import compare_variants
 from pipeline.output.folder import open_run
 from pipeline.output.status import finished_statistics
 
+from ..export.runs import work
+from ..tables import write
+
 
 def test_each_variant_has_its_figures(with_variants):
     figures = compare_variants(Lineage(*open_run(with_variants)).last, [0, 1])
@@ -28,6 +31,13 @@ def test_each_variant_has_its_examples_which_name_their_sample(with_variants):
     assert list(rows)[-2:] == ["faq", "loud one"]
     assert rows["truncated"] == [(2, "loud one, sample 0"), (2, "loud one, sample 1")]
     assert rows["faq"] == [(row, f"faq, sample {sample}") for row in range(3) for sample in range(2)]
+
+
+def test_a_variant_is_shown_although_all_its_rows_are_flagged(job_with, tmp_path):
+    write(tmp_path / "in" / "a.parquet", text=["one"])
+    prompts = {"prompt.user": None, "prompt.variants": {"faq": "{text}?", "plain": "{text}"}}
+    write_report(work(job_with(prompts | {"output.extract": "[?]"})), tmp_path / "r.html")
+    assert 'href="#variant-plain"' in (tmp_path / "r.html").read_text()
 
 
 def test_a_large_run_is_compared_on_some_parts_and_says_so(with_variants, tmp_path, monkeypatch):

@@ -56,7 +56,7 @@ def choose_examples(
 ) -> dict[Topic, list[Example]]:
     """Up to `count` rows from across the run for each flag and status: flags first, and `ok` last.
 
-    With variants, each has its own `ok` rows.
+    With variants, each has its own `ok` rows, flagged or not, since a new style may trip a check in every row.
     Minimal edits leave most rows as they were. Given the shards with edits, the `ok` rows are ones that have some.
     """
     folder, manifest = lineage.last
@@ -135,7 +135,7 @@ class _ExampleReader:
                 rows[Topic("flag", flag)].append(row)
             if status != "ok":
                 rows[Topic("status", status)].append(row)
-            elif not flags and (edits is None or edits[row]):
+            elif (variants or not flags) and (edits is None or edits[row]):
                 rows[Topic("variant", variants[row]) if variants else SAMPLE].append(row)
         return rows
 
