@@ -119,7 +119,8 @@ def _read_schema(path: Path) -> Any:
     try:
         return parse_yaml(source)[0] if path.suffix.lower() in (".yaml", ".yml") else json.loads(source)
     except (ValueError, RecursionError, yaml.YAMLError) as error:
-        raise JobError(f"{path} holds no JSON Schema: {brief(error)}.") from None
+        fix = "Save the schema alone, without a code fence, and in JSON without comments or a comma before a bracket"
+        raise JobError(f"{path} holds no JSON Schema: {brief(error)}. {fix}.") from None
 
 
 def refuse_credentials(urls: Any) -> None:

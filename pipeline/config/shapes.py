@@ -111,6 +111,7 @@ def _explained(cause: str) -> str:
         "Unimplemented keys": f"{cause}. Remove those keywords",
         "Unknown format": f"{cause}. Remove it, or give a pattern instead",
         "no text fits it": f"{cause}. Look for a $ref that only leads to itself",
+        'failed to parse "%json"': "it has a value that JSON lacks, such as NaN or Infinity. Remove that",
         "Resource": "a $ref points to another file. Copy that into $defs, and refer to it as #/$defs/NAME",
     }
     otherwise = f"{cause}. Correct or simplify that part"
@@ -121,7 +122,7 @@ def _require_valid(schema: dict[str, Any], kind: Any) -> None:
     """The standard ignores unknown keywords, so a mistake would go unseen and allow any answer."""
     if error := jsonschema.exceptions.best_match(kind(kind.META_SCHEMA).iter_errors(schema)):
         error = error.context[0] if error.context else error  # for `type`, that one lists the names
-        hint = ' In YAML, write the type null in quotes, as "null".' if "None" in error.message else ""
+        hint = ' In YAML, write the type null in quotes, as "null".' if "None is not one of" in error.message else ""
         raise JobError(f"sampling.json_schema is no JSON Schema: at {error.json_path}, {error.message[:200]}.{hint}")
     if schema and kind.VALIDATORS.keys().isdisjoint(schema):
         raise JobError(
@@ -149,6 +150,7 @@ def _closed(schema: dict[str, Any]) -> dict[str, Any]:
         listed = part.get("properties")
         if listed and _ALLOWING_FIELDS.isdisjoint(part) and listed.keys() >= set(part.get("required", ())):
             part["additionalProperties"] = False
+            part.setdefault("type", "object")  # or any number or string would fit too
     return schema
 
 

@@ -31,6 +31,7 @@ def settings_with(sampling, **sections):
         ({"type": "string", "format": "phone"}, "Unknown format: phone. Remove it"),
         ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "Write anyOf instead"),
         ({"$ref": "address.json"}, r"Copy that into \$defs"),
+        ({"maximum": float("inf")}, "such as NaN or Infinity"),
         ({"$ref": "#"}, "no text fits it"),
         ({"type": "integer", "minimum": 3, "maximum": 2}, r"minimum \(3\) is greater than maximum"),
         ({"type": "string", "pattern": "(?=a)"}, "look-around"),
@@ -70,6 +71,7 @@ def test_a_schema_file_is_known_by_its_content(tmp_path, encoding):
 def test_an_object_has_only_its_listed_fields_unless_the_schema_says_otherwise():
     closed = FIELD | {"additionalProperties": False}
     assert JsonShape({"items": {"$ref": "#/$defs/x"}, "$defs": {"x": FIELD}}).enforced["$defs"]["x"] == closed
+    assert JsonShape({"properties": FIELD["properties"], "required": ["a"]}).enforced == closed
     for schema in (
         FIELD | {"additionalProperties": True},
         FIELD | {"required": ["b"]},

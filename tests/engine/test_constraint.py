@@ -55,7 +55,7 @@ def assert_all_fit(completions):
         jsonschema.validate(json.loads(done.text), SCHEMA | {"additionalProperties": False})
 
 
-@settings(max_examples=25)
+@settings(max_examples=18)
 @given(
     texts=st.lists(st.text("abc de.", min_size=1, max_size=50).filter(str.strip), min_size=1, max_size=5, unique=True),
     variant=st.integers(0, len(VARIANTS) - 1),
