@@ -105,7 +105,7 @@ def match_input(
 
 def match_stored_input(job: Job, stored: Manifest) -> tuple[InputPlan, list[InputFile]]:
     """For a command that adds no rows: the plan as it stands, and its files that are as they were."""
-    unchanged = {"on_new": "ignore", "on_changed": "keep", "limit": stored.rows}
+    unchanged = {"on_new": "ignore", "on_changed": "keep", "limit": stored.input_rows}
     job = job.model_copy(update={"input": job.input.model_copy(update=unchanged)})
     found = discover_input(job, stored.files)
     plan = match_input(job, stored, found)

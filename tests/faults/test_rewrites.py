@@ -65,6 +65,16 @@ def test_a_row_gets_each_rewrite_and_a_retry_makes_only_those_that_failed(stage)
         verify(stage.out)
 
 
+def test_a_retry_keeps_the_limit_of_a_run_with_several_rewrites(stage):
+    stage.write("a", rows(6), id=range(6))
+    stage.run(SEVERAL | {"input.limit": 2})
+
+    summary = stage.retry(stage.out, {"sampling.max_new_tokens": 99})
+    assert (summary["input_rows"], summary["rows"], summary["rows_done"]) == (2, 8, 8)
+    stage.run(SEVERAL)
+    assert stage.column("id") == [row for row in range(6) for _ in range(4)]
+
+
 def test_a_later_retry_overrules_only_the_rewrites_that_it_makes():
     def retry(settings, *numbers):
         return Amendment(cause="retry", settings=settings, rows={0: (Span(0, 0, 2),)}, rewrites={0: numbers})
