@@ -41,6 +41,14 @@ def test_the_command_reports_each_setting_and_ends_with_job_lines(tmp_path, llam
     assert [path.name for path in tmp_path.iterdir()] == ["a.parquet"]
 
 
+def test_a_row_with_several_rewrites_is_timed_with_all_of_them(tmp_path, job_with):
+    write(tmp_path / "in" / "a.parquet", text=[None, *sentences(3)], right=["unused", "a", None, "c"])
+    job = job_with({"prompt.user": None, "prompt.variants": {"fix": "Fix: {text}", "say": "Say: {text}"}})
+    result = bench(job, repeats=1, expected="right")
+    assert (result["rows"], result["rows_left_out"]) == (6, {"empty_input": 2})
+    assert {(setting["equal_to_plain"], setting["score"]["rows"]) for setting in result["settings"]} == {(6, 4)}
+
+
 def test_repeats_alternate_and_none_learns_from_another(tmp_path, job_with, monkeypatch):
     write(tmp_path / "in" / "a.parquet", text=sentences(5))
     calls, rewrite = [], Rewriter.rewrite

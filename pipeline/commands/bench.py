@@ -58,7 +58,7 @@ class Run(NamedTuple):
 class Timings(NamedTuple):
     backend: BackendInfo
     load_seconds: float
-    rows: list[int]  # of the sample, that were timed
+    rows: list[int]  # of the sample, that were timed: those whose rewrites are all sound
     left_out: dict[str, int]  # by status
     runs: dict[Setting, list[Run]]
 
@@ -100,19 +100,20 @@ def bench(
     if job.cache.lookup_dynamic:  # only now, so that every setting started from the same file
         _write_back(job.cache.lookup_dynamic, timings)
 
-    answers = None if sample.answers is None else [sample.answers[at] for at in timings.rows]
+    timed = [at for at in timings.rows for _ in job.rewrites]  # the row of each rewrite
+    answers = None if sample.answers is None else [sample.answers[at] for at in timed]
     settings = [
         {"strategy": label, "batch_size": size, **figures(runs, timings.runs[PLAIN, size], answers)}
         for (label, size), runs in timings.runs.items()
     ]
-    advice = _recommend(plan, settings, len(timings.rows))
+    advice = _recommend(plan, settings, len(timed))
     return {
         "model": job.model.name,
         "device": timings.backend.device_name,
         "threads": timings.backend.threads,
         "cache_version": timings.backend.cache_version,
         "load_seconds": timings.load_seconds,
-        "rows": len(timings.rows),
+        "rows": len(timed),
         "rows_left_out": timings.left_out,
         "repeats": repeats,
         "settings": settings,
@@ -192,10 +193,11 @@ def time_settings(
     # The warm-up touches the KV cache's memory, and finds the rows that loop.
     log.info("Warming up")
     first = run(list(plan.speculations)[-1], max(sizes), range(len(sample.rows))).completions
-    rows = [at for at, done in enumerate(first) if done.status in SOUND]
-    left_out = dict(Counter(done.status for done in first if done.status not in SOUND))
+    unsound = {at: done for at, done in enumerate(first) if done.status not in SOUND}
+    rows = sorted(set(range(len(sample.rows))) - {at // len(job.rewrites) for at in unsound})
+    left_out = dict(Counter(done.status for done in unsound.values()))
     if not rows:
-        causes = listing(dict.fromkeys(str(done.error) for done in first), 3)
+        causes = listing(dict.fromkeys(str(done.error) for done in unsound.values()), 3)
         raise RedraftError(f"No row of the sample can be timed: {causes}. Raise --rows, or mend the job.")
 
     runs: dict[Setting, list[Run]] = {(label, size): [] for size in sizes for label in plan.speculations}
