@@ -18,8 +18,7 @@ from ..config.fields import find_column, normalize_name
 from ..config.job import Job
 from ..config.sections import Format, Input
 from ..errors import JobError, brief, counted, listing
-from ..output.manifest import PlannedFile, Source, encode_schema
-from ..output.steps import EarlierStep
+from ..output.manifest import EarlierStep, PlannedFile, Source, encode_schema
 from ..storage import hub
 from ..storage.files import Location, is_within, locate, map_in_threads
 from ..storage.formats import Dialect, Malformed, format_of

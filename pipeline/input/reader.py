@@ -10,8 +10,7 @@ import pyarrow as pa
 
 from ..config.fields import MOST_ROW_BYTES, Unusable, normalize_name
 from ..errors import RedraftError, wrap_errors
-from ..output.manifest import FileRange, PlannedFile
-from ..output.steps import EarlierStep
+from ..output.manifest import EarlierStep, FileRange, PlannedFile
 from ..storage.files import Location, locate, stamp_of
 from ..storage.parquet import NotParquet, RangeReader, Ranges, read_footer
 from ..storage.retries import with_retries

@@ -14,9 +14,8 @@ from ..config.fields import find_column, normalize_name
 from ..config.job import Job
 from ..errors import JobError
 from ..output.folder import OutputFolder
-from ..output.manifest import Manifest, PlannedFile
+from ..output.manifest import EarlierStep, Manifest, PlannedFile
 from ..output.parts import stored_result_fields
-from ..output.steps import EarlierStep
 from ..storage.records import TEXT_COLUMN
 from ..storage.schemas import field_paths
 

@@ -15,7 +15,6 @@ from ..storage.formats import Dialect
 from ..storage.parquet import TAIL_BYTES
 from ..storage.sources import DOCUMENT_SCHEMA
 from .identity import Settings
-from .steps import EarlierStep
 
 FORMAT = 3
 _READABLE = (1, 2, 3)  # the earlier ones lack only fields that have defaults, and keys that `Settings` fills in
@@ -52,6 +51,18 @@ class Staged(NamedTuple):
     @property
     def name(self) -> str:
         return self.url.rpartition("/")[2]
+
+
+class EarlierStep(NamedTuple):
+    """How a job reads the run whose output is its input. It is decided when the job first runs."""
+
+    column: str  # that run's output.column
+    renamed: dict[str, str]  # its columns that have another name in this job
+    text_field: str  # the field that this job rewrites
+    rewrite_fields: tuple[str, ...]  # the fields of this job that stand for the earlier rewrite
+
+    def name_of(self, column: str) -> str:
+        return self.renamed.get(column, column)
 
 
 class PlannedFile(Stored):
