@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from ..storage.records import TEXT_COLUMN
 from .manifest import Manifest
-from .parts import sources_of
+from .parts import identities_of
 
 Choice = tuple[str, int]  # one of a row's rewrites: a variant's name, and a sample
 
@@ -47,8 +47,7 @@ def rewrites_in(part: pa.Table, manifest: Manifest) -> list[Rewrite]:
     column = settings.column
     keeps_source = column != TEXT_COLUMN and TEXT_COLUMN in rewrite_columns(manifest)
     columns = zip(
-        sources_of(part, column),
-        _choices_in(part, manifest),
+        identities_of(part, column, several=settings.has_several_rewrites),
         part[column].to_pylist(),
         part[f"{column}_status"].to_pylist(),
         [flags or [] for flags in part[f"{column}_flags"].to_pylist()],
@@ -59,23 +58,15 @@ def rewrites_in(part: pa.Table, manifest: Manifest) -> list[Rewrite]:
         Rewrite(
             file,
             row,
-            (choice,),
+            ((variant, sample),),
             text,
             status,
             flags,
-            source and source.decode(errors="replace"),
+            None if source is None else source.decode(errors="replace"),
             _gap(status, flags, is_minimal=settings.decisive["editing.minimal"]),
         )
-        for (file, row), choice, text, status, flags, source in columns
+        for (file, row, variant, sample), text, status, flags, source in columns
     ]
-
-
-def _choices_in(part: pa.Table, manifest: Manifest) -> list[Choice]:
-    settings = manifest.settings[0]
-    if not settings.has_several_rewrites:
-        return manifest.rewrites * len(part)
-    names, samples = (part[f"{settings.column}_{name}"].to_pylist() for name in ("prompt", "sample"))
-    return list(zip(names, samples, strict=True))
 
 
 def _gap(status: str, flags: list[str], *, is_minimal: bool) -> str | None:
