@@ -19,7 +19,8 @@ from .cache import cache_group
 from .options import json_option
 from .preview import preview_command
 from .results import export_command, report_command
-from .run import describe_run, retry_command, run_command, status_command, submit_command, verify_command
+from .run import retry_command, run_command, status_command, submit_command, verify_command
+from .summary import describe_run
 from .terminal import print_result, show_logs, stderr
 from .train import train_draft_command
 

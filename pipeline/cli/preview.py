@@ -9,7 +9,7 @@ from ..commands.report.wording import duration
 from ..config.job import Job
 from ..errors import counted
 from .options import address_option, json_option, takes_job
-from .run import describe_savings
+from .summary import describe_savings
 from .terminal import escape_unprintable, print_result, table, tally
 
 

@@ -8,7 +8,7 @@ import click
 
 from ..errors import Unfinished, counted, listing
 from .options import json_option, list_option
-from .run import describe_run
+from .summary import describe_run
 from .terminal import print_result, tally
 
 

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from pipeline import JobError, status
 from pipeline.cli.main import main
-from pipeline.cli.run import describe_run
+from pipeline.cli.summary import describe_run
 from pipeline.commands.report.charts import by_shard, timeline
 from pipeline.commands.report.examples import choose_examples
 from pipeline.commands.report.report import render, write_report
