@@ -27,7 +27,7 @@ def preview_command(job: Job, as_json: bool, **options: Any) -> None:
     Nothing is written, and the job needs no output.
     """
     from ..commands.preview import preview_job
-    from .rewrites import show_rows
+    from .preview_rows import show_rows
 
     result = preview_job(job, **options)
     if not as_json:

@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from ..config.fields import oversized
+from .json_types import MAX_EXACT_INT
 from .lines import LineReader, RecordTooLong
 from .records import Broken, Record, Row, is_valid_unicode
-from .shapes import MAX_EXACT_INT
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")

@@ -18,10 +18,10 @@ from .compression import decompressed
 from .delimited import DelimitedParser
 from .files import Location
 from .formats import Dialect, Malformed, encoding_of
+from .json_types import MAX_KEYS, Shape, arrow_schema, coerce, large_int_paths, widen, widest_value
 from .jsonl import JsonLinesParser
 from .records import TEXT_COLUMN, Notice, Piece, Record, Row, read_document, read_table
 from .schemas import conform, storable_schema
-from .shapes import MAX_KEYS, Shape, arrow_schema, coerce, large_int_paths, widen, widest_value
 
 # Extra columns beside a file's own: why a row can't be used, its `Row.mended` and its `Row.faults`.
 FAULT = pa.field("_redraft_fault", pa.struct([("status", pa.string()), ("cause", pa.string())]))

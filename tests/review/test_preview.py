@@ -12,7 +12,7 @@ from rich.console import Console
 from pipeline import JobError
 from pipeline.cli.main import main
 from pipeline.cli.preview import describe_estimate
-from pipeline.cli.rewrites import show_rows
+from pipeline.cli.preview_rows import show_rows
 from pipeline.cluster.placement import WorkerResources
 from pipeline.commands.estimate import (
     Findings,

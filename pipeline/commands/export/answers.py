@@ -12,8 +12,8 @@ import pyarrow as pa
 from ...config.fields import normalize_name
 from ...documents.fences import code_fences
 from ...output.identity import Settings
+from ...storage.json_types import Shape, arrow_schema, coerce, widen
 from ...storage.schemas import storable_schema
-from ...storage.shapes import Shape, arrow_schema, coerce, widen
 
 log = logging.getLogger(__name__)
 
