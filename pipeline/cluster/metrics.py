@@ -25,7 +25,8 @@ class Metrics:
     def count_stored(self, rows: Mapping[str, int], tokens: Mapping[str, int]) -> None:
         _add(*self._rows, rows)
         _add(*self._tokens, tokens)
-        self._drafted, self._accepted = self._drafted + tokens["drafted"], self._accepted + tokens["accepted"]
+        self._drafted += tokens["drafted"]
+        self._accepted += tokens["accepted"]
         if self._drafted:
             self._acceptance.set(self._accepted / self._drafted)
 

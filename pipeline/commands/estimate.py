@@ -39,7 +39,9 @@ def row_sizes(group: "RequestGroup", backend: BackendInfo, reusable: Collection[
         own_tokens = 0
         for piece, request in enumerate(requests):
             prompt = request.prompt
-            instruction = _shared_start(prompt, last_of_variant.get(own.variant)) % len(prompt)  # all of it is reuse
+            instruction = _shared_start(prompt, last_of_variant.get(own.variant))
+            if instruction == len(prompt):  # an equal prompt is counted as reuse instead
+                instruction = 0
             shared = max(backend.prefix_tokens, instruction, _shared_start(prompt, last_of_piece.get((own.row, piece))))
             own_tokens += len(prompt) if backend.name == "endpoint" else max(1, len(prompt) - shared)
             last_of_variant[own.variant] = last_of_piece[own.row, piece] = prompt

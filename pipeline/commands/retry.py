@@ -18,7 +18,6 @@ from ..driver.driver import Driver, ShowProgress, show_nothing
 from ..errors import JobError, known_names, listing
 from ..input.applied import applied_at
 from ..input.columns import parse_prompts
-from ..input.discovery import InputFile
 from ..input.sharding import InputPlan, match_stored_input
 from ..output.folder import OutputFolder, open_run
 from ..output.identity import Settings, decisive_settings
@@ -30,7 +29,7 @@ from ..output.status import take_inventory
 from ..rewrite.completion import CUT, FAILED, STATUSES
 from ..storage.files import require_exclusive_writes
 from ..storage.retries import with_retries
-from ..worker.config import Loader, ResolvedJob, WorkerConfig, resolve_stored_job
+from ..worker.config import Loader, WorkerConfig, resolve_stored_job
 from ..worker.loading import load_rewriter
 
 log = logging.getLogger(__name__)
@@ -110,8 +109,9 @@ def retry_rows(
         )
         try:
             while group := driver.next_work_group():
-                resolved = _resolve(jobs[group.settings_index], settings[group.settings_index], files)
-                config = WorkerConfig(resolved, load, manifest.run_id, group.settings_index, manifest.kept, lease)
+                at = group.settings_index
+                resolved = with_cache_version(resolve_stored_job(jobs[at], settings[at], files))
+                config = WorkerConfig(resolved, load, manifest.run_id, at, manifest.kept, lease)
                 with connect(address) as cluster:
                     request = request_resources(cluster, resolved.workers, resolved.weight_bytes, len(group.work))
                     with driver.start_workers(group, request, config) as dispatcher:
@@ -122,10 +122,6 @@ def retry_rows(
             driver.abort(error)
             raise
         return driver.conclude(**counts)
-
-
-def _resolve(job: Job, settings: Settings, files: Sequence[InputFile]) -> ResolvedJob:
-    return with_cache_version(resolve_stored_job(job, settings, files))
 
 
 def _store_manifest(folder: OutputFolder, manifest: Manifest, lease: Lease) -> None:

@@ -56,7 +56,7 @@ def reuse_salt(job: Job, decisive: Mapping[str, Any]) -> bytes | None:
 
 
 def read_results(folder: OutputFolder, shards: Collection[int], most_bytes: float) -> Results:
-    """That a run has left for these shards. Of more than `most_bytes`, only the last would stay in a cache."""
+    """What a run has left for these shards. It reads the last ones up to `most_bytes`, as a cache keeps no more."""
     read = []
     for shard in sorted(shards, reverse=True):
         if most_bytes <= 0:

@@ -98,7 +98,7 @@ class Settings(BaseModel):
 
     @property
     def has_several_rewrites(self) -> bool:
-        """As in `EngineSettings`, and so is `rewrites`."""
+        """This and `rewrites` mirror `EngineSettings`, for a run whose job isn't at hand."""
         return bool(self.decisive["prompt.variants"]) or self.decisive["sampling.n"] > 1
 
     @property

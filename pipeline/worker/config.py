@@ -106,4 +106,4 @@ class WorkerConfig:
     lease: Lease
     shares_tokens: bool = False  # whether a shard's tokens are stored, for other workers or for a cache
     reuse_salt: bytes | None = None  # from `salt_of`; None if every request is to be computed
-    shares_results: bool = False  # as for tokens
+    shares_results: bool = False  # whether its results are stored too, for the same readers

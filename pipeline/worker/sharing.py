@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future
 
-from ..cache.results import Results, read_shard
+from ..cache.results import NO_RESULTS, Results, read_shard
 from ..errors import brief
 from ..ngram.passages import KnownRow, Passages, decode_shard, encode_shard, join_shards, shard_passages
 from ..output.folder import OutputFolder
@@ -36,7 +36,8 @@ class Sharing:
         try:
             if self._shares_tokens and task.whole_part is None:
                 self._folder.tokens.of(task.shard).publish(encode_shard(self._passages(group), self._run_id))
-            if self._reuse and len((results := self._reuse.new_results(group.results())).sizes):
+            results = self._reuse.new_results(group.results()) if self._reuse else NO_RESULTS
+            if len(results.sizes):
                 self._folder.results.of(task.shard).publish(results.to_bytes())
         except Exception as error:  # each storage driver has its own
             log.warning(f"Can't store a shard's tokens for others to learn from: {brief(error)}")

@@ -23,7 +23,7 @@ from ...cache.results import NO_RESULTS, Results
 from ...cache.store import Store
 from ...cache.versions import Source, Version, as_ranges
 from ...checkpoints.resolve import PinnedModel
-from ...cluster.executor import TaskMap
+from ...cluster.executor import TaskMap, map_on
 from ...cluster.start import connect
 from ...config.job import Job, load_job
 from ...config.speculation import Speculation
@@ -146,10 +146,7 @@ def _lazy_task_map(stack: ExitStack, address: str | None) -> TaskMap:
 
     @cache
     def start() -> TaskMap:
-        cluster = stack.enter_context(connect(address))
-        from ...cluster.executor import map_on  # imports Ray, which must wait for `connect`
-
-        return map_on(cluster)
+        return map_on(stack.enter_context(connect(address)))
 
     def task_map(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
         return start()(function, calls) if calls else iter(())

@@ -12,7 +12,6 @@ from ...errors import JobError, RedraftError, listing, wrap_errors
 from ...storage.files import locate
 
 FORMAT = 1
-_CHECKPOINT = TRAINING_CHECKPOINT
 _WEIGHTS = "model.safetensors"
 _CONFIG = "config.json"
 
@@ -49,14 +48,14 @@ class HeadFolder:
         """Write the checkpoint: a header of one line of JSON, and then safetensors."""
         header = json.dumps({"format": FORMAT, "recipe": self._recipe, "step": step}).encode()
         with wrap_errors(RedraftError, f"write a checkpoint to {self.url}"):
-            self._root.join(_CHECKPOINT).publish(header + b"\n" + safetensors.torch.save(dict(state)))
+            self._root.join(TRAINING_CHECKPOINT).publish(header + b"\n" + safetensors.torch.save(dict(state)))
 
     def finish(self, weights: bytes, config: Mapping[str, Any]) -> None:
         with wrap_errors(RedraftError, f"write the head to {self.url}"):
             self._root.join(_CONFIG).remove()  # so that no reader pairs an earlier config with these weights
             self._root.join(_WEIGHTS).publish(weights)
             self._root.join(_CONFIG).publish(json.dumps(config, indent=2).encode())
-            self._root.join(_CHECKPOINT).remove()
+            self._root.join(TRAINING_CHECKPOINT).remove()
 
     def _open(self, restart: bool) -> None:
         if self._root.fs.isfile(self._root.path):
@@ -64,11 +63,11 @@ class HeadFolder:
         names = [name for name in self._root.names() if not name.startswith(".")]
         # A finished head's config records its training under this key.
         finished = json.loads(self._root.join(_CONFIG).read()).get("redraft") if _CONFIG in names else None
-        if names and not finished and _CHECKPOINT not in names:
+        if names and not finished and TRAINING_CHECKPOINT not in names:
             raise JobError(f"{self.url} holds files of no head of ours ({listing(names, 3)}). Choose a new folder.")
         if restart:
             return
-        if _CHECKPOINT in names:
+        if TRAINING_CHECKPOINT in names:
             self.saved = self._read_checkpoint()
         elif finished:
             self._require_same_recipe(finished)
@@ -77,7 +76,7 @@ class HeadFolder:
             self.result = finished["result"]
 
     def _read_checkpoint(self) -> SavedState:
-        line, _, tensors = self._root.join(_CHECKPOINT).read().partition(b"\n")
+        line, _, tensors = self._root.join(TRAINING_CHECKPOINT).read().partition(b"\n")
         try:
             header = json.loads(line)
             self._require_same_recipe(header)
