@@ -65,9 +65,10 @@ def describe_savings(savings: dict[str, dict[str, Any]]) -> str:
     parts = []
     for name, own in savings.items():
         if own["tokens"]:
-            time_saved = f" and {duration(own['worker_seconds'])}" if (own["worker_seconds"] or 0) > 0 else ""
+            time_saved = f" and {duration(own['worker_seconds'])}" if own["worker_seconds"] else ""
             parts.append(f"{name} {counted(own['tokens'], 'token')}{time_saved}")
-    return f"{'; '.join(parts)} (worker time is an estimate)" if parts else ""
+    shows_time = any(own["tokens"] and own["worker_seconds"] for own in savings.values())
+    return "; ".join(parts) + (" (worker time is an estimate)" if shows_time else "")
 
 
 def _describe_cache_use(summary: dict[str, Any]) -> str:
