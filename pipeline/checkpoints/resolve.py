@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -82,20 +82,16 @@ class PinnedModel:
         return self.settings.model_copy(update={"name": folder.path})
 
     def _download(self, folder: Location, weights: bool) -> str:
-        """Once for each machine: its other workers wait on the lock."""
+        def fetch(copy: Path) -> None:
+            shutil.rmtree(copy, ignore_errors=True)
+            copy.mkdir()
+            for file in list_model_files(folder):
+                if weights or not file.has_weights:
+                    folder.fs.get_file(folder.join(file.name).path, str(copy / file.name))
+            self._require_unchanged(folder)
+
         stamps = [file.stamp for file in self.files]
-        target = node_folder("models") / (copy_name(self.revision, stamps) if weights else f"{self.revision}-tokenizer")
-        unfinished = target.with_suffix(".partial")
-        with FileLock(target.with_suffix(".lock")):
-            if not target.exists():
-                shutil.rmtree(unfinished, ignore_errors=True)
-                unfinished.mkdir()
-                for file in list_model_files(folder):
-                    if weights or not file.has_weights:
-                        folder.fs.get_file(folder.join(file.name).path, str(unfinished / file.name))
-                self._require_unchanged(folder)
-                unfinished.rename(target)
-        return str(target)
+        return node_copy(copy_name(self.revision, stamps) if weights else f"{self.revision}-tokenizer", fetch)
 
     def _require_unchanged(self, folder: Location) -> None:
         """A worker may start hours after the driver has pinned the folder."""
@@ -127,6 +123,17 @@ class PinnedModel:
 
 def is_folder(name: str) -> bool:
     return "://" in name or os.path.isabs(name)
+
+
+def node_copy(name: str, fetch: Callable[[Path], object]) -> str:
+    """The path of this machine's copy of a file or folder. One worker writes it with `fetch`, and the others wait."""
+    target = node_folder("models") / name
+    with FileLock(target.with_suffix(".lock")):
+        if not target.exists():
+            unfinished = target.with_suffix(".partial")
+            fetch(unfinished)
+            unfinished.rename(target)
+    return str(target)
 
 
 def pin(model: Model, commit: str | None = None, *, weights: bool = True) -> PinnedModel:

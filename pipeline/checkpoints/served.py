@@ -2,16 +2,14 @@
 
 from dataclasses import replace
 
-from filelock import FileLock
-
 from ..config.job import Job
 from ..config.sections import Model
 from ..config.speculation import Speculation
 from ..errors import JobError, wrap_errors
 from ..model.weights import refuse_adapter
-from ..storage.files import locate, node_folder
+from ..storage.files import locate
 from .fingerprint import copy_name, fingerprint_files
-from .resolve import PinnedModel, ServedModel, is_folder, pin
+from .resolve import PinnedModel, ServedModel, is_folder, node_copy, pin
 
 _GGUF_MAGIC = b"GGUF"
 
@@ -61,16 +59,12 @@ def local_folder(served: ServedModel) -> str:
 
 
 def local_file(url: str) -> str:
-    """A path on this machine. A remote file is downloaded once, and the machine's other workers wait for that."""
+    """A path on this machine. A remote file is downloaded first."""
     file = locate(url)
     if file.is_local:
         return file.path
-    target = node_folder("models") / copy_name(_fingerprint(url), [file.stamp()])
-    with FileLock(target.with_suffix(".lock")):
-        if not target.exists():
-            file.fs.get_file(file.path, str(target.with_suffix(".partial")))
-            target.with_suffix(".partial").rename(target)
-    return str(target)
+    name = copy_name(_fingerprint(url), [file.stamp()])
+    return node_copy(name, lambda copy: file.fs.get_file(file.path, str(copy)))
 
 
 def _fingerprint(url: str) -> str:
