@@ -16,7 +16,7 @@ from ..cluster.placement import WorkerResources
 from ..config.fields import PromptTemplates
 from ..config.job import Job
 from ..model.context import usable_context
-from ..model.loading import end_tokens, load_tokenizer, model_context
+from ..model.loading import end_tokens, load_config, load_generation_config, load_tokenizer
 from ..rewrite.codec import RowCodec
 from ..rewrite.rewriter import Rewriter
 from .endpoint import connect_endpoint
@@ -68,7 +68,9 @@ def _context_and_end_tokens(job: Job, model: PinnedModel, tokenizer: Any) -> tup
         return asked, []  # the tokenizer may be that of a smaller relative
     if model.config.get("model_type") in transformers.CONFIG_MAPPING:
         settings = model.local_settings(weights=False)
-        return model_context(settings), end_tokens(settings, tokenizer)
+        config = load_config(settings)
+        context = usable_context(config.get_text_config(), asked)
+        return context, end_tokens(config, load_generation_config(settings), tokenizer)
     # A server may know models that our transformers doesn't.
     context = usable_context(SimpleNamespace(**model.text_config), asked)
     return context, [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]

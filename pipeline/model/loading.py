@@ -43,8 +43,8 @@ class Checkpoint:
         require_supported_quantization(settings, self.config.to_dict())
         require_packable(settings, self.config)
         self.tokenizer = load_tokenizer(settings)
-        self.generation = _load_generation_config(settings)
-        self.end_tokens = end_tokens(settings, self.tokenizer)
+        self.generation = load_generation_config(settings)
+        self.end_tokens = end_tokens(self.config, self.generation, self.tokenizer)
         self.max_context = packed_context(self.text_config, settings.max_context)
 
     @property
@@ -144,11 +144,10 @@ def model_context(settings: Model) -> int:
     return usable_context(load_config(settings).get_text_config(), settings.max_context)
 
 
-def end_tokens(settings: Model, tokenizer: Any) -> list[int]:
+def end_tokens(config: Any, generation: Any, tokenizer: Any) -> list[int]:
     """Every token that one of the checkpoint's files names as the end of an answer."""
-    config = load_config(settings)
     found: set[int] = set()
-    for source in _load_generation_config(settings), config, config.get_text_config(), tokenizer:
+    for source in generation, config, config.get_text_config(), tokenizer:
         ids = getattr(source, "eos_token_id", None)
         if isinstance(ids, int):
             found.add(ids)
@@ -157,7 +156,7 @@ def end_tokens(settings: Model, tokenizer: Any) -> list[int]:
     return sorted(found)
 
 
-def _load_generation_config(settings: Model) -> Any:
+def load_generation_config(settings: Model) -> Any:
     try:
         return transformers.GenerationConfig.from_pretrained(settings.name, revision=settings.revision)
     except OSError:

@@ -18,7 +18,15 @@ from pipeline.checkpoints.served import pin_for_backend
 from pipeline.config.sections import Model
 from pipeline.driver.plan import plan_run
 from pipeline.model import weights
-from pipeline.model.loading import Checkpoint, end_tokens, load_tokenizer, model_context, model_info
+from pipeline.model.loading import (
+    Checkpoint,
+    end_tokens,
+    load_config,
+    load_generation_config,
+    load_tokenizer,
+    model_context,
+    model_info,
+)
 from pipeline.worker.worker import WarningBuffer
 
 from ..tiny import CHAT, FAMILIES, TEXTS, generate, make_tokenizer, save_model
@@ -277,7 +285,8 @@ def test_an_architecture_is_refused_by_its_config_which_still_serves_a_server(
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, **SIZES, **config}))
     settings = Model(name=str(tmp_path))
     assert model_context(settings) == 512 and model_info(settings).token_ids == tokenizer.get_vocab()
-    assert tokenizer.eos_token_id in end_tokens(settings, load_tokenizer(settings))
+    configs = load_config(settings), load_generation_config(settings)
+    assert tokenizer.eos_token_id in end_tokens(*configs, load_tokenizer(settings))
 
     (tmp_path / "model.safetensors").write_text("never read")
     refused_early(tmp_path, f"a '{model_type}' model.*{cause}.*backend: vllm")
