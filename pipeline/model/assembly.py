@@ -15,7 +15,7 @@ from .cpu.linear import cpu_linear
 from .cpu.screen import screened_output
 from .cpu.threads import share_threads_with_torch
 from .gpu.device import has_bfloat16, triton_fix
-from .int8 import int8_linear
+from .int8 import checked_product
 from .kv_cache import KVShape
 from .layer_parts import can_fuse, parts_of
 from .layers import PLAIN, FusedLayer, Kernels, PlainLinear, replace_linears
@@ -57,7 +57,7 @@ def assemble(
 
     kernels = checked_kernels(shape, scorings, slow_paths)
     if checkpoint.quantize:
-        kernels = kernels._replace(linear=int8_linear(shape.device, slow_paths))
+        kernels = kernels._replace(linear=checked_product(shape.device, slow_paths))
     try:
         is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
         tuned = _tune(model, shape, scorings, kernels)

@@ -18,15 +18,10 @@ from torch import nn
 from ..errors import brief
 from .cpu import linear as cpu
 from .cpu.simd import HAS_VNNI
-from .layers import LinearMaker
 from .slow_paths import ALLOWED, SlowPaths
 
 _BLOCK = 64  # channels that are rotated together
 _INT8_MAX = 127
-
-
-def int8_linear(device: torch.device, slow_paths: SlowPaths) -> LinearMaker:
-    return _checked_product(device, slow_paths)
 
 
 @dataclass(frozen=True)
@@ -84,7 +79,8 @@ def hadamard(size: int) -> torch.Tensor:
 
 
 @cache
-def _checked_product(device: torch.device, slow_paths: SlowPaths = ALLOWED) -> Product:
+def checked_product(device: torch.device, slow_paths: SlowPaths = ALLOWED) -> Product:
+    """The device's int8 product, or one in float32 if its sums are wrong."""
     product = Product(_int_mm, _INT8_MAX)
     if device.type == "cpu" and not HAS_VNNI:
         # Such a CPU adds pairs of products in 16 bits, so the inputs get only 7 bits, which can't overflow.

@@ -140,7 +140,7 @@ def test_a_draft_models_fast_paths_count_too(gpu_rules, llama, tiny_model, monke
 
 
 def test_int8_without_integer_products_is_a_slow_path(gpu_rules, llama, monkeypatch):
-    monkeypatch.setattr(int8, "_checked_product", int8._checked_product.__wrapped__)
+    monkeypatch.setattr("pipeline.model.assembly.checked_product", int8.checked_product.__wrapped__)
     for name in "_int_mm", "_onednn":
         monkeypatch.setattr(int8, name, failing(RuntimeError("unsupported")))
     with pytest.raises(RedraftError, match=r"int8 product failed.*Remove model\.quantize"):

@@ -23,7 +23,7 @@ def test_a_layer_is_close_despite_a_huge_channel_and_the_same_in_any_batch(has_v
     weight[:, 3] = 0
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(int8, "HAS_VNNI", has_vnni)
-        product = int8._checked_product.__wrapped__(CPU)
+        product = int8.checked_product.__wrapped__(CPU)
     layer = int8.Int8Linear(product, weight, bias)
     expected = torch.nn.functional.linear(rows, weight, bias)
     assert (layer(rows) - expected).norm() < 0.25 * expected.norm()
@@ -44,7 +44,7 @@ def test_the_cpu_kernel_rounds_as_torch_does(width):
 def test_a_wrong_integer_product_is_not_used(monkeypatch, caplog):
     for name in "_int_mm", "_onednn":
         monkeypatch.setattr(int8, name, lambda weight: lambda rows: (rows.int() @ weight.int().T).clamp(max=32767))
-    assert int8._checked_product.__wrapped__(CPU).prepare is int8._in_float and "failed its check" in caplog.text
+    assert int8.checked_product.__wrapped__(CPU).prepare is int8._in_float and "failed its check" in caplog.text
 
 
 @pytest.mark.parametrize("family", ["llama-biases", "gpt2"])
