@@ -11,6 +11,7 @@ from mdit_py_plugins.deflist import deflist_plugin
 from mdit_py_plugins.footnote import footnote_plugin
 
 from .block_state import MOST_LEVELS, State
+from .fences import tildes_underline
 from .syntax import TAG
 
 _LONGEST_MATCH = 20_000  # characters of a block that is found by a pattern
@@ -76,9 +77,8 @@ def _fence(state: State, line: int, end: int, silent: bool) -> bool:
 
 
 def _is_ornament(state: State, line: int, width: int) -> bool:
-    """Tildes may underline a title, as in reStructuredText, or stand alone as a horizontal rule."""
-    title = state.src[state.line_start(line - 1) : state.eMarks[line - 1]].strip() if line else ""
-    if len(title) > 3 and title[0] != "~" and title[-1] not in ":." and 0 <= width - len(title) <= 2:
+    """Tildes may underline a title, or stand alone as a horizontal rule."""
+    if line and tildes_underline(state.src[state.line_start(line - 1) : state.eMarks[line - 1]], width):
         return True
     return state.isEmpty(line + 1) and state.src.find("~~~", state.eMarks[line]) < 0
 

@@ -54,17 +54,20 @@ def code_fences(text: str, start: int = 0, characters: str = "`~") -> Iterator[F
         yield from code_fences(text, opening.end(), "`")
 
 
+def tildes_underline(line: str, tildes: int) -> bool:
+    """Whether so many tildes below `line` make a title of it, as in reStructuredText, and open no fence."""
+    title = line.strip()
+    return len(title) > 3 and title[0] != "~" and title[-1] not in ":." and 0 <= tildes - len(title) <= 2
+
+
 def _opens(line: re.Match[str]) -> bool:
     _, marks, rest = line.groups()
     if marks[0] == "`":
         return "`" not in rest
-    # Tildes may instead underline a title on the line before, as in reStructuredText.
     text = line.string
     end = max(0, line.start() - 1)
-    title = text[text.rfind("\n", 0, end) + 1 : end].strip()
-    is_title = len(title) > 3 and title[0] != "~" and title[-1] not in ":."
-    is_underline = is_title and 0 <= len(marks) - len(title) <= 2 and not rest.strip()
-    return not is_underline
+    line_before = text[text.rfind("\n", 0, end) + 1 : end]
+    return bool(rest.strip()) or not tildes_underline(line_before, len(marks))
 
 
 def _closes(line: re.Match[str], opening: re.Match[str], quote_depth: int) -> bool:
