@@ -26,7 +26,7 @@ Message = Mapping[str, str]  # a turn of a chat: its "role" and its "content"
 
 @dataclass(frozen=True)
 class Request:
-    """One prompt to complete. A row gives one request, or one for each of its pieces."""
+    """One prompt to complete. A row gives one for each piece of each of its rewrites."""
 
     id: int
     prompt: np.ndarray  # int32 tokens, with the chat template applied

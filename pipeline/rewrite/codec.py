@@ -52,7 +52,7 @@ class RowCodec:
             )
             for name, encoder in zip(settings.prompt.users, self.encoder.variants(), strict=True)
         ]
-        self.splitter = self._variants[0].splitter
+        self.splitter = self._variants[0].splitter  # for what all variants have in common
         self._settings = settings
         self.shape = settings.sampling.shape()
         self._requests_made = 0
@@ -128,14 +128,8 @@ class RowCodec:
         tokens = generation.tokens.tolist()
         if reason == FinishReason.NOT_A_NUMBER:
             tokens.pop()
-        text = generation.text
+        text = self._text_of(piece.request, tokens, reason) if generation.text is None else generation.text
         prefill = self._settings.prompt.prefill or ""
-        if text is None:
-            written = tokens[:-1] if reason == FinishReason.END_TOKEN else tokens
-            is_exact = prefill or self.shape
-            text = (
-                self.decoder.continuation(piece.request.prompt, written) if is_exact else self.decoder.text_of(written)
-            )
         prompt = "\n".join(message["content"] for message in piece.request.messages)
         reply = self.decoder.parse(
             text, prompt, is_cut=reason != FinishReason.END_TOKEN, reasoning=generation.reasoning
@@ -167,6 +161,12 @@ class RowCodec:
             seconds_by_phase=generation.seconds_by_phase,
             saved_seconds=generation.saved_seconds,
         )
+
+    def _text_of(self, request: Request, tokens: Sequence[int], reason: FinishReason) -> str:
+        written = tokens[:-1] if reason == FinishReason.END_TOKEN else tokens
+        if self._settings.prompt.prefill or self.shape:  # then a space at the start matters
+            return self.decoder.continuation(request.prompt, written)
+        return self.decoder.text_of(written)
 
 
 def _short_of_memory(backend: BackendInfo) -> str:

@@ -65,7 +65,7 @@ class RowMaker:
             is_named = any(re.search(rf"(?<!\{{)\{{{re.escape(name)}\}}", message) for message in self._messages)
             if is_named and find_column(name, self.templates.fields) is None:
                 raise JobError(f"For {{{name}}} to stand for the table's column, name it in the Engine's `fields`.")
-        lint_fields(self._prompt, self._checks, table.names)
+        lint_fields(self._prompt, self._checks, table.names)  # raises for a name that is nearly a column's
 
     def _require_text_alone(self) -> None:
         others = [name for name in self.templates.fields[1:] if name not in self._optional]
