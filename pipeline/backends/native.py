@@ -14,8 +14,8 @@ from ..config.fields import PromptTemplates
 from ..config.job import EngineSettings
 from ..config.sections import Model
 from ..config.speculation import Speculation
+from ..drafting.chain import Chain, ChainEntry
 from ..drafting.protocol import DraftLimits, History
-from ..drafting.stack import Chain, ChainEntry
 from ..engine.capacity import choose_capacity
 from ..engine.constraint import Constraint, ForcedDrafter
 from ..engine.cost import probe_cost

@@ -6,8 +6,8 @@ from typing import Any
 
 from ..config.speculation import REGISTRY, Speculation, StrategySettings
 from ..ngram.levels import Levels
+from .chain import AutoSelector, Chain, ChainEntry, Pausing
 from .protocol import DraftModel, Resources
-from .stack import AutoSelector, Chain, ChainEntry, Pausing
 
 ModelKey = tuple[str, str]  # a strategy, and the model that it drafts with
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..ngram.passages import KnownRow
+from .chain import Chain
 from .protocol import LEVELS, DraftPrices, Drafts, History
-from .stack import Chain
 
 MIN_ACCEPT_PROB = 0.25  # about where verifying a token starts to pay in a small batch
 

@@ -14,8 +14,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
+from ..drafting.chain import Chain
 from ..drafting.protocol import DraftPrices, Drafts
-from ..drafting.stack import Chain
 from ..model.step import PAGE, Step
 from ..requests import SOUND_FINISHES, FinishReason, Generation, Request
 from .backoff import MemoryBackoff

@@ -12,8 +12,8 @@ import torch
 from ..compiling import share_out
 from ..config.sections import Sampling
 from ..config.speculation import Speculation
+from ..drafting.chain import Chain
 from ..drafting.registry import make_chain
-from ..drafting.stack import Chain
 from ..model.step import PAGE, Step
 from ..ngram.levels import Levels
 from ..requests import Request

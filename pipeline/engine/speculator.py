@@ -8,9 +8,9 @@ import torch
 
 from ..config.sections import Model
 from ..config.speculation import Speculation
+from ..drafting.chain import Chain
 from ..drafting.protocol import DraftLimits, DraftModel
 from ..drafting.registry import ModelKey, drafter_class, make_chain, models_of
-from ..drafting.stack import Chain
 from ..errors import JobError
 from ..model.loading import Checkpoint
 from ..model.packed import PackedModel

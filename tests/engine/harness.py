@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from pipeline import Engine
 from pipeline.config.speculation import Speculation
+from pipeline.drafting.chain import Chain, ChainEntry
 from pipeline.drafting.page_pool import FREE, IDLE
 from pipeline.drafting.protocol import NO_LEVEL
-from pipeline.drafting.stack import Chain, ChainEntry
 from pipeline.model.step import PAGE
 from pipeline.requests import Request
 

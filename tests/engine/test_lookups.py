@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from pipeline.drafting.chain import Pausing
 from pipeline.drafting.protocol import CONTEXT, DYNAMIC, STATIC
-from pipeline.drafting.stack import Pausing
 from pipeline.ngram.levels import Levels
 from pipeline.ngram.llamacpp import read_cache
 from pipeline.ngram.static import Segment, encode_segment

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from pipeline import Engine
 from pipeline.config.speculation import Speculation
+from pipeline.drafting.chain import Chain, ChainEntry
 from pipeline.drafting.protocol import DraftPrices
-from pipeline.drafting.stack import Chain, ChainEntry
 from pipeline.model.step import PAGE, pages_for
 from pipeline.requests import FinishReason, Request
 
