@@ -85,12 +85,17 @@ class StepCost:
     def saved_by_drafts(
         self, size: StepSize, drafted: np.ndarray, added: np.ndarray, drafting_seconds: float
     ) -> np.ndarray:
-        """[rows] seconds: the steps that a row's accepted tokens have spared it, less the price of its whole draft."""
-        token_seconds = (
-            self._slope(size.tokens) + self._weights[_SAMPLES] + self._weights[_PAIRS] * size.context / len(added)
-        )
-        step_seconds = self.overhead(size) / len(added) + token_seconds
-        return np.maximum(added - 1, 0) * step_seconds - drafted * token_seconds - drafting_seconds / len(added)
+        """[rows] seconds: the steps that a row's accepted tokens have spared it, less the price of its whole draft.
+
+        Those steps would have been smaller than this one, and so bound by memory even where this one is not.
+        """
+        rows = len(added)
+        total = int(drafted.sum())
+        without, with_drafts = self.with_extra(size, np.array([-total, 0]), size.context / rows).tolist()
+        token_seconds = (with_drafts - without) / max(1, total)
+        plain_step = StepSize(tokens=rows, samples=rows, context=size.context, pairs=size.context)
+        step_seconds = self._padded_features(plain_step) @ self._weights / rows
+        return np.maximum(added - 1, 0) * step_seconds - drafted * token_seconds - drafting_seconds / rows
 
     def _slope(self, tokens: int) -> float:
         """The seconds of a step's last token."""

@@ -51,6 +51,13 @@ def test_savings_are_what_the_cost_model_would_have_charged():
     assert prefill.saved_by_prefixes(np.array([0, 100]), 512) == pytest.approx([0, 0.2], rel=0.05)
 
 
+def test_a_spared_step_is_bound_by_memory_although_the_step_with_drafts_is_not():
+    cost = fitted(lambda tokens: 0.01 * max(1, tokens / 256))
+    # All of 7 drafts are accepted in each of 64 rows: one step of 0.02 stands for eight of 0.01.
+    saved = cost.saved_by_drafts(StepSize(512, 512, 0, 0), np.full(64, 7), np.full(64, 8), drafting_seconds=0)
+    assert saved.sum() == pytest.approx(8 * 0.01 - 0.02, rel=0.05)
+
+
 def test_drafts_fill_a_pass_whose_time_is_flat():
     cost = fitted(lambda tokens: 0.01 * max(1, tokens / 256))
     assert tokens_sent(cost, 8) >= 12
