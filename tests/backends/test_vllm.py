@@ -40,7 +40,7 @@ def flags(start):
 def test_four_gpus_hold_two_servers_of_two_which_end_with_the_run(job_with, settings, llama, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 4}')
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    write(tmp_path / "in" / "a.parquet", text=TEXTS * 8)
+    write(tmp_path / "in" / "a.parquet", text=[f"{number}. {text}" for number, text in enumerate(TEXTS * 8)])
     # The first server to start waits for the second, or it might finish the job alone.
     gate = f'touch {tmp_path}/$$.up; until [ $(ls {tmp_path}/*.up | wc -l) = 2 ]; do sleep 0.1; done; exec "$@"'
     command = ["sh", "-c", gate, "gate", *settings["backend"]["command"]]
