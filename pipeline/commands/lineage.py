@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from ..config.fields import normalize_name
 from ..errors import JobError, RedraftError, counted, listing, wrap_errors
-from ..input.edits import edited_files, url_now
+from ..input.edited import edited_files, url_now
 from ..input.steps import place_in_run
 from ..output.folder import OutputFolder, part_name
 from ..output.manifest import Manifest

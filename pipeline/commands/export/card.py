@@ -16,10 +16,10 @@ from ...output.identity import Settings
 from ...storage.files import Location
 from ..lineage import Lineage, Run
 from ..report.wording import escape_controls
-from .formats import Target
 from .parquet import PARTS_GLOB
 from .selection import Selection
 from .tables import csv_schema
+from .target import Target
 
 _NAME = "README.md"
 _MARK = "<!-- Written by redraft export. -->"

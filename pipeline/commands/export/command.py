@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ...errors import JobError, RedraftError, Unfinished, counted, listing, wrap_errors
 from ...input.applied import holding
-from ...input.edits import edited_files, url_now
+from ...input.edited import edited_files, url_now
 from ...output.folder import OutputFolder, open_run, part_name
 from ...output.manifest import Manifest
 from ...output.pending import pending_work
@@ -17,12 +17,12 @@ from ..lineage import Lineage
 from .card import card_place, is_card, require_free_card, write_card
 from .columns import TableColumns
 from .folder import DocumentFolder
-from .formats import TABLES, Target, choose_target
+from .guards import require_usable
 from .parquet import parts_in, write_parquet, write_parquet_folder
 from .rows import RowFilter
 from .selection import Selection
 from .tables import write_csv, write_json_lines
-from .targets import require_usable
+from .target import TABLES, Target, choose_target
 from .write_back import WriteBack
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from ...documents.lines import in_form_of
 from ...errors import JobError
-from ...input.edits import url_now
+from ...input.edited import url_now
 from ...output.manifest import PlannedFile
 from ...output.rewrites import Rewrite
 from ...storage.documents import DocumentFile

@@ -10,7 +10,7 @@ from typing import IO, Any, Literal, NamedTuple
 from ...documents.lines import in_form_of
 from ...errors import JobError, brief, listing
 from ...input.applied import holds
-from ...input.edits import InputFolders
+from ...input.edited import InputFolders
 from ...output.rewrites import Rewrite
 from ...storage.documents import DocumentFile, NotReplaced, replace_file
 from ...storage.files import Location, is_leftover, locate, map_in_threads, path_within

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from ...config.sections import Input
 from ...errors import JobError
 from ...input.discovery import would_read
-from ...input.edits import url_now
+from ...input.edited import url_now
 from ...input.exclusion import excluding
 from ...output.folder import OutputFolder
 from ...storage.files import Location, is_within, locate
 from ...storage.formats import format_of
 from ...storage.listing import would_list
 from ..lineage import Lineage, Run
-from .formats import Target
+from .target import Target
 
 
 def require_usable(target: Target, places: Sequence[Location], lineage: Lineage, *, overwrite: bool) -> None:
