@@ -16,9 +16,10 @@ from ..config.schema import job_schema
 from ..errors import RedraftError, Unfinished
 from .bench import bench_command
 from .cache import cache_group
+from .export import export_command
 from .options import json_option
 from .preview import preview_command
-from .results import export_command, report_command
+from .report import report_command
 from .run import retry_command, run_command, status_command, submit_command, verify_command
 from .summary import describe_run
 from .terminal import print_result, show_logs, stderr

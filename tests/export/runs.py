@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from click.testing import CliRunner
 
-from pipeline.cli.results import export_command
+from pipeline.cli.export import export_command
 from pipeline.cluster.placement import WorkerResources
 from pipeline.driver.plan import plan_run
 from pipeline.input.reader import ShardReader

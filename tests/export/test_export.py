@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from pipeline import JobError, status
-from pipeline.cli.results import export_command as command
+from pipeline.cli.export import export_command as command
 from pipeline.commands.export import export
 from pipeline.config.fields import MOST_ROW_BYTES
 from pipeline.driver.plan import plan_run

@@ -1,4 +1,4 @@
-"""`redraft export` and `redraft report`, which read a run's results."""
+"""`redraft export`, and its result as text."""
 
 import shlex
 from collections.abc import Iterator
@@ -8,7 +8,6 @@ import click
 
 from ..errors import Unfinished, counted, listing
 from .options import json_option, list_option
-from .summary import describe_run
 from .terminal import print_result, tally
 
 
@@ -54,18 +53,6 @@ def export_command(output: str, as_json: bool, **options: Any) -> None:
         if not as_json:
             print_result(error.result, as_json, _describe_export)
         raise
-
-
-@click.command("report")
-@click.argument("output")
-@click.option("--html", required=True, metavar="FILE", help="The page to write, such as report.html.")
-@click.option("--examples", default=5, show_default=True, help="Rows to show for each flag and status; 0 shows none.")
-@json_option
-def report_command(output: str, html: str, examples: int, as_json: bool) -> None:
-    """Write one self-contained page about a run, during or after it."""
-    from ..commands.report.report import write_report
-
-    print_result(write_report(output, html, examples=examples), as_json, _describe_report)
 
 
 def _describe_export(result: dict[str, Any]) -> str:
@@ -151,7 +138,3 @@ def _list_rows(rows: list[dict[str, Any]], total: int) -> Iterator[str]:
         yield f"  {place}: {row.get('cause') or ', '.join([row['status'], *row['flags']])}"
     if total > len(rows):
         yield f"  and {total - len(rows):,} more; an export as CSV has every row's status and flags"
-
-
-def _describe_report(result: dict[str, Any]) -> str:
-    return f"{describe_run(result)}\nWrote {result['html']} ({result['html_bytes'] / 1000:,.0f} KB)"
