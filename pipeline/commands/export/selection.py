@@ -50,9 +50,6 @@ class Selection(NamedTuple):
         chosen = [_Chosen(_narrowed(step.variants, variants), _narrowed(step.samples, samples)) for step in steps]
         return cls(known_names("status", statuses, STATUSES) or STATUSES, unflagged, chosen)
 
-    def takes(self, status: str, flags: Sequence[str] | None) -> bool:
-        return status in self.statuses and not (self.unflagged and flags)
-
     def chosen_rewrites(self, part: TracedPart) -> TracedPart:
         is_chosen = np.ones(len(part.tables[-1]), bool)
         for run, table, step in zip(part.runs, part.tables, self.steps, strict=True):

@@ -113,7 +113,7 @@ class WriteBack:
             return "its rewrite is blank"
         if rewrite.status not in self._wanted.statuses:
             return f"its status is {rewrite.status}"
-        if not self._wanted.takes(rewrite.status, rewrite.flags):
+        if self._wanted.unflagged and rewrite.flags:
             return f"it is flagged ({', '.join(rewrite.flags)})"
         return None
 
