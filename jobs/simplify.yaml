@@ -9,3 +9,7 @@ prompt:
   user: "Rewrite this text in plain English. Keep every number. Reply with the new text only.\n\n{text}"
 chunking:
   by: paragraph
+checks:
+  on_flag: keep_source # a paragraph whose rewrite fails a check stays as it was
+cache:
+  url: ../out/caches

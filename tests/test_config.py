@@ -19,7 +19,7 @@ from pipeline.cli.llamacpp import llamacpp_flags
 from pipeline.cli.options import takes_job
 from pipeline.config.fields import Template
 from pipeline.config.job_file import parse_assignment, with_overrides
-from pipeline.config.lint import lint_speculation
+from pipeline.config.lint import lint_redo, lint_speculation
 from pipeline.config.schema import job_schema
 
 MINIMAL = {"input.paths": "in", "output.path": "out", "model.name": "org/model", "prompt.user": "{text}"}
@@ -79,6 +79,11 @@ def test_a_setting_without_effect_gets_a_warning(settings, warning):
     job = job_with(f"speculation={settings}")
     warnings = lint_speculation(job.speculation, job.cache)
     assert [message[: len(warning or "")] for message in warnings] == ([warning] if warning else [])
+
+
+def test_a_redo_by_paragraph_is_told_that_it_needs_a_cache():
+    jobs = [job_with("input.on_changed=redo", "chunking.by=paragraph", *more) for more in ([], ["cache.url=caches"])]
+    assert [len(list(lint_redo(job.input, job.chunking, job.cache))) for job in jobs] == [1, 0]
 
 
 def test_each_strategy_has_its_own_defaults():

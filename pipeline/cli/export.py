@@ -95,6 +95,8 @@ def _describe_rows(result: dict[str, Any]) -> list[str]:
     is_folder = result["format"] == "files"
     written = counted(result["rows"], "file" if is_folder else "row")
     lines = [f"Wrote {written} to {result['to']}" + (f": {statuses}." if statuses else ".")]
+    if variants := result["rows_by_variant"]:
+        lines.append(f"By variant: {', '.join(f'{name} {count:,}' for name, count in variants.items())}.")
     # A table has columns for the status and the flags. Files show neither, so the affected ones are listed here.
     not_ok = result["rows"] - result["rows_by_status"].get("ok", 0)
     if is_folder and not_ok:
@@ -121,7 +123,7 @@ def _describe_table(result: dict[str, Any]) -> Iterator[str]:
         names = (name if name == key else f"{key} as {name}" for key, name in fields.items())
         yield f"The answers' fields are columns: {listing(names)}."
         if without := result["rows_without_fields"]:
-            yield f"They are empty in {counted(without, 'row')} whose answer is no JSON object."
+            yield f"They are empty in {counted(without, 'row')} without an answer in JSON."
     if escaped := result.get("cells_escaped"):
         yield (
             f"Put a ' before {counted(escaped, 'cell')} that a spreadsheet would run as a formula. "

@@ -54,7 +54,9 @@ def run_command(job: Job, address: str | None, dry_run: bool, restart: bool, yes
     print_result(summary, as_json, describe_run)
     if not as_json and not dry_run and summary["rows"] and all(file.format == "text" for file in plan.input.files):
         export = escape_controls(shlex.join(["redraft", "export", job.output.path]))
-        click.echo(f"Next, read the changes:  {export} --to edits.patch\nOr write them back:      {export} --in-place")
+        click.echo(f"Next, write a folder:  {export} --to rewritten/")
+        if not job.has_several_rewrites:
+            click.echo(f"Or read the changes:   {export} --to edits.patch\nOr write them back:    {export} --in-place")
 
 
 @click.command("retry")

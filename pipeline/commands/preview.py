@@ -98,12 +98,12 @@ def preview_job(
 
 
 def _with_examples_first(rows: list[SampledRow], count: int, text_field: str) -> tuple[list[SampledRow], int]:
-    """Moves `count` rows that aren't blank to the front, and says how many there are. Without any, blank ones do."""
+    """Moves `count` rows with a usable text to the front, and says how many there are. Without any, others do."""
 
-    def is_blank(text: Any) -> bool:
-        return text.status == "empty_input" if isinstance(text, Unusable) else not as_text(text).strip()
+    def is_usable(text: Any) -> bool:
+        return not isinstance(text, Unusable) and bool(as_text(text).strip())
 
-    examples = list(islice((at for at, row in enumerate(rows) if not is_blank(row.fields[text_field])), count))
+    examples = list(islice((at for at, row in enumerate(rows) if is_usable(row.fields[text_field])), count))
     order = dict.fromkeys([*examples, *range(len(rows))])
     return [rows[at] for at in order], len(examples) or min(count, len(rows))
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from .fields import looks_like_code, near_misses, no_such_field
-from .sections import Cache, Checks, Prompt, Sampling, one_or_many
+from .sections import Cache, Checks, Chunking, Input, Prompt, Sampling, one_or_many
 from .speculation import REGISTRY, Speculation, StrategySettings
 
 _TEXT_KEYS = ("prompt.user", "prompt.system", "prompt.prefill", "sampling.stop")
@@ -45,6 +45,11 @@ def lint_fields(prompt: Prompt, checks: Checks, columns: Collection[str], *, is_
                 raise no_such_field(key, name, f" Did you mean '{column}'?", columns)
             warnings.append(f"{key} keeps {{{name}}} as it is typed. For the column's value, write {{{column}}}.")
     return list(dict.fromkeys(warnings))
+
+
+def lint_redo(input: Input, chunking: Chunking, cache: Cache) -> Iterator[str]:
+    if input.on_changed == "redo" and chunking.by == "paragraph" and cache.reuse and not cache.url:
+        yield "An edited file is rewritten whole. To pay only for its changed paragraphs in later runs, set cache.url."
 
 
 def lint_rewrites(prompt: Prompt, sampling: Sampling, text_field: str) -> Iterator[str]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from ..cluster.placement import WorkerLayout
 from ..config.job import Job
-from ..config.lint import lint_rewrites, lint_speculation
+from ..config.lint import lint_redo, lint_rewrites, lint_speculation
 from ..errors import JobError, listing
 from ..input.applied import applied_among
 from ..input.columns import kept_schema, parse_prompts, require_exact_values
@@ -147,7 +147,11 @@ def plan_run(job: Job, *, restart: bool = False) -> RunPlan:
 def lint_job(job: Job) -> list[str]:
     """The warnings that need no look at the input."""
     about_rewrites = lint_rewrites(job.prompt, job.sampling, job.input.text_column)
-    return [*lint_speculation(job.speculation, job.cache), *about_rewrites]
+    return [
+        *lint_speculation(job.speculation, job.cache),
+        *about_rewrites,
+        *lint_redo(job.input, job.chunking, job.cache),
+    ]
 
 
 def _refuse_strays(folder: OutputFolder, strays: list[str]) -> None:

@@ -197,7 +197,7 @@ class _Inspector:
             return self._found(file, known.rows, known.digest, stored.text_bytes, stored.schema, stored)
         with self._large_scans if file.size > _SMALL_BYTES else nullcontext():
             found = scan(file.location, dialect)
-        if found.broken_rows and format != "text":
+        if found.broken_rows:
             self._broken[file.name] = found.broken_rows, found.first_broken
         self._notices += [(file.name, notice) for notice in found.notices]
         columns = "" if format == "text" else sys.intern(encode_schema(found.schema))

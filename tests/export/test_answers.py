@@ -44,7 +44,7 @@ def test_the_schema_gives_columns_and_types_that_no_answer_shows(answered, tmp_p
     assert [list(row.values()) for row in table.to_pylist()] == [["Pan", None, [], None], [None] * 4, [None] * 4]
     assert printed.splitlines()[1:] == [
         "The answers' fields are columns: title, room, tags, size.",
-        "They are empty in 2 rows whose answer is no JSON object.",
+        "They are empty in 2 rows without an answer in JSON.",
     ]
 
 
@@ -56,6 +56,15 @@ def test_a_field_takes_no_other_columns_place_and_is_no_formula(answered, tmp_pa
     expected = {"Title": "mine", "output_title": "'=1+1", "tags": '["a", "é"]', "size.cm": "2.0"}
     assert row.items() >= expected.items()
     assert json.loads(row["output"]) == answer
+
+
+def test_a_field_is_chosen_by_its_spelling_and_a_namesake_gets_a_warning(answered, tmp_path, caplog):
+    run = answered([{"title": "new", "room": "garden"}], {"sampling.json_schema": SCHEMA}, Title=["old"], room=["1"])
+    export(run, tmp_path / "a.jsonl", columns="Title,title,room")
+    assert json_lines(tmp_path / "a.jsonl") == [{"Title": "old", "output_title": "new", "room": "1"}]
+    assert caplog.messages == ["'room' is a column of the run. The answers' field of that name is 'output_room'."]
+    columns = export(run, tmp_path / "b.jsonl")["columns"]
+    assert columns[3:8] == ["output_title", "output_room", "tags", "size", "output"]
 
 
 def test_without_a_schema_the_types_hold_every_answer(answered, tmp_path):

@@ -58,8 +58,17 @@ def test_a_source_takes_only_a_rewrite_that_was_chosen(run, tmp_path):
     assert export(run, tmp_path / "a.jsonl")["edited_sources"] == []
 
 
+def test_a_variant_that_loses_every_row_is_counted_and_named(tmp_path, job_with, caplog):
+    put(tmp_path / "in", {"b.md": "three"})
+    run = work(job_with(SEVERAL))
+    assert export(run, tmp_path / "ok.csv", status=["ok"])["rows_by_variant"] == {"faq": 2, "loud one": 0}
+    assert "Every row of the variant loud one was left out" in caplog.text
+    assert "By variant: faq 2, loud one 2." in printed_by_export(run, "--to", tmp_path / "all.csv")
+
+
 def test_the_card_has_each_variants_prompt_and_count(run, tmp_path):
     export(run, tmp_path / "set", card=True, status=["ok"])
     card = (tmp_path / "set" / "README.md").read_text()
     assert "by variant:\n  faq: 4\n  loud one: 2\n" in card and "sampling.n: 2" in card
+    assert "chunking." not in card and ": null" not in card
     assert "variant `loud one`:\n\n```text\n{text}!!!\n```" in card

@@ -92,6 +92,11 @@ def test_a_file_that_cannot_be_read_is_refused_with_its_cause(tmp_path, rows_of,
     assert not (tmp_path / "out").exists()
 
 
+def test_a_document_in_another_encoding_is_named_before_any_work(rows_of, caplog):
+    rows_of({"new.md": "Café", "old.md": "Café".encode("cp1252")})
+    assert "In old.md, the file is not utf-8 text; save it as UTF-8, or set input.encoding." in caplog.text
+
+
 def test_settings_say_what_a_file_cannot(tmp_path, rows_of):
     assert rows_of({"a.csv": CSV.encode("cp1252")}, {"input.encoding": "Windows-1252"}).kept.to_pylist() == ROWS
     told = {"input.paths": [tmp_path / "in" / "*.dat"], "input.format": "csv", "input.delimiter": "^"}

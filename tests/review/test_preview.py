@@ -23,7 +23,8 @@ from pipeline.commands.estimate import (
     scaled_output,
     steady_pace,
 )
-from pipeline.commands.preview import PreviewTask, PreviewWorker, SampledRow, _shown, preview_job
+from pipeline.commands.preview import PreviewTask, PreviewWorker, SampledRow, _shown, _with_examples_first, preview_job
+from pipeline.config.fields import Unusable
 from pipeline.documents.edits import Edit
 from pipeline.input.sample import take_sample
 from pipeline.rewrite.completion import Completion
@@ -168,6 +169,12 @@ def test_refusals(tmp_path, job_with, texts, options, cause):
     write(tmp_path / "in" / "a.parquet", text=texts)
     with pytest.raises(JobError, match=cause):
         preview_job(job_with(), **options)
+
+
+def test_a_broken_line_is_no_example():
+    texts = [Unusable("invalid_input", "it is no JSON"), None, "sound"]
+    rows, shown = _with_examples_first([SampledRow({"text": text}, ("a", 0)) for text in texts], 2, "text")
+    assert (rows[0].fields["text"], shown) == ("sound", 1)
 
 
 def test_variants_stand_side_by_side_with_their_cost_and_no_example_is_blank(tmp_path, job_with):

@@ -36,18 +36,18 @@ class AnswerColumns:
         """`answers` is the whole run's output column, and `taken` names the other columns."""
         self._column = settings.column
         self._keys = _infer_types(settings.decisive["sampling.json_schema"], answers)
-        self._names = _column_names(self._keys.names, taken, self._column)
+        self.names = _column_names(self._keys.names, taken, self._column)
         self.rows_without_object = 0
 
     @property
     def fields(self) -> list[pa.Field]:
-        return [field.with_name(self._names[field.name]) for field in self._keys]
+        return [field.with_name(self.names[field.name]) for field in self._keys]
 
     def summary(self) -> dict[str, Any]:
-        return {"answer_columns": self._names, "rows_without_fields": self.rows_without_object}
+        return {"answer_columns": self.names, "rows_without_fields": self.rows_without_object}
 
     def add_to(self, part: pa.Table) -> pa.Table:
-        chunks: dict[str, list[pa.Array]] = {key: [] for key in self._names}
+        chunks: dict[str, list[pa.Array]] = {key: [] for key in self.names}
         for objects in _objects_in(part[self._column]):
             self.rows_without_object += objects.count(None)
             for key, kind in zip(self._keys.names, self._keys.types, strict=True):

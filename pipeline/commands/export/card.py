@@ -129,7 +129,7 @@ def _describe_rows(wanted: Selection, result: Mapping[str, Any]) -> Iterator[str
 def _describe_run(run: Run) -> Iterator[str]:
     first, *later = run.manifest.settings
     shown = _shown_settings(first, run.manifest.job)
-    yield from _describe_settings(shown)
+    yield from _describe_settings(_in_use(shown))
     for number, settings in enumerate(later, 1):
         own = _shown_settings(settings, settings.job or run.manifest.job)
         yield f"### Retry {number}"
@@ -147,6 +147,15 @@ def _shown_settings(settings: Settings, job: Mapping[str, Any]) -> dict[str, Any
         **{key: decisive[key] for key in ("model.dtype", "model.quantize", "model.max_context", "backend.name")},
         "backend.model": served and _public_name(served),
         **{key: value for key, value in decisive.items() if key.startswith(_SHOWN_SECTIONS) or key in _SHOWN_KEYS},
+    }
+
+
+def _in_use(shown: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the keys that are unset, and those of chunking if it is off."""
+    return {
+        key: value
+        for key, value in shown.items()
+        if value not in (None, [], {}) and (shown["chunking.max_tokens"] or not key.startswith("chunking."))
     }
 
 

@@ -1,6 +1,7 @@
 """The columns of an exported table: the run's own and its answers' fields, or those that `--columns` names."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -12,6 +13,8 @@ from ...output.parts import stored_result_fields
 from ...storage.schemas import field_paths
 from ..lineage import Run
 from .answers import AnswerColumns, answers_in_json
+
+log = logging.getLogger(__name__)
 
 
 class TableColumns:
@@ -25,9 +28,12 @@ class TableColumns:
         if answers_in_json(settings):
             answers = (run.folder.read_part(shard, [run.column]).column(0) for shard in shards)
             self._answers = AnswerColumns(settings, answers, [field.name for field in fields])
-            fields += self._answers.fields
+            # Those of a schema are what the job is for, so they come before the raw answer and its statistics.
+            at = len(run.manifest.kept) if settings.decisive["sampling.json_schema"] else len(fields)
+            fields[at:at] = self._answers.fields
         paths = field_paths(pa.schema(fields))
-        names = _find_columns(typed, list(paths)) if typed else [field.name for field in fields]
+        keys = self._answers.names if self._answers else {}
+        names = _find_columns(typed, list(paths), keys) if typed else [field.name for field in fields]
         self._steps = [paths[name][0] for name in names]
         self.schema = pa.schema([(name, paths[name][1]) for name in names])
 
@@ -41,16 +47,22 @@ class TableColumns:
         return {"columns": self.schema.names, **(self._answers.summary() if self._answers else {})}
 
 
-def _find_columns(typed: Sequence[str], known: Sequence[str]) -> list[str]:
-    """Each entry is a name or several with commas between them. A name may hold spaces, or even a comma."""
+def _find_columns(typed: Sequence[str], known: Sequence[str], keys: Mapping[str, str]) -> list[str]:
+    """Each entry is a name or several with commas between them. A name may hold spaces, or even a comma.
+
+    `keys` has the column for each key of the answers.
+    """
     names = []
     for entry in typed:
         for name in [entry] if find_column(entry, known) else filter(None, map(str.strip, entry.split(","))):
-            if (found := find_column(name, known)) is None:
+            found = keys[name] if name in keys and name not in known else find_column(name, known)
+            if found is None:
                 raise JobError(
                     f"--columns names '{name}', but there is no such column.{suggest(name, known)}\n"
                     f"The columns are: {listing(known, 60)}."
                 )
+            if keys.get(name, found) != found:
+                log.warning(f"'{name}' is a column of the run. The answers' field of that name is '{keys[name]}'.")
             names.append(found)
     if not names:
         raise JobError("--columns names no column. Give their names, as in --columns id,output.")

@@ -85,10 +85,20 @@ def export(
     else:
         typed = [columns] if isinstance(columns, str) else columns
         result = _export_table(asked, target, typed, card=card, escape_formulas=escape_formulas)
+    _warn_of_nothing_left(result)
     result |= {"format": format, "unflagged": unflagged, "complete": is_complete}
     if in_place:
         _require_written(result)
     return result
+
+
+def _warn_of_nothing_left(result: Mapping[str, Any]) -> None:
+    if "rows_by_variant" not in result or not result["rows_left_out"]:
+        return
+    empty = [name for name, count in result["rows_by_variant"].items() if not count]
+    if empty or not result["rows"]:
+        of_variants = f" of the variant {listing(empty)}" if empty else ""
+        log.warning(f"Every row{of_variants} was left out. `redraft report` shows their statuses and flags.")
 
 
 def _require_written(result: Mapping[str, Any]) -> None:

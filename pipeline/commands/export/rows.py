@@ -31,7 +31,8 @@ class RowFilter:
         self._documents = {file.name for file in files if file.format == "text"}
         self._statuses: Counter[str] = Counter()
         self._flags: Counter[str] = Counter()
-        self._variants: Counter[str] = Counter()
+        named = (step.variants for step in wanted.steps if step.has_variants)
+        self._variants = Counter({name: 0 for names in named for name in names})
         # The rows that need a look, by kind: how many there are, and the first few.
         self._counts: Counter[str] = Counter()
         self._listed: dict[str, list[dict[str, Any]]] = {"left_out": [], "edited": [], "flagged": [], "not_ok": []}
@@ -74,8 +75,8 @@ class RowFilter:
         by_step = (flags.filter(is_flagged).to_pylist() for flags in kept.results("_flags"))
         for steps in zip(*by_step, strict=True):
             self._flags.update(list(dict.fromkeys(flag for flags in steps for flag in flags or ())))
-        for run, table in zip(kept.runs, kept.tables, strict=True):
-            if run.manifest.settings[0].decisive["prompt.variants"]:
+        for run, table, step in zip(kept.runs, kept.tables, self._wanted.steps, strict=True):
+            if step.has_variants:
                 self._variants.update(_tally(table[f"{run.column}_prompt"]))
 
     def _note(self, kind: str, part: TracedPart, is_of_kind: np.ndarray) -> None:

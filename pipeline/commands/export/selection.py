@@ -21,6 +21,7 @@ class _Chosen(NamedTuple):
 
     variants: list[str]
     samples: list[int]
+    has_variants: bool  # or else its one prompt is called default
 
 
 class Selection(NamedTuple):
@@ -41,13 +42,17 @@ class Selection(NamedTuple):
         steps = []
         for run in lineage.runs:
             names, numbers = zip(*run.manifest.rewrites, strict=True)
-            steps.append(_Chosen(list(dict.fromkeys(names)), sorted(set(numbers))))
+            has_variants = bool(run.manifest.settings[0].decisive["prompt.variants"])
+            steps.append(_Chosen(list(dict.fromkeys(names)), sorted(set(numbers)), has_variants))
         variants = known_names("variant", variants, dict.fromkeys(name for step in steps for name in step.variants))
         most = max(len(step.samples) for step in steps)
         if unknown := [sample for sample in samples if sample not in range(most)]:
             has = f"samples 0 to {most - 1}" if most > 1 else "only sample 0"
             raise JobError(f"There is no sample {unknown[0]!r}: this run has {has}.")
-        chosen = [_Chosen(_narrowed(step.variants, variants), _narrowed(step.samples, samples)) for step in steps]
+        chosen = [
+            step._replace(variants=_narrowed(step.variants, variants), samples=_narrowed(step.samples, samples))
+            for step in steps
+        ]
         return cls(known_names("status", statuses, STATUSES) or STATUSES, unflagged, chosen)
 
     def chosen_rewrites(self, part: TracedPart) -> TracedPart:
@@ -66,7 +71,9 @@ class Selection(NamedTuple):
         return "/".join(names)
 
     def labels(self) -> list[str]:
-        return [self.label(choices) for choices in product(*(product(*step) for step in self.steps))]
+        return [
+            self.label(choices) for choices in product(*(product(step.variants, step.samples) for step in self.steps))
+        ]
 
     def require_one_rewrite(self) -> None:
         options = [f"--variant ({listing(step.variants)})" for step in self.steps if len(step.variants) > 1]
