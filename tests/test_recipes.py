@@ -198,7 +198,10 @@ def test_a_sheet_gains_a_column_for_each_field(follow):
 
 
 @recipe("Turn a corpus into a data set")
-def test_a_data_set_has_the_sound_rewrites_of_each_variant(follow):
+def test_a_data_set_has_the_sound_rewrites_of_each_variant(follow, monkeypatch):
+    # A random model writes halves of characters, for which every row would be flagged.
+    title = "Turn a corpus into a data set"
+    monkeypatch.setitem(RECIPES, title, RECIPES[title].replace("  numbers:", "  characters: false\n  numbers:"))
     preview, run, _ = follow()
 
     stored = pq.read_table("out/data-set").to_pylist()
