@@ -144,7 +144,8 @@ def several_rewrites(arguments: argparse.Namespace, scratch: Path) -> None:
         for name, user in _VARIANTS.items()
         for seed in range(2)
     ]
-    together = run(workload, arguments.model, scratch / "all", job | {"prompt.variants": _VARIANTS, "sampling.n": 2})
+    several = {"prompt.user": None, "prompt.variants": _VARIANTS, "sampling.n": 2}
+    together = run(workload, arguments.model, scratch / "all", job | several)
     apart = sum(own["generate_seconds"] for own in alone)
     show_header("four variants, two samples", "prefill tokens", "seconds")
     show("one rewrite", f"{alone[0]['prefill_tokens']:,}", f"{alone[0]['generate_seconds']:.1f}")
