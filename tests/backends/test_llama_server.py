@@ -101,7 +101,8 @@ def test_a_server_that_cannot_run_the_job_is_refused_with_the_cause(load, settin
 def test_killing_a_server_or_its_worker_costs_no_row_and_leaves_no_process(job_with, settings, llama, tmp_path, caplog):
     texts = TEXTS * 60
     write(tmp_path / "in" / "a.parquet", text=texts)
-    own = {"workers": {"count": 1, "shard_rows": 10, "batch_size": 2}, "cache.url": tmp_path / "cache"}
+    own = {"workers": {"count": 1, "shard_rows": 10, "batch_size": 2}}
+    own["cache"] = {"url": tmp_path / "cache", "reuse": False}  # or the server would see each text only once
     servers = []
 
     def working_server():

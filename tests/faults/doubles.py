@@ -127,8 +127,8 @@ class MoodyCodec:
     def __init__(self, codec, folder):
         self.codec, self.folder = codec, folder
 
-    def encode(self, rows, sources, backend):
-        return self.codec.encode(rows, sources, backend)
+    def encode(self, *arguments):
+        return self.codec.encode(*arguments)
 
     def decode(self, group):
         with (self.folder / "decoders").open("a") as file:

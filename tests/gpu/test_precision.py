@@ -78,5 +78,5 @@ def test_neighbouring_logits_are_a_near_tie_however_large(llama, monkeypatch):
     for best, spacing in (20, 0.125), (40, 0.25), (100, 0.5):
         logits = torch.full((1, backend.info.vocabulary), -torch.inf)
         logits[0, 5:8] = best - spacing * torch.tensor([0, 1.5, 3])  # each of two logits may be off by a step
-        monkeypatch.setattr(backend, "_last_logits", lambda _, logits=logits: logits)
+        monkeypatch.setattr(backend.runner, "prefill", lambda *_, logits=logits: logits)
         assert backend.near_ties(Request(0, np.zeros(3, np.int32), 1), []) == {5, 6}

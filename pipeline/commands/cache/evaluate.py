@@ -60,7 +60,7 @@ def evaluate(job: Job, outputs: Sequence[str], max_rows: int) -> dict[str, Any]:
         rows_are_in_cache = any(source.id in run_ids for source in version.sources)
     if rows_are_in_cache:
         log.warning("The cache holds these very rows, which flatters it. Set an earlier cache.version.")
-    results = _replay_by_level(job, rows, static)
+    results = _replay_by_level(job, rows, static) if rows else []
     return {
         "cache_version": version.number if version else None,
         "rows": len(rows),
@@ -145,7 +145,8 @@ def _first_rows(runs: Sequence[FinishedRun], model: PinnedModel, max_rows: int) 
         for shard in sorted(run.shards):
             if len(rows) < max_rows:
                 rows += [row for row in known_rows(run.shard(shard), model) if len(row.prompt)]
-    if not rows:
+    # A row that kept a piece's source isn't replayed, but it counts for reuse.
+    if not rows and not any(any(_written_rows(run)) for run in runs):
         raise JobError(
             f"{listing(run.url for run in runs)} has no row to replay. "
             "That takes finished rows, and the prompt's columns in the output or the input still in place."
