@@ -27,7 +27,7 @@ from pipeline.worker.reuse import KnownResults
 from testbed.workloads import Workload
 
 from . import common
-from .common import show, show_header
+from .common import show, show_header, spread
 
 _CHANGED = 0.05  # of the paragraphs
 _STORED_TOKENS = 24  # of each generated result
@@ -131,8 +131,9 @@ def large_store(arguments: argparse.Namespace, scratch: Path) -> None:
         for reuse in (True, False) if repeat % 2 else (False, True):
             overrides = cache | {"cache.read_only": True, "cache.reuse": reuse}
             runs[reuse].append(run(workload, arguments.model, scratch / f"{reuse}-{repeat}", overrides))
-    on, off = (median(own["generate_seconds"] for own in runs[reuse]) for reuse in (True, False))
-    print(f"\nWith nothing to reuse: {on:.1f} s, and {off:.1f} s with reuse off, so {off / on:.3f} of the speed.")
+    on, off = ([own["output_tokens"] / own["generate_seconds"] for own in runs[reuse]] for reuse in (True, False))
+    print(f"\nWith nothing to reuse: {spread(on)} tokens a second, and {spread(off)} with reuse off.")
+    print(f"That is {median(on) / median(off):.3f} of the speed.")
     print(f"Equal texts: {equal(runs[True][0]['texts'], runs[False][0]['texts'])}.\n")
 
 
