@@ -184,8 +184,12 @@ class TestDriver:
         assert outcome()["rows_by_status"] == {"ok": 4000} and stage.column() == capitals(texts)
 
     def test_a_worker_that_dies_before_ray_misses_its_node_is_still_lost_with_that_node(self, nodes, add_node):
+        import ray
+
         from pipeline.cluster.pool import Answer, Lost, Pool, Ready
 
+        # Until Ray misses the nodes of earlier tests, it may place the worker on one of them.
+        wait_for(lambda: sum(known["Alive"] for known in ray.nodes()) == 1)
         node = add_node()
         with closing(
             Pool(WorkerLayout(1, 1, 0, 1), {}, lambda _: SimpleNamespace(pid=os.getpid, rest=time.sleep))
