@@ -92,9 +92,7 @@ def _are_exact(floats: pa.Array) -> bool:
 def _parse_line(line: str, number: int) -> Row | Broken:
     mended: list[str] = []
     try:
-        values = _DECODER.decode(line)
-        if _ESCAPED_SURROGATE.search(line):
-            values = _mend(values, (), mended)
+        values = mend_surrogates(_DECODER.decode(line), line, mended)
     except json.JSONDecodeError as error:
         problem = f"is not JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})"
     except (ValueError, RecursionError):
@@ -106,8 +104,15 @@ def _parse_line(line: str, number: int) -> Row | Broken:
     return Broken(f"line {number} {problem}. Put one whole object on each line; `jq -c '.[]'` does so for an array")
 
 
+def mend_surrogates(value: Any, text: str, mended: list[str]) -> Any:
+    """JSON can spell half of a surrogate pair, as where a text was cut within an emoji. Arrow can't hold one.
+
+    `value` was parsed from `text`. The paths of the values that change are added to `mended`.
+    """
+    return _mend(value, (), mended) if _ESCAPED_SURROGATE.search(text) else value
+
+
 def _mend(value: Any, path: tuple[str, ...], mended: list[str]) -> Any:
-    """JSON can spell half of a surrogate pair, as where a text was cut within an emoji. Arrow can't hold one."""
     if isinstance(value, dict):
         keys = [_SURROGATE.sub("\ufffd", key) for key in value]
         return {key: _mend(inner, (*path, key), mended) for key, inner in zip(keys, value.values(), strict=True)}

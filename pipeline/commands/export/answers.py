@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,6 +12,7 @@ from ...config.fields import normalize_name
 from ...documents.fences import code_fences
 from ...output.identity import Settings
 from ...storage.json_types import Shape, arrow_schema, coerce, widen
+from ...storage.jsonl import mend_surrogates
 from ...storage.schemas import storable_schema
 
 log = logging.getLogger(__name__)
@@ -20,8 +20,6 @@ log = logging.getLogger(__name__)
 _MOST_FIELDS = 256  # without a schema, a model may invent keys without end
 _ROWS_AT_ONCE = 1024  # as Python objects
 _DECODER = json.JSONDecoder(parse_constant=int)  # `int` refuses NaN and Infinity, which are not JSON
-_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _OF_TYPE = {"string": "", "integer": 0, "number": 0.5, "boolean": True, "array": [], "object": {}}
 
 
@@ -118,10 +116,7 @@ def _object_in(answer: str) -> dict[str, Any] | None:
 
 def _parsed(text: str) -> Any:
     with suppress(ValueError, RecursionError):
-        value = _DECODER.decode(text)
-        if _ESCAPED_SURROGATE.search(text):  # JSON can spell half of a pair, which Arrow can't hold
-            return json.loads(_SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)))
-        return value
+        return mend_surrogates(_DECODER.decode(text), text, [])
     return None
 
 
